@@ -1,15 +1,14 @@
 """One setting's final loss against LR, over its seeds."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 from typing import Any
 
 from repro.analysis import measures
+from repro.analysis.degradation import mark_degraded
 from repro.analysis.measures import Estimate, UsableLR
-from repro.analysis.runs import Run, departure_step
-from repro.analysis.verdict import Verdict
+from repro.analysis.runs import Run
 
 Seed = int | str
 
@@ -100,18 +99,7 @@ class Curve:
         }
 
     def mark_degraded(self, margin: float) -> None:
-        for run in self.runs:
-            if run.verdict is None or run.verdict.name == "diverged" or run.final_loss is None:
-                continue
-            lower = [(loss, lr) for lr, loss in self.by_seed[run.seed].items() if lr < run.lr]
-            loss, lr = min(lower, default=(math.inf, 0.0))
-            if run.final_loss > loss + margin:
-                reason = f"it ended at {run.final_loss:.3f}, against {loss:.3f} at LR {lr:g}"
-                if run.verdict.name == "spiked":
-                    reason += f"; {run.verdict.reason}"
-                better = next(r for r in self.runs if (r.seed, r.lr) == (run.seed, lr))
-                step = run.verdict.step or departure_step(run, better, margin)
-                run.set_verdict(Verdict("degraded", step, reason))
+        mark_degraded(self.runs, margin)
 
 
 @dataclass(frozen=True)
