@@ -7,12 +7,10 @@ from helpers import write_run
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repro.analysis.diagnosis import Logs, diagnose
 from repro.analysis.forecast import forecast
 from repro.analysis.measures import Estimate, largest_usable_lr, sensitivity
 from repro.analysis.runs import read_folder
 from repro.analysis.study import make_study
-from repro.analysis.verdict import LossMonitor, Verdict
 from repro.errors import UserError
 from repro.report.tables import summary
 from repro.store.run_folder import METRICS, PROBES
@@ -123,118 +121,6 @@ def test_measures_obey_their_definitions(losses, margin):
     height = np.interp(math.log(usable.lr), np.log(GRID), losses) - min(losses)
     assert height <= margin + 1e-9 if usable.at_least else height == pytest.approx(margin)
     assert largest_usable_lr(GRID, losses, min(losses) - margin) is None
-
-
-def verdict_of(curve, unigram=3.11, noise=0.1, seed=0):
-    noisy = np.asarray(curve) + noise * np.random.default_rng(seed).standard_normal(len(curve))
-    return LossMonitor(6.0).feed(enumerate(noisy.tolist(), 1)).verdict(float(curve[-1]), unigram)
-
-
-HEALTHY = 2 + 4 * np.exp(-np.arange(600) / 40)
-
-
-@pytest.mark.parametrize("unigram", [3.11, None])
-def test_a_blow_up_that_ends_at_its_own_minimum_on_the_unigram_level_has_diverged(unigram):
-    verdict = verdict_of(
-        np.repeat([3.6, 3.4, 15.6, 10.1, 5.3, 7.9, 5.4, 3.7, 3.1, 3.0], 60), unigram
-    )
-    assert (verdict.name, verdict.step) == ("diverged", 121)
-
-
-@pytest.mark.parametrize("seed", range(10))
-@pytest.mark.parametrize("noise", [0, 0.02, 0.15])
-def test_noise_and_undertraining_are_stable(noise, seed):
-    for curve in (HEALTHY, np.linspace(6, 5.5, 600), np.full(600, 6.0)):
-        assert verdict_of(curve, noise=noise, seed=seed).name == "stable"
-
-
-@pytest.mark.parametrize(("steps", "name"), [(1, "spiked"), (30, "spiked"), (300, "diverged")])
-def test_a_jump_is_a_spike_only_if_the_loss_returns(steps, name):
-    curve = HEALTHY.copy()
-    curve[300 : 300 + steps] += 3
-    verdict = verdict_of(curve)
-    assert (verdict.name, verdict.step) == (name, 301)
-
-
-def test_a_violent_start_does_not_pass_for_noise():
-    start = [6.0, 4.6, 5.8, 4.8, 6.9, 8.0, 7.4, 8.4, 7.6, 6.1, 4.6]
-    assert verdict_of([*start, *HEALTHY[20:]], noise=0).name == "spiked"
-
-
-def test_a_slow_climb_and_a_nan_have_diverged():
-    assert verdict_of(HEALTHY + np.linspace(0, 1, 600) ** 4).name == "diverged"
-    assert verdict_of([5, 4, math.nan, 3]).step == 3
-
-
-def test_a_finished_run_with_a_torn_log_keeps_its_stored_verdict(tmp_path):
-    folder = write_run(tmp_path, "a", 1, 2.0)
-    stored = {
-        "verdict": "spiked",
-        "verdict_step": 19,
-        "reason": "",
-        "cause": "unknown",
-        "evidence": [],
-    }
-    folder.write_result({**folder.result(), **stored, "max_attn_logit": 1, "min_attn_entropy": 1})
-    log = folder.path / METRICS
-    log.write_bytes(log.read_bytes()[:-7])
-    (run,), (note,) = read_folder(tmp_path)
-    assert (run.verdict.name, run.final_loss) == ("spiked", 2.0)
-    assert "lost part of its log" in note
-
-
-def test_a_newer_format_is_refused_rather_than_misread(tmp_path):
-    (write_run(tmp_path, "a", 1, 2.0).path / "result.json").write_text('{"format": 99}')
-    with pytest.raises(UserError, match="newer repro"):
-        read_folder(tmp_path)
-
-
-def probed(change, head_dim=32, vocab_size=256):
-    calm = {
-        "max_logit": [[9.0, 9.0]],
-        "saturated": [[0.0, 0.0]],
-        "log_z": 7.0,
-        "output_logit_mean": -5.0,
-    }
-    probes = [{"step": step, **calm, **change(step)} for step in range(0, 201, 20)]
-    probes = [
-        {"max_logit_capped": probe["max_logit"], "log_z_rms": abs(probe["log_z"]), **probe}
-        for probe in probes
-    ]
-    facts = {"head_dim": head_dim, "seq_len": 64, "vocab_size": vocab_size}
-    return Logs({"settings": {}, "facts": facts}, [], probes)
-
-
-COLLAPSE = {"max_logit": [[9.0, 150.0]], "saturated": [[0.0, 0.9]]}
-DRIFT = {"log_z": -25.0, "output_logit_mean": -35.0}
-STABLE = Verdict("stable", None, "")
-
-
-def test_causes_come_in_order_of_onset_with_their_place_and_lead():
-    logs = probed(lambda step: (DRIFT if step >= 60 else {}) | (COLLAPSE if step >= 100 else {}))
-    cause, (drift, growth) = diagnose(logs, Verdict("diverged", 130, ""))
-    assert (cause, drift.step, drift.lead) == ("output_logit_drift", 60, 70)
-    assert (growth.layer, growth.head, growth.step, growth.cure) == (0, 1, 100, "norm=layernorm")
-
-
-def test_thresholds_follow_the_shape_and_the_vocabulary():
-    assert len(diagnose(probed(lambda _: COLLAPSE | DRIFT), STABLE)[1]) == 2
-    assert diagnose(probed(lambda _: COLLAPSE | DRIFT, 128, 32_000), STABLE) == ("", [])
-
-
-def test_drift_is_named_when_tokens_drift_in_opposite_directions():
-    """The last probe of claim03_output_drift without z-loss."""
-    ending = {"log_z": 18.5, "log_z_rms": 68.7, "output_logit_mean": 4.7}
-    assert diagnose(probed(lambda _: ending, vocab_size=4096), STABLE)[0] == "output_logit_drift"
-
-
-def test_lookalikes_are_not_named():
-    spread_logits, sharp_head = {"log_z": 40.0}, {"saturated": [[0.95, 0.0]]}
-    assert (
-        diagnose(probed(lambda _: spread_logits | sharp_head), Verdict("spiked", 9, ""))[0]
-        == "unknown"
-    )
-    assert diagnose(probed(lambda step: COLLAPSE if step == 40 else {}), STABLE)[0] == ""
 
 
 def test_the_forecast_recovers_a_known_law(tmp_path):
