@@ -1,25 +1,54 @@
-"""Which settings make two runs the same run, and which let them share a stack."""
+"""Which settings make two runs the same run, and which let them share a stack or a curve."""
 
 import dataclasses
 import hashlib
 import importlib.util
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
+from repro.config.fields import Role
 from repro.config.schema import Config
 
 # Raise this whenever the same settings would train differently, so old runs are not reused.
 RECIPE_VERSION = 1
 
-# The data section is replaced by the fingerprint of the tokens that it yields.
-_NOT_IDENTITY = ("data.", "run.", "wandb.", "out_dir")
-_PER_RUN = (
-    "seed", "plant.", "loss.z_loss", "loss.mu_loss", "optim.lr", "optim.min_lr", "optim.warmup",
-    "optim.beta", "optim.eps", "optim.clip", "optim.weight_decay", "optim.decay",
-)  # fmt: skip
+# Version 1 of the run folder hashed these even at their defaults. Nothing is ever added here.
+_ALWAYS_HASHED = frozenset({
+    "norm.name", "norm._target_", "seed",
+    "model.width", "model.depth", "model.heads", "model.norm_after_rope", "model.gate",
+    "optim.name", "optim.lr", "optim.min_lr", "optim.warmup", "optim.beta1", "optim.beta2",
+    "optim.eps", "optim.clip", "optim.weight_decay", "optim.decay", "optim.muon_momentum",
+    "optim.mup_base_width", "loss.z_loss", "loss.mu_loss", "loss.output_cap", "loss.center",
+    "train.steps", "train.batch_size", "train.seq_len", "train.accumulation", "train.precision",
+    "train.eval_tokens", "train.early_stop", "probe.enabled", "probe.every", "probe.sequences",
+    "plant.logit_push", "plant.grad_spike", "plant.grad_spike_at", "plant.grad_spike_steps",
+})  # fmt: skip
+
+
+@cache
+def keys_with(*roles: Role) -> tuple[str, ...]:
+    """The dotted keys of the settings that have any of these roles."""
+    return tuple(key for key, own in _roles(Config) if set(own) & set(roles))
+
+
+def panel_keys() -> tuple[str, ...]:
+    """Losses under different values of these do not compete with each other."""
+    return (*keys_with(Role.SIZE), "corpus", "recipe", *keys_with(Role.PANEL))
+
+
+def _roles(section: Any, prefix: str = "", *inherited: Role) -> Iterator[tuple[str, list[Role]]]:
+    for name, hint in get_type_hints(section, include_extras=True).items():
+        notes = getattr(hint, "__metadata__", ())
+        roles = [*inherited, *(note for note in notes if isinstance(note, Role))]
+        kind = hint.__origin__ if notes else hint
+        if dataclasses.is_dataclass(kind):
+            yield from _roles(kind, f"{prefix}{name}.", *roles)
+        else:
+            yield prefix + name, roles
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -32,13 +61,35 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def _hashed(config: Config) -> dict[str, Any]:
+    flat, unhashed = flatten(dataclasses.asdict(config)), keys_with(Role.UNHASHED)
+    return {key: _by_value(value) for key, value in flat.items() if key not in unhashed}
+
+
+@cache
+def _implied() -> dict[str, Any]:
+    """The defaults that a run's stored settings leave out."""
+    return {key: value for key, value in _hashed(Config()).items() if key not in _ALWAYS_HASHED}
+
+
 def settings(config: Config, corpus_fingerprint: str) -> dict[str, Any]:
-    """All that determines a run's logs, by dotted key."""
-    flat = flatten(dataclasses.asdict(config))
-    kept = {key: _by_value(v) for key, v in flat.items() if not key.startswith(_NOT_IDENTITY)}
+    """All that determines a run's logs, by dotted key, but for newer settings at their default."""
+    implied = _implied()
+    kept = {k: v for k, v in _hashed(config).items() if k not in implied or v != implied[k]}
     source = _source_digest(str(config.norm["_target_"]))
     extra = {} if source is None else {"norm.source": source}
     return {**kept, **extra, "corpus": corpus_fingerprint, "recipe": RECIPE_VERSION}
+
+
+def curve_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Equal for the runs of one curve. `stored` is the `settings` of any run.json.
+
+    Our trainer's runs get back the defaults that they left out, so that labels can show them.
+    """
+    implied = _implied() if "recipe" in stored else {}
+    whole = {**stored, **{key: value for key, value in implied.items() if key not in stored}}
+    along_curve = ("optim.lr", "seed", *keys_with(Role.OBSERVES))
+    return {key: _by_value(value) for key, value in whole.items() if key not in along_curve}
 
 
 def folder_name(values: Mapping[str, Any]) -> str:
@@ -52,7 +103,7 @@ def program_key(config: Config, corpus_fingerprint: str) -> str:
     shared = {
         key: value
         for key, value in settings(config, corpus_fingerprint).items()
-        if not key.startswith(_PER_RUN)
+        if key not in keys_with(Role.PER_RUN)
     }
     return digest({**shared, "run": dataclasses.asdict(config.run)})
 

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
+from repro.config.data import check_data
+from repro.config.fields import Range
 from repro.config.schema import Config
 from repro.errors import UserError
 
@@ -35,11 +37,11 @@ def _parse(hint: Any, value: Any, key: str) -> Any:
     origin, arguments = get_origin(hint), get_args(hint)
     if dataclasses.is_dataclass(hint):
         return _parse_section(hint, value, key + ".")
-    if type(None) in arguments:
+    if origin is not Annotated and type(None) in arguments:
         return None if value is None else _parse(arguments[0], value, key)
     if origin is Annotated:
         number = _parse(arguments[0], value, key)
-        if number not in arguments[1]:
+        if isinstance(arguments[1], Range) and number not in arguments[1]:
             raise UserError(f"{key} must be {arguments[1]}, but is {value!r}.")
         return number
     if origin is Literal:
@@ -65,7 +67,7 @@ def _parse_scalar(kind: type, value: Any, key: str) -> Any:
 
 
 def _check_combinations(config: Config) -> None:
-    model, train, optim, data = config.model, config.train, config.optim, config.data
+    model, train, optim = config.model, config.train, config.optim
     if model.width % model.heads:
         raise UserError(
             f"model.heads={model.heads} does not divide model.width={model.width}. "
@@ -88,7 +90,4 @@ def _check_combinations(config: Config) -> None:
             f"norm={config.norm.get('name')} names no class. Add `_target_: module.Class` to its "
             "YAML file."
         )
-    if data.source != "stdlib" and data.path is None:
-        raise UserError(f"data={data.source} needs data.path=... to say what to read.")
-    if data.source == "stdlib" and data.path is not None:
-        raise UserError("data.path is set, but the default corpus ignores it. Add data=files.")
+    check_data(config.data)

@@ -1,35 +1,25 @@
-"""Every setting, with its type, default and allowed range. docs/configuration.md explains them."""
+"""Every setting, with its type, range, roles and default. docs/configuration.md explains them.
+
+A new setting is one line here. Its default must train as before, because it is not hashed.
+"""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-
-@dataclass(frozen=True)
-class Range:
-    low: float
-    high: float = float("inf")
-    includes_low: bool = True
-
-    def __contains__(self, value: float) -> bool:
-        above_low = value >= self.low if self.includes_low else value > self.low
-        return above_low and value < self.high
-
-    def __str__(self) -> str:
-        low = f"at least {self.low:g}" if self.includes_low else f"above {self.low:g}"
-        return low if self.high == float("inf") else f"{low} and below {self.high:g}"
-
-
-Count = Annotated[int, Range(1)]
-Positive = Annotated[float, Range(0, includes_low=False)]
-NonNegative = Annotated[float, Range(0)]
-Fraction = Annotated[float, Range(0, 1)]
+from repro.config.data import DataConfig as DataConfig
+from repro.config.fields import Count as Count
+from repro.config.fields import Fraction as Fraction
+from repro.config.fields import NonNegative as NonNegative
+from repro.config.fields import Positive as Positive
+from repro.config.fields import Range as Range
+from repro.config.fields import Role
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    width: Count = 64
-    depth: Count = 2
-    heads: Count = 2
+    width: Annotated[Count, Role.SIZE] = 64
+    depth: Annotated[Count, Role.SIZE] = 2
+    heads: Annotated[Count, Role.SIZE] = 2
     norm_after_rope: bool = False
     gate: bool = False
 
@@ -44,52 +34,37 @@ class ModelConfig:
 
 
 @dataclass(frozen=True)
-class DataConfig:
-    source: Literal["stdlib", "hub", "files"] = "stdlib"
-    path: str | None = None
-    subset: str | None = None
-    split: str = "train"
-    revision: str | None = None
-    column: str = "text"
-    encoding: str | None = None
-    tokenizer: str = "bytes"
-    vocab_size: Annotated[int, Range(257)] | None = None
-    max_tokens: Count | None = None
-    val_fraction: Annotated[float, Range(0, 0.5, includes_low=False)] = 0.05
-
-
-@dataclass(frozen=True)
 class OptimConfig:
     name: Literal["adamw", "muon"] = "adamw"
-    lr: Positive = 3e-3
-    min_lr: NonNegative = 1e-5
-    warmup: Fraction = 0.05
-    beta1: Fraction = 0.9
-    beta2: Fraction = 0.95
-    eps: Annotated[float, Range(1e-30)] = 1e-8
-    clip: Positive | None = 1.0
-    weight_decay: NonNegative = 1e-4
-    decay: Literal["independent", "coupled"] = "independent"
+    lr: Annotated[Positive, Role.PER_RUN] = 3e-3
+    min_lr: Annotated[NonNegative, Role.PER_RUN] = 1e-5
+    warmup: Annotated[Fraction, Role.PER_RUN] = 0.05
+    beta1: Annotated[Fraction, Role.PER_RUN] = 0.9
+    beta2: Annotated[Fraction, Role.PER_RUN] = 0.95
+    eps: Annotated[float, Range(1e-30), Role.PER_RUN] = 1e-8
+    clip: Annotated[Positive | None, Role.PER_RUN] = 1.0
+    weight_decay: Annotated[NonNegative, Role.PER_RUN] = 1e-4
+    decay: Annotated[Literal["independent", "coupled"], Role.PER_RUN] = "independent"
     muon_momentum: Fraction = 0.95
     mup_base_width: Count | None = None
 
 
 @dataclass(frozen=True)
 class LossConfig:
-    z_loss: NonNegative = 1e-4
-    mu_loss: NonNegative = 0.0
+    z_loss: Annotated[NonNegative, Role.PER_RUN] = 1e-4
+    mu_loss: Annotated[NonNegative, Role.PER_RUN] = 0.0
     output_cap: Positive | None = None
     center: bool = False
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    steps: Count = 500
-    batch_size: Count = 16
-    seq_len: Annotated[int, Range(2)] = 64
+    steps: Annotated[Count, Role.PANEL] = 500
+    batch_size: Annotated[Count, Role.PANEL] = 16
+    seq_len: Annotated[int, Range(2), Role.PANEL] = 64
     accumulation: Count = 1
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    eval_tokens: Count = 16384
+    eval_tokens: Annotated[Count, Role.PANEL] = 16384
     early_stop: bool = False
 
     @property
@@ -148,16 +123,17 @@ class Config:
         default_factory=lambda: {"name": "none", "_target_": "repro.model.variants.Variant"}
     )
     model: ModelConfig = ModelConfig()
-    data: DataConfig = DataConfig()
+    # The fingerprint of the tokens is hashed in its place.
+    data: Annotated[DataConfig, Role.UNHASHED] = field(default_factory=DataConfig)
     optim: OptimConfig = OptimConfig()
     loss: LossConfig = LossConfig()
     train: TrainConfig = TrainConfig()
-    probe: ProbeConfig = ProbeConfig()
-    plant: PlantConfig = PlantConfig()
-    run: RunConfig = RunConfig()
-    wandb: WandbConfig = WandbConfig()
-    seed: Annotated[int, Range(0, 2**32)] = 0
-    out_dir: str = "outputs/default"
+    probe: Annotated[ProbeConfig, Role.OBSERVES] = ProbeConfig()
+    plant: Annotated[PlantConfig, Role.PER_RUN] = PlantConfig()
+    run: Annotated[RunConfig, Role.UNHASHED] = RunConfig()
+    wandb: Annotated[WandbConfig, Role.UNHASHED] = WandbConfig()
+    seed: Annotated[int, Range(0, 2**32), Role.PER_RUN] = 0
+    out_dir: Annotated[str, Role.UNHASHED] = "outputs/default"
 
     @property
     def probe_every(self) -> int:

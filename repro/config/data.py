@@ -1,0 +1,30 @@
+"""The settings that say which tokens to train on."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from repro.config.fields import Count, Range
+from repro.errors import UserError
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    source: Literal["stdlib", "hub", "files"] = "stdlib"
+    path: str | None = None
+    subset: str | None = None
+    split: str = "train"
+    revision: str | None = None
+    column: str = "text"
+    encoding: str | None = None
+    tokenizer: str = "bytes"
+    vocab_size: Annotated[int, Range(257)] | None = None
+    max_tokens: Count | None = None
+    val_fraction: Annotated[float, Range(0, 0.5, includes_low=False)] = 0.05
+
+
+def check_data(data: DataConfig) -> None:
+    """Refuses settings that are each valid, but do not go together."""
+    if data.source != "stdlib" and data.path is None:
+        raise UserError(f"data={data.source} needs data.path=... to say what to read.")
+    if data.source == "stdlib" and data.path is not None:
+        raise UserError("data.path is set, but the default corpus ignores it. Add data=files.")
