@@ -10,6 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from repro.data.batches import validation_windows
 from repro.probes.attention import MAX_LOGITS_AT_ONCE, causal_bias, measure_attention
+from repro.probes.residual import measure_residual
+from repro.probes.weights import measure_qk_weights
 from repro.training.stack import Stack
 
 
@@ -99,3 +101,58 @@ def test_model_probes_match_the_reference(corpus, norm):
         torch.testing.assert_close(torch.tensor(probe[name]), value.float(), rtol=1e-4, atol=0)
     second_head = weights["blocks.1.attention.k.weight"][8:]
     assert probe["wk_norm"][1][1] == pytest.approx(second_head.norm().item(), rel=1e-5)
+
+
+@given(st.integers(0, 10**6), st.sampled_from([1e-6, 1.0, 1e6]), st.sampled_from([0.0, 0.01, 3.0]))
+def test_the_top_singular_value_and_stable_rank_match_a_float64_svd(seed, size, spike):
+    wq, wk = torch.randn(2, 3, 16, 40, generator=torch.Generator().manual_seed(seed))
+    wq, wk = size * (wq + spike * wq[:, :1]), size * (wk + spike * wk[:, :1])
+    values = torch.linalg.svdvals(wq.double().mT @ wk.double())
+    stats = measure_qk_weights(wq, wk)
+    rank = values.square().sum(1) / values[:, 0] ** 2
+    torch.testing.assert_close(stats["qk_top_singular"].double(), values[:, 0], rtol=1e-3, atol=0)
+    torch.testing.assert_close(stats["qk_stable_rank"].double(), rank, rtol=2e-3, atol=0)
+
+
+@pytest.mark.parametrize("padding", [0, 3])
+def test_attention_on_the_first_token_skips_padding_and_the_query_with_no_choice(padding):
+    def bias(rows):
+        hidden = torch.where(torch.arange(padding + 4) < padding, -math.inf, 0.0)
+        return causal_bias(padding + 4, "cpu")(rows) + hidden
+
+    q = torch.zeros(2, 1, padding + 4, 2)
+    stats, _ = measure_attention(q, q, 1.0, bias, max_logits=1)
+    assert stats["first_token"].item() == pytest.approx((1 / 2 + 1 / 3 + 1 / 4) / 3)
+
+
+def test_residual_outliers_have_their_closed_forms():
+    even, lone = torch.full((2, 5, 16), -3.0), torch.zeros(2, 5, 16)
+    lone[..., 7] = 1e12
+    assert [x.item() for x in measure_residual(even).values()] == pytest.approx([3, 3, 1])
+    assert [x.item() for x in measure_residual(lone).values()] == pytest.approx([2.5e11, 1e12, 16])
+
+
+def test_a_wide_stack_is_probed_with_no_more_operations_than_a_narrow_one(corpus):
+    class Count(TorchDispatchMode):
+        def __init__(self):
+            super().__init__()
+            self.names = []
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.names.append(str(func))
+            return func(*args, **(kwargs or {}))
+
+    def operations(width):
+        stack = Stack([tiny_config("norm=layernorm", f"seed={s}") for s in range(width)], corpus)
+        stack.train_step()
+        with Count() as count:
+            records = stack.probe_all()
+        return count.names, records[1]
+
+    (narrow, first), (wide, second) = operations(2), operations(5)
+    assert narrow == wide
+    assert "aten._local_scalar_dense.default" not in wide
+    alone = Stack([tiny_config("norm=layernorm", "seed=1")], corpus)
+    alone.train_step()
+    for name, value in alone.probe(0).items():
+        torch.testing.assert_close([first[name], second[name]], [value] * 2, rtol=1e-4, atol=1e-6)

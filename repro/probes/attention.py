@@ -46,6 +46,7 @@ def measure_attention(
             5, batch, heads, queries
         )
         key_seen_BHS = torch.zeros_like(k_norm_BHS, dtype=torch.bool)
+        received_BHS = torch.zeros_like(k_norm_BHS)
         output = None if v_BHSD is None else v_BHSD.new_empty(*q.shape[:3], v_BHSD.shape[-1])
 
         step = max(1, max_logits // (batch * heads * k.shape[2]))
@@ -60,6 +61,7 @@ def measure_attention(
             entropy_BHT[..., rows] = torch.special.entr(weights).sum(-1)
             top_weight_BHT[..., rows] = weights.amax(-1)
             visible_BHT[..., rows] = (~hidden).sum(-1)
+            received_BHS += torch.where(visible_BHT[..., rows, None] > 1, weights, 0).sum(-2)
             key_seen_BHS |= ~hidden.all(-2)
             if output is not None and v_BHSD is not None:
                 output[:, :, rows] = weights.to(v_BHSD.dtype) @ v_BHSD
@@ -68,13 +70,17 @@ def measure_attention(
         saturated = (top_weight_BHT > SATURATED_PROBABILITY) + 0 * top_weight_BHT  # keeps NaN
         cosine = top_BHT / (scale * q_norm_BHT * top_key_norm_BHT).clamp(min=1e-30)
         max_logit = top_BHT.amax((0, 2))
+        # A query with one visible key has no choice, so it says nothing about where heads look.
+        chooses = visible_BHT > 1
+        # Not key 0, which may be padding.
+        on_first_BH1 = received_BHS.gather(-1, key_seen_BHS.byte().argmax(-1, keepdim=True))
         return {
             "max_logit": max_logit,
             "max_logit_capped": soft_cap(max_logit, cap),
             "entropy": _head_mean(entropy_BHT, counted),
             "uniform_entropy": _head_mean(visible_BHT.log(), counted),
-            # A query with one visible key has no choice, so it says nothing about saturation.
-            "saturated": _head_mean(saturated, visible_BHT > 1),
+            "saturated": _head_mean(saturated, chooses),
+            "first_token": on_first_BH1.sum((0, 2)) / chooses.sum((0, 2)),
             "q_norm": _head_mean(q_norm_BHT, counted),
             "k_norm": _head_mean(k_norm_BHS, key_seen_BHS),
             "qk_cosine": _head_mean(cosine, counted),

@@ -13,6 +13,8 @@ from repro.model.loss import output_logits
 from repro.model.variants import Variant
 from repro.probes.attention import MAX_LOGITS_AT_ONCE, causal_bias, measure_attention
 from repro.probes.output import measure_output, rms
+from repro.probes.residual import measure_residual
+from repro.probes.weights import measure_qk_weights
 
 DEAD_HEAD_SATURATION = 0.9
 
@@ -21,30 +23,34 @@ DEAD_HEAD_SATURATION = 0.9
 def probe_gpt(
     model: GPT, weights: dict[str, Tensor], tokens_BT: Tensor, output_cap: float | None
 ) -> dict[str, Tensor]:
-    """Signals as [L, H], [L] or scalars, in the dtype of `weights`."""
+    """Signals as [L, H], [L] or scalars, in the dtype of `weights`. Runs under vmap."""
     by_layer: dict[str, list[Tensor]] = defaultdict(list)
     bias = causal_bias(tokens_BT.shape[1], tokens_BT.device)
 
-    def observing_kernel(q: Tensor, k: Tensor, v: Tensor, variant: Variant) -> Attended:
-        stats, output = measure_attention(q, k, variant.scale, bias, variant.cap, v)
+    def note(stats: dict[str, Tensor]) -> None:
         for name, value in stats.items():
             by_layer[name].append(value)
+
+    def observing_kernel(q: Tensor, k: Tensor, v: Tensor, variant: Variant) -> Attended:
+        stats, output = measure_attention(q, k, variant.scale, bias, variant.cap, v)
+        note(stats)
         assert output is not None
         return output, None
 
     def observe_block(block: object, inputs: object, outputs: Attended) -> None:
-        by_layer["activation_rms"].append(rms(outputs[0]))
+        note(measure_residual(outputs[0]))
 
     with ExitStack() as hooks:
         for block in model.blocks:
             hooks.enter_context(block.register_forward_hook(observe_block))
         hidden_BTC, _ = functional_call(model, weights, (tokens_BT, observing_kernel))
 
+    by_head: dict[str, list[Tensor]] = {"q": [], "k": []}
     for layer, variant in enumerate(model.variants):
         prefix = f"blocks.{layer}.attention"
-        for side in "qk":
-            by_head = weights[f"{prefix}.{side}.weight"].reshape(variant.shape.heads, -1)
-            by_layer[f"w{side}_norm"].append(by_head.norm(dim=1))
+        for side, layers in by_head.items():
+            matrix = weights[f"{prefix}.{side}.weight"]
+            layers.append(matrix.reshape(variant.shape.heads, variant.shape.head_dim, -1))
         gains = [weights[f"{prefix}.variant.{name}"] for name, _ in variant.named_parameters()]
         if gains:
             by_layer["qk_gain_max"].append(torch.cat([g.flatten() for g in gains]).abs().max())
@@ -56,6 +62,7 @@ def probe_gpt(
     chunks = hidden_BTC.flatten(0, 1).split(max(1, MAX_LOGITS_AT_ONCE // len(head)))
     return {
         **signals,
+        **measure_qk_weights(torch.stack(by_head["q"]), torch.stack(by_head["k"])),
         "dead_heads": (signals["saturated"] > DEAD_HEAD_SATURATION).sum(),
         **measure_output(output_logits(chunk, head, output_cap) for chunk in chunks),
         "mean_embedding_norm": head.mean(0).norm(),

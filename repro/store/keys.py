@@ -15,6 +15,9 @@ def flatten_probe(record: dict[str, Any]) -> dict[str, float]:
     """
     flat = {}
     for name, value in record.items():
+        if isinstance(value, dict):
+            flat |= {f"{name}/{key}": math.nan if x is None else x for key, x in value.items()}
+            continue
         array = np.array(value, dtype=float)
         if array.ndim == 0:
             flat[name if name == "step" else f"probe/{name}"] = math.nan if value is None else value

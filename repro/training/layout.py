@@ -21,6 +21,11 @@ class Layout:
         self.length = sum(self._sections)
         self.count = sum(self._sections[::2])
 
+    def aligned(self, name: str) -> slice:
+        """Where a tensor and its padding lie, in units of ALIGNMENT."""
+        where = self.slices[name]
+        return slice(where.start // ALIGNMENT, -(-where.stop // ALIGNMENT))
+
     def flatten(self, parameters: Mapping[str, Tensor]) -> Tensor:
         flat = torch.zeros(self.length)
         for name, where in self.slices.items():

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -17,7 +17,7 @@ CHECK_EVERY = 10
 
 class RunLog(Protocol):
     def start(self, init_loss: float) -> None: ...
-    def log_steps(self, rows: list[dict[str, float]]) -> None: ...
+    def log_steps(self, rows: list[dict[str, Any]]) -> None: ...
     def log_probe(self, record: dict[str, Any]) -> None: ...
     def loss_jumped_after(self, step: int) -> bool: ...
     def is_hopeless(self) -> bool: ...
@@ -32,9 +32,11 @@ def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], boo
     pending: list[torch.Tensor] = []
     last_checkpoint = time.monotonic()
 
-    def probe(run: int, step: int, with_optimizer: bool = True) -> None:
-        if config.probe.enabled:
-            live[run].log_probe({"step": step, **stack.probe(run, with_optimizer)})
+    def probe(steps: dict[int, int], frozen: Container[int] = ()) -> None:
+        if config.probe.enabled and steps:
+            records = stack.probe_all(frozen)
+            for run, step in steps.items():
+                live[run].log_probe({"step": step, **records[run]})
 
     def finish(run: int, final_loss: float) -> None:
         live.pop(run).finish(final_loss, lambda: stack.export(run))
@@ -43,10 +45,10 @@ def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], boo
         init_losses = stack.evaluate()
         for run, log in live.items():
             log.start(init_losses[run])
-            probe(run, 0)
+        probe(dict.fromkeys(live, 0))
 
     while live:
-        pending.append(stack.train_step())
+        pending.append(torch.cat([stack.train_step(), stack.stalest()], 1))
         step = stack.step
         at_end = step == config.train.steps
         at_probe = at_end or (config.probe.enabled and step % config.probe_every == 0)
@@ -58,20 +60,23 @@ def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], boo
 
         signals = torch.stack(pending, dim=1).tolist()
         pending.clear()
-        ending = []
-        for run, log in list(live.items()):
+        ending, frozen, probed = [], [], {}
+        for run, log in live.items():
             rows = _rows(stack, run, signals[run])
             log.log_steps(rows)
             if not _is_finite(rows[-1]):
                 # Its weights froze at that step, however late we notice.
-                probe(run, int(rows[-1]["step"]), with_optimizer=False)
-                finish(run, math.nan)
+                frozen.append(run)
+                probed[run] = rows[-1]["step"]
                 continue
             ends = at_end or (at_check and config.train.early_stop and log.is_hopeless())
             if ends or at_probe or (at_check and log.loss_jumped_after(step - CHECK_EVERY)):
-                probe(run, step)
+                probed[run] = step
             if ends:
                 ending.append(run)
+        probe(probed, frozen)
+        for run in frozen:
+            finish(run, math.nan)
         if ending:
             final_losses = stack.evaluate()
             for run in ending:
@@ -89,12 +94,14 @@ def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], boo
             live = dict(enumerate(live.values()))
 
 
-def _rows(stack: Stack, run: int, signals: list[list[float]]) -> list[dict[str, float]]:
+def _rows(stack: Stack, run: int, signals: list[list[float]]) -> list[dict[str, Any]]:
     """One run's latest steps, up to its first non-finite one."""
-    rows: list[dict[str, float]] = []
-    for step, values in enumerate(signals, start=stack.step - len(signals) + 1):
+    rows: list[dict[str, Any]] = []
+    matrices, first = stack.program.optimizer.matrices, stack.step - len(signals) + 1
+    for step, (*values, staleness, stalest) in enumerate(signals, start=first):
         lr = learning_rate(stack.configs[run], step)
         rows.append({"step": step, "lr": lr, **dict(zip(STEP_SIGNALS, values, strict=True))})
+        rows[-1] |= {"max_grad_over_v": staleness, "stalest": matrices[int(stalest)]}
         if not _is_finite(rows[-1]):
             break
     return rows

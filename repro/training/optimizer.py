@@ -1,6 +1,7 @@
 """Clipping and AdamW or Muon over flat [N, P] tensors. No reduction crosses runs."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -8,15 +9,16 @@ from torch import Tensor
 
 from repro.config.schema import Config
 from repro.model.gpt import GPT
-from repro.training.layout import Layout
+from repro.probes.adam import adam_step, relative_step
+from repro.training.layout import ALIGNMENT, Layout
 from repro.training.schedule import Hyper
 
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_STEPS = 5
 ADAMW_UPDATE_RMS = 0.2
-TINY = 1e-37
 
 STEP_SIGNALS = ("loss", "grad_norm", "update_rms", "grad_over_v")
+MATRIX_SIGNALS = ("matrix_grad_over_v", "relative_step")
 
 
 class State(NamedTuple):
@@ -32,6 +34,15 @@ class Optimizer:
         self.layout = layout
         self.depth = config.model.depth
         self.muon_momentum = config.optim.muon_momentum
+        parameters = dict(model.named_parameters())
+        self.frozen = [name for name, weight in parameters.items() if not weight.requires_grad]
+        self.matrices = [n for n, w in parameters.items() if w.ndim == 2 and w.requires_grad]
+        self._matrix_sizes = torch.tensor([parameters[n].numel() for n in self.matrices]).to(device)
+        self._in_block = torch.tensor(
+            [[n.startswith(f"blocks.{i}.") for n in self.matrices] for i in range(self.depth)]
+        ).to(device)
+        self.is_trained = ~self._mask(self.frozen, device) if self.frozen else None
+        self.trained_count = layout.count - sum(parameters[name].numel() for name in self.frozen)
         linears = [f"{name}.weight" for name in model.linears()]
         hidden = [name for name in linears if name != "head.weight"]
         self.muon_names = hidden if config.optim.name == "muon" else []
@@ -47,8 +58,18 @@ class Optimizer:
             mask[self.layout.slices[name]] = True
         return mask.to(device)
 
-    def step(self, state: State, grads: Tensor, loss_N1: Tensor, hyper: Hyper) -> Tensor:
-        """Updates `state` in place, and returns STEP_SIGNALS as [N, 4]."""
+    def step(
+        self,
+        state: State,
+        grads: Tensor,
+        loss_N1: Tensor,
+        hyper: Hyper,
+        staleness: Tensor | None = None,
+    ) -> Tensor:
+        """Updates `state` in place, and returns STEP_SIGNALS as [N, 4].
+
+        Fills `staleness`, [N, P / ALIGNMENT], with the sums that `stalest` reads.
+        """
         grads, norm = _clip(grads, hyper)
         state.alive.logical_and_(loss_N1.isfinite() & norm.isfinite())
         weight = hyper.beta1_complement
@@ -61,44 +82,62 @@ class Optimizer:
         lr = hyper.lr * self.lr_scale
         decay = hyper.independent_decay + lr * hyper.coupled_decay
         moved = state.params - (decay * state.params + lr * update)
-        state.params.copy_(torch.where(state.alive, moved, state.params))
+        moves = state.alive if self.is_trained is None else state.alive & self.is_trained
+        state.params.copy_(torch.where(moves, moved, state.params))
 
-        update_rms = ((update * update).sum(1, keepdim=True) / self.layout.count).sqrt()
-        mean_grad_over_v = grad_over_v.sum(1, keepdim=True) / self.layout.count
+        update_rms = ((update * update).sum(1, keepdim=True) / self.trained_count).sqrt()
+        sums = grad_over_v.unflatten(1, (-1, ALIGNMENT)).sum(2)
+        if staleness is not None:
+            staleness.copy_(sums)
+        mean_grad_over_v = sums.sum(1, keepdim=True) / self.trained_count
         return torch.cat([loss_N1, norm, update_rms, mean_grad_over_v], dim=1)
+
+    def stalest(self, staleness: Tensor) -> Tensor:
+        """The largest of the matrices' mean `grad_over_v`, and its place in `matrices`: [N, 2]."""
+        sums = [staleness[:, self.layout.aligned(name)].sum(1) for name in self.matrices]
+        value, index = (torch.stack(sums, 1) / self._matrix_sizes).max(1)
+        return torch.stack([value, index], 1)
 
     def _update(self, state: State, grads: Tensor, hyper: Hyper) -> tuple[Tensor, Tensor]:
         """The step before the LR, and the squared gradient over the second moment."""
-        second = state.second_moment / hyper.bias2
-        update = state.first_moment / (hyper.bias1 * (second.sqrt() + hyper.eps))
+        update, grad_over_v = adam_step(
+            grads, state.first_moment, state.second_moment, hyper.bias1, hyper.bias2, hyper.eps
+        )
         for name in self.muon_names:
             where, shape = self.layout.slices[name], self.layout.shapes[name]
             nesterov = grads[:, where].lerp(state.first_moment[:, where], self.muon_momentum)
             # Sized like an AdamW update, so that the two share one LR grid (as in Kimi K2).
             size = ADAMW_UPDATE_RMS * math.sqrt(max(shape))
             update[:, where] = size * orthogonalise(nesterov.reshape(-1, *shape)).flatten(1)
-        return update, grads * grads / (second + TINY)
+        return update, grad_over_v
 
     def layer_signals(self, state: State, grads: Tensor, hyper: Hyper) -> dict[str, Tensor]:
-        """The last step's signals over each block's matrices, as [N, L]."""
+        """The last step's signals: over each block as [N, L], and MATRIX_SIGNALS as [N, M]."""
         grads, _ = _clip(grads, hyper)
         update, grad_over_v = self._update(state, grads, hyper)
+        grads_M, updates_M, ratios_M, steps_M, weights_M = (
+            [views[name] for name in self.matrices]
+            for views in map(
+                self.layout.views,
+                (grads, update, grad_over_v, update * (hyper.lr * self.lr_scale), state.params),
+            )
+        )
 
-        def block_means(flat: Tensor) -> Tensor:
-            views = self.layout.views(flat)
-            means = []
-            for layer in range(self.depth):
-                prefix = f"blocks.{layer}."
-                parts = [v for name, v in views.items() if name.startswith(prefix) and v.ndim == 3]
-                means.append(torch.cat([part.flatten(1) for part in parts], 1).mean(1))
-            return torch.stack(means, 1)
+        def sums(matrices: Iterable[Tensor]) -> Tensor:
+            return torch.stack([matrix.sum((1, 2)) for matrix in matrices], 1)
 
-        grad_rms = block_means(grads * grads).sqrt()
+        def block_means(sums_NM: Tensor) -> Tensor:
+            sizes = (self._in_block * self._matrix_sizes).sum(1)
+            return torch.where(self._in_block, sums_NM[:, None], 0).sum(2) / sizes
+
+        grad_rms, ratios = block_means(sums(g * g for g in grads_M)).sqrt(), sums(ratios_M)
         return {
             "grad_rms": grad_rms,
             "grad_over_eps": grad_rms / hyper.eps,
-            "update_rms": block_means(update * update).sqrt(),
-            "grad_over_v": block_means(grad_over_v),
+            "update_rms": block_means(sums(u * u for u in updates_M)).sqrt(),
+            "grad_over_v": block_means(ratios),
+            "matrix_grad_over_v": ratios / self._matrix_sizes,
+            "relative_step": torch.stack(list(map(relative_step, steps_M, weights_M)), 1),
         }
 
 

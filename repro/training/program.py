@@ -12,6 +12,7 @@ from repro.model.build import build_model
 from repro.model.gpt import GPT
 from repro.model.kernels import choose_kernel
 from repro.model.loss import token_losses
+from repro.probes.gpt import probe_gpt
 from repro.training.layout import Layout
 from repro.training.optimizer import Optimizer
 from repro.training.schedule import Hyper
@@ -74,6 +75,7 @@ class Program:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The objective summed over runs, cross-entropy as [N, B], and max logits."""
         weights = {**self.layout.views(params_NP), **buffers}
+        weights |= {name: weights[name].detach() for name in self.optimizer.frozen}
         mean_embedding_NC = weights["head.weight"].mean(1)
         for name in self._matrices:
             weights[name] = weights[name].to(self.dtype)
@@ -91,6 +93,14 @@ class Program:
         per_token = cross_entropy + (hyper.z_loss * log_z + hyper.logit_push) * log_z
         objective = per_token.mean(1).sum() + (hyper.mu_loss * mean_embedding_NC.square()).sum()
         return objective, cross_entropy.detach().view(*windows_NBT.shape[:2], -1).mean(2), max_logit
+
+    def probe(self, weights: Tensors, tokens_BT: Tensor) -> Tensors:
+        """Every run's signals on the same tokens, as [N, ...]."""
+
+        def probe(weights: Tensors, tokens_BT: Tensor) -> Tensors:
+            return probe_gpt(self.model, weights, tokens_BT, self.config.loss.output_cap)
+
+        return dict(self._each_run(probe, weights, tokens_BT.expand(self.runs, -1, -1)))
 
     def adjust(self, weights: Tensors, max_logit: Tensor, alive_N1: Tensor) -> None:
         """Applies the model's `after_step` to the living runs, in place."""

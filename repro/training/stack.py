@@ -1,6 +1,6 @@
 """The state of N runs that train together. A single run is a stack of one."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -12,8 +12,8 @@ from repro.config.identity import program_key
 from repro.config.schema import Config
 from repro.data.batches import training_batch, validation_windows
 from repro.data.corpus import Corpus
-from repro.probes.gpt import probe_gpt
-from repro.training.optimizer import State
+from repro.training.layout import ALIGNMENT
+from repro.training.optimizer import MATRIX_SIGNALS, State
 from repro.training.program import Program, Tensors
 from repro.training.schedule import Hyper, hyper_row
 
@@ -46,6 +46,14 @@ def width_for(config: Config, runs: int, width: int) -> int:
     return width if config.run.compile and 2 * runs > width else runs
 
 
+def download(signals: Tensors) -> list[dict[str, Any]]:
+    """[N, ...] tensors as one record for each run, in a single transfer."""
+    flat = [value.float().reshape(len(value), -1) for value in signals.values()]
+    parts = torch.cat(flat, 1).cpu().split([part.shape[1] for part in flat], 1)
+    columns = [p.reshape(v.shape).tolist() for p, v in zip(parts, signals.values(), strict=True)]
+    return [dict(zip(signals, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
 class Stack:
     def __init__(self, configs: Sequence[Config], corpus: Corpus, width: int = 1) -> None:
         """Copies of the first run fill the stack up to `width`."""
@@ -67,6 +75,7 @@ class Stack:
     def _adopt_params(self) -> None:
         # Shares its memory with the optimiser's state.
         self._leaf = self.state.params.detach().requires_grad_()
+        self._staleness = torch.zeros_like(self.state.params[:, ::ALIGNMENT])
         if self.program.cuda_graphs:
             torch._dynamo.mark_static_address(self._leaf, guard=False)
 
@@ -113,7 +122,8 @@ class Stack:
             grads /= len(losses)
 
         with torch.no_grad():
-            signals = self.program.update(self.state, grads, torch.stack(losses).mean(0), hyper)
+            loss = torch.stack(losses).mean(0)
+            signals = self.program.update(self.state, grads, loss, hyper, self._staleness)
             if self.program.adjusts:
                 max_logit = torch.stack(max_logits).amax(0)
                 self.program.adjust(self.weights(), max_logit, self.state.alive)
@@ -122,6 +132,10 @@ class Stack:
         finished = self.step == self.configs[0].train.steps
         self._prefetched = None if finished else self._inputs(self.step + 1)
         return signals
+
+    def stalest(self) -> Tensor:
+        """`Optimizer.stalest` of the last step."""
+        return self.program.optimizer.stalest(self._staleness)
 
     def weights(self) -> Tensors:
         """Views of every parameter and buffer, as [N, ...]."""
@@ -140,20 +154,24 @@ class Stack:
         return torch.cat(losses, 1)[:, : len(windows)].double().mean(1).tolist()
 
     def probe(self, run: int, with_optimizer: bool = True) -> dict[str, Any]:
-        """One run's signals, in fp32 on a fixed batch."""
-        config = self.configs[run]
+        """One run's part of `probe_all`."""
+        return self.probe_all(() if with_optimizer else (run,))[run]
+
+    def probe_all(self, frozen: Container[int] = ()) -> list[dict[str, Any]]:
+        """Each run's signals, in fp32 on a fixed batch. `frozen` runs get none of the optimiser."""
+        config, optimizer = self.configs[0], self.program.optimizer
         windows = validation_windows(self.corpus.val, config.probe.sequences, config.train.seq_len)
-        weights = {name: weight[run] for name, weight in self.weights().items()}
-        tokens = self._upload(windows)[:, :-1]
-        signals = probe_gpt(self.program.model, weights, tokens, config.loss.output_cap)
-        if with_optimizer and self._last_step is not None:
-            grads, hyper = self._last_step
-            one = slice(run, run + 1)
-            by_layer = self.program.optimizer.layer_signals(
-                State(*(t[one] for t in self.state)), grads[one], Hyper(*(t[one] for t in hyper))
-            )
-            signals.update({name: value[0] for name, value in by_layer.items()})
-        return {name: value.tolist() for name, value in signals.items()}
+        signals = self.program.probe(self.weights(), self._upload(windows)[:, :-1])
+        of_step = optimizer.layer_signals(self.state, *self._last_step) if self._last_step else {}
+        records = download({**signals, **of_step})
+        for run, record in enumerate(records):
+            record["dead_heads"] = int(record["dead_heads"])
+            for name in of_step:
+                if run in frozen:
+                    del record[name]
+                elif name in MATRIX_SIGNALS:
+                    record[name] = dict(zip(optimizer.matrices, record[name], strict=True))
+        return records
 
     def _saved(self) -> Tensors:
         return {**{name: getattr(self.state, name) for name in SAVED_STATE}, **self.buffers}

@@ -1,0 +1,32 @@
+"""Statistics of each head's query and key weights."""
+
+import torch
+from torch import Tensor
+
+# Raises the product to the power 1,024, which leaves the top singular value within 0.1%.
+SQUARINGS = 10
+
+
+def measure_qk_weights(wq_DC: Tensor, wk_DC: Tensor) -> dict[str, Tensor]:
+    """For [..., head dim, width]. An SVD would wait for the device, and raise on NaN."""
+    q_norm, k_norm = wq_DC.norm(dim=(-2, -1)), wk_DC.norm(dim=(-2, -1))
+    q, k = wq_DC / q_norm[..., None, None], wk_DC / k_norm[..., None, None]
+    # Its eigenvalues are the squared singular values of q^T k, and it is only D x D.
+    product = (q @ q.mT) @ (k @ k.mT)
+    total = _trace(product)
+    power = product / total[..., None, None]
+    for _ in range(SQUARINGS):
+        power = power @ power
+        power = power / _trace(power)[..., None, None]
+    top = (product * power.mT).sum((-2, -1))
+    scale = q_norm * k_norm
+    return {
+        "wq_norm": q_norm,
+        "wk_norm": k_norm,
+        "qk_top_singular": torch.where(scale == 0, 0, scale * top.sqrt()),
+        "qk_stable_rank": total / top,
+    }
+
+
+def _trace(matrices: Tensor) -> Tensor:
+    return matrices.diagonal(dim1=-2, dim2=-1).sum(-1)
