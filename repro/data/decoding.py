@@ -1,10 +1,10 @@
 """Opens users' files as text, whatever their compression, encoding and line ends."""
 
-import bz2
-import codecs
-import gzip
 import io
+import json
 import lzma
+import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -15,13 +15,7 @@ from typing import IO, Any
 from repro.errors import UserError
 
 COMPRESSION_SUFFIXES = {".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip"}
-_BOMS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+MAX_RECORD_CHARACTERS = 2**27
 
 
 def format_suffix(path: Path) -> str:
@@ -32,30 +26,28 @@ def format_suffix(path: Path) -> str:
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """Decompresses by content, because browsers unpack downloads and keep their names."""
+def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
+    import xopen
+
     damage = (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
     try:
         with ExitStack() as files:
-            stream: Any = files.enter_context(path.open("rb"))
-            magic = stream.peek(10)[:10]
-            if magic.startswith(b"\x1f\x8b\x08"):
-                stream = gzip.GzipFile(fileobj=stream)
-            elif magic.startswith(b"BZh") and magic[4:] == b"1AY&SY":
-                stream = bz2.BZ2File(stream)
-            elif magic.startswith(b"\xfd7zXZ\0"):
-                stream = files.enter_context(lzma.open(stream))
-            elif magic.startswith(b"\x28\xb5\x2f\xfd"):
-                import pyarrow
-
-                stream = io.BufferedReader(pyarrow.CompressedInputStream(stream, "zstd"))
-            elif magic.startswith(b"PK\x03\x04"):
-                archive = files.enter_context(zipfile.ZipFile(stream))
+            stream: Any
+            if path.suffix.lower() == ".zip" or zipfile.is_zipfile(path):
+                archive = files.enter_context(zipfile.ZipFile(path))
                 stream = archive.open(_only_member(archive, path))
-            yield files.enter_context(stream)
-    except damage as error:
+            else:
+                # Given no name, xopen goes by content: browsers unpack downloads and keep names.
+                nameless = files.enter_context(open(os.open(path, os.O_RDONLY), "rb"))
+                stream = xopen.xopen(nameless, "rb", threads=0)
+            yield files.enter_context(io.BufferedReader(stream, 2**16))
+    except Exception as error:
+        # The decompressors that xopen may choose share no base class: IsalError, ZstdError...
+        if not isinstance(error, damage) and not re.search("isal|zlib|zstd", str(type(error))):
+            raise
+        reason = getattr(error, "strerror", None) or error
         raise UserError(
-            f"Cannot read {path}: {error}. Check that it exists and is whole."
+            f"Cannot read {path}: {reason}. Check that it exists and is whole."
         ) from error
 
 
@@ -73,35 +65,48 @@ def _only_member(archive: zipfile.ZipFile, path: Path) -> str:
 def open_text(path: Path, encoding: str | None, option: str) -> Iterator[IO[str]]:
     """Every line end reads as \\n. `option` is how the user would name an encoding."""
     with open_bytes(path) as stream:
-        head = stream.read(4096)
-    chosen = _choose_encoding(path, head, encoding, option)
-    try:
-        with open_bytes(path) as stream:
-            yield io.TextIOWrapper(stream, encoding=chosen)
-    except UnicodeError as error:
-        raise UserError(
-            f"{path} is not valid {chosen} ({getattr(error, 'reason', error)}), and its encoding "
-            "cannot be told for sure. Save it as UTF-8, or name the encoding, as in "
-            f"{option}cp1252."
-        ) from error
-
-
-def _choose_encoding(path: Path, head: bytes, given: str | None, option: str) -> str:
-    for bom, name in _BOMS:
-        if head.startswith(bom):
-            return name
-    if given is not None:
+        head = stream.peek()[:4096]
+        marked = json.detect_encoding(head)
+        has_bom = marked in ("utf-8-sig", "utf-16", "utf-32")
+        chosen = marked if has_bom else encoding or _unmarked_encoding(path, head, option)
         try:
-            "".encode(given)
+            text = io.TextIOWrapper(stream, encoding=chosen)
         except LookupError:
-            raise UserError(f"{option}{given} is not an encoding. Try cp1252 or utf-16.") from None
-        return given
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if even + odd == 0:
+            raise UserError(f"{option}{chosen} is not an encoding. Try cp1252 or utf-16.") from None
+        try:
+            yield text
+        except UnicodeError as error:
+            raise UserError(
+                f"{path} is not valid {chosen} ({getattr(error, 'reason', error)}), and its "
+                "encoding cannot be told for sure. Save it as UTF-8, or name the encoding, as in "
+                f"{option}cp1252."
+            ) from error
+
+
+def _unmarked_encoding(path: Path, head: bytes, option: str) -> str:
+    if 0 not in head:
         return "utf-8"
-    if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 40:
-        return "utf-16-le" if odd > even else "utf-16-be"
+    for name in ("utf-16-le", "utf-16-be"):
+        text = head.decode(name, "ignore")
+        # Small 16-bit tokens decode too, but to control characters as often as to letters.
+        latin, control = (len(re.findall(c, text)) for c in ("[\0-\xff]", "[\0-\x08\x0e-\x1f]"))
+        if latin > len(text) / 2 and control < len(text) / 10:
+            return name
     raise UserError(
         f"{path} holds zero bytes, so it is either not text or in an encoding that cannot be told "
         f"for sure. Save it as UTF-8, or name the encoding, as in {option}utf-16-le."
     )
+
+
+def bounded_lines(stream: IO[str], path: Path) -> Iterator[str]:
+    while line := stream.readline(MAX_RECORD_CHARACTERS + 1):
+        check_record_size(len(line), path)
+        yield line
+
+
+def check_record_size(characters: int, where: object) -> None:
+    if characters > MAX_RECORD_CHARACTERS:
+        raise UserError(
+            f"{where} has a line or record of more than {MAX_RECORD_CHARACTERS:,} characters, "
+            "which is the limit. Split it."
+        )

@@ -137,7 +137,9 @@ def _records_prefix(events: Iterable[tuple[str, str, Any]], column: str) -> str:
 
 def _delimited(path: Path, data: DataConfig) -> Iterator[str]:
     columns = {"text": data.column}
-    for row in read_table(path, columns, ["text"], data.encoding, ENCODING_OPTION, COLUMN_HINT):
+    for row in read_table(
+        path, columns, ["text"], data.encoding, ENCODING_OPTION, COLUMN_HINT, max_rows=None
+    ):
         if row.is_short:
             raise UserError(
                 f"{path}, line {row.line} has fewer cells than the header. Mend or remove it."

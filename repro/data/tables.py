@@ -1,20 +1,22 @@
 """Reads delimited tables as spreadsheets save them."""
 
 import csv
-import io
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from operator import eq
 from pathlib import Path
 
-from repro.data.decoding import open_text
+from repro.data.decoding import MAX_RECORD_CHARACTERS, bounded_lines, open_text
 from repro.errors import UserError
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"
 MAX_TITLE_LINES = 50
-MAX_CELL_CHARACTERS = 2**27
+MAX_CELL_CHARACTERS = MAX_RECORD_CHARACTERS
+MAX_ROWS = 1_000_000
+QUOTE_HINT = "Set data.quoted=false if quotes are only text in this file, or else data.quoted=true."
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Row:
     """The wanted columns that the table has."""
     is_short: bool
     """Whether the line had fewer cells than the header. The missing ones read as empty."""
+    others: dict[str, str] = field(default_factory=dict)
+    """With `keep_others`, the remaining columns, by the header's names."""
 
 
 def column_key(name: str) -> str:
@@ -38,42 +42,83 @@ def read_table(
     encoding: str | None,
     encoding_option: str,
     column_hint: str,
+    keep_others: bool = False,
+    max_rows: int | None = MAX_ROWS,
+    quoted: bool | None = True,
 ) -> Iterator[Row]:
-    """Yields the non-blank rows. `columns` maps the caller's names to the header's."""
+    """Yields the non-blank rows. `columns` maps the caller's names to the header's.
+
+    `quoted` is as `data.quoted`: None refuses a tab-separated file that reads in two ways.
+    """
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     with open_text(path, encoding, encoding_option) as stream:
-        head = list(islice(stream, MAX_TITLE_LINES))
-    needed = [columns[name] for name in required]
-    skipped, delimiter, header = _find_header(path, head, needed, column_hint)
-    keys = [column_key(cell) for cell in header]
-    for name in columns.values():
-        if keys.count(column_key(name)) > 1:
-            raise UserError(f"{path} has more than one column named {name!r}. Rename one.")
-    index = {own: keys.index(column_key(n)) for own, n in columns.items() if column_key(n) in keys}
-    width = max(i for i, key in enumerate(keys) if key) + 1
-    # A writer that puts a space after each delimiter does so in the header too.
-    spaced = len(header) > 1 and all(
-        part.startswith(" ") for part in head[skipped].rstrip(delimiter + "\n").split(delimiter)[1:]
-    )
-
-    with open_text(path, encoding, encoding_option) as stream:
-        lines = islice(stream, skipped + 1, None)
-        reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
-        line = skipped + 2
+        lines = bounded_lines(stream, path)
+        head = list(islice(lines, MAX_TITLE_LINES))
+        needed = [columns[name] for name in required]
+        skipped, delimiter, header = _find_header(path, head, needed, column_hint)
+        keys = [column_key(cell) for cell in header]
+        width = _width(keys)
+        for name in columns.values():
+            if keys.count(column_key(name)) > 1:
+                raise UserError(f"{path} has more than one column named {name!r}. Rename one.")
+        index = {o: keys.index(column_key(n)) for o, n in columns.items() if column_key(n) in keys}
+        rest = [i for i, key in enumerate(keys) if keep_others and key and i not in index.values()]
+        # A writer that puts a space after each delimiter does so in the header too.
+        parts = head[skipped].rstrip(delimiter + "\n").split(delimiter)
+        reader = csv.reader(
+            chain(head[skipped + 1 :], lines),
+            delimiter=delimiter,
+            strict=True,
+            skipinitialspace=len(header) > 1 and all(part.startswith(" ") for part in parts[1:]),
+            quoting=csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL,
+        )
+        line, rows = skipped + 2, 0
         try:
             for cells in reader:
-                if any(cell.strip() for cell in cells[width:]):
+                filled = _width(cells)
+                if filled > width:
                     raise UserError(
                         f"{path}, line {line}: {len(cells)} cells under a header of {width}. "
                         f"Put quotes around cells that contain {delimiter!r}."
                     )
-                repeats_header = width > 1 and [column_key(cell) for cell in cells] == keys
-                if any(cell.strip() for cell in cells) and not repeats_header:
-                    found = {own: cells[i] if i < len(cells) else "" for own, i in index.items()}
-                    yield Row(line, found, len(cells) < width)
+                if filled and quoted is None and delimiter == "\t" and _is_many_rows(cells, width):
+                    raise UserError(
+                        f"{path}, line {line}: the quotes here may enclose a cell of several "
+                        f"lines, or be text in several rows. {QUOTE_HINT}"
+                    )
+                is_header = width > 1 and len(cells) == len(keys)
+                if filled and not (is_header and all(map(eq, map(column_key, cells), keys))):
+                    rows += 1
+                    if max_rows is not None and rows > max_rows:
+                        raise UserError(
+                            f"{path} has more than {max_rows:,} rows, which is the limit. Keep "
+                            "only the rows that you need."
+                        )
+                    padded = cells + [""] * (width - len(cells))
+                    found = {own: padded[i] for own, i in index.items()}
+                    others = {header[i].strip(): padded[i] for i in rest}
+                    yield Row(line, found, len(cells) < width, others)
                 line = skipped + 2 + reader.line_num
         except csv.Error as error:
-            raise UserError(f"{path}, line {line}: {error}. Check the quotes there.") from error
+            hint = f" {QUOTE_HINT}" if quoted is None else ""
+            raise UserError(
+                f"{path}, line {line}: {error}. Check the quotes there.{hint}"
+            ) from error
+
+
+def _width(cells: list[str]) -> int:
+    """Without the empty cells that spreadsheets pad a row with."""
+    width = len(cells)
+    while width and not cells[width - 1].strip():
+        width -= 1
+    return width
+
+
+def _is_many_rows(cells: list[str], width: int) -> bool:
+    """Whether the lines of a record would each be a whole row, were its quotes only text."""
+    lines = "\t".join(cells).split("\n")
+    whole = (line.count("\t") == width - 1 and line.strip() for line in lines)
+    return width > 1 and len(lines) > 1 and all(whole)
 
 
 def _find_header(
@@ -94,6 +139,14 @@ def _find_header(
     if headers:
         on_first_line = [split for split in headers if split[0] == headers[0][0]]
         number, delimiter, cells = max(on_first_line, key=lambda split: len(split[2]))
+        # One name alone may be a cell of the data, under the true header.
+        above = [c for n, d, c in splits if n < number and d == delimiter and len(wanted) == 1]
+        if rival := next((c for c in above if _width(c) >= _width(cells)), None):
+            raise UserError(
+                f"{path} has no column {needed[0]!r}. Its header seems to be: "
+                f"{', '.join(rival)[:400]}. {hint} If line {number + 1} is the header, remove "
+                "the lines above it."
+            )
         return number, delimiter if len(cells) > 1 else NO_DELIMITER, cells
     filled = [split for split in splits if any(split[2])]
     if not filled:
@@ -107,4 +160,4 @@ def _find_header(
 
 
 def _split(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader(io.StringIO(line), delimiter=delimiter, skipinitialspace=True), [])
+    return next(csv.reader([line[: 2**20]], delimiter=delimiter, skipinitialspace=True), [])
