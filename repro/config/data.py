@@ -9,7 +9,7 @@ from repro.errors import UserError
 
 @dataclass(frozen=True)
 class DataConfig:
-    source: Literal["stdlib", "hub", "files"] = "stdlib"
+    source: Literal["stdlib", "hub", "files", "packages"] = "stdlib"
     path: str | None = None
     subset: str | None = None
     split: str = "train"
@@ -24,7 +24,9 @@ class DataConfig:
 
 def check_data(data: DataConfig) -> None:
     """Refuses settings that are each valid, but do not go together."""
-    if data.source != "stdlib" and data.path is None:
+    is_built_in = data.source in ("stdlib", "packages")
+    if not is_built_in and data.path is None:
         raise UserError(f"data={data.source} needs data.path=... to say what to read.")
-    if data.source == "stdlib" and data.path is not None:
-        raise UserError("data.path is set, but the default corpus ignores it. Add data=files.")
+    if is_built_in and data.path is not None:
+        corpus = "the default corpus" if data.source == "stdlib" else "data=packages"
+        raise UserError(f"data.path is set, but {corpus} ignores it. Add data=files.")

@@ -4,28 +4,27 @@ import glob
 import hashlib
 import logging
 import os
-import sysconfig
-import tokenize
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from repro.config.schema import DataConfig
 from repro.data.decoding import format_suffix
+from repro.data.python_source import NOT_STDLIB as NOT_STDLIB
+from repro.data.python_source import python_files, read_python
 from repro.data.readers import RECORD_READERS, Piece, document, read_file, record_text
 from repro.errors import UserError
 
 log = logging.getLogger(__name__)
 
 FOLDER_SUFFIXES = {*RECORD_READERS, ".txt", ".text", ".md", ".rst", ".tex", ".bin"}
-NOT_STDLIB = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 HUB_TIMEOUT_SECONDS = 15
 
 
 def source_files(data: DataConfig) -> list[Path]:
     """The local files behind a corpus, in reading order. Empty for a remote data set."""
-    if data.source == "stdlib":
-        return _stdlib_files()
+    if data.source in ("stdlib", "packages"):
+        return python_files(data)
     path = Path(str(data.path)).expanduser()
     if data.source == "hub":
         return _walk(path) if path.is_dir() else []
@@ -75,20 +74,8 @@ def _read_local(data: DataConfig, files: list[Path]) -> Iterator[Piece]:
             if piece is None and len(files) > 1:
                 log.warning("%s holds no text.", path)
     else:
-        for path in files:
-            with tokenize.open(path) as source:
-                yield from document(source.read())
-
-
-def _stdlib_files() -> list[Path]:
-    files = []
-    for folder, subfolders, names in os.walk(sysconfig.get_path("stdlib")):
-        # The build's own records hold local paths, which would differ between installations.
-        subfolders[:] = [d for d in subfolders if d not in NOT_STDLIB and "-" not in d]
-        files += [Path(folder, n) for n in names if n.endswith(".py") and "_sysconfig" not in n]
-    if not files:
-        raise UserError("This Python ships no source files. Use data=files data.path=...")
-    return sorted(files)
+        for text in read_python(files):
+            yield from document(text)
 
 
 def _walk(root: Path) -> list[Path]:
