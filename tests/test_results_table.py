@@ -1,4 +1,5 @@
 import csv
+import itertools
 import math
 
 import pytest
@@ -6,12 +7,15 @@ from helpers import read_strict_json, write_run
 from hypothesis import given
 from hypothesis import strategies as st
 
+from repro.analysis import results_table
 from repro.analysis.results_table import TableOptions, read_results
 from repro.commands.cli import run
 from repro.commands.report import load_study
 from repro.errors import UserError
+from repro.report.findings import recommendation
 from repro.report.tables import run_rows, summary
-from repro.store.tables import escape_cell, unescape_cell, write_csv
+from repro.store.run_folder import PROBES
+from repro.store.tables import csv_text, escape_cell, unescape_cell, write_csv
 
 CLEAN = (
     "norm,lr,final_loss,init_loss\nnone,0.001,2.5,6.0\nnone,0.01,2.0,6.0\nnone,0.1,NaN,6.0\nqk "
@@ -150,3 +154,107 @@ def test_any_number_survives_any_dialect(tmp_path_factory, losses, delimiter, ma
 def test_an_empty_loss_is_a_divergence_where_the_status_says_so(study):
     table = "norm,lr,final_loss,init_loss,status\na,0.01,2,6,ok\na,0.1,,6,Diverged\n"
     assert study(table).curves[0].sensitivity.mean == 2
+
+
+SIZED = "norm,size,lr,final_loss\n" + "".join(
+    f"a,{size},{lr},{base + rise}\n"
+    for size, base in (("small", 5), ("big", 3))
+    for lr, rise in ((0.01, 0), (0.1, 0.125))
+)
+
+
+@pytest.mark.parametrize(
+    ("column", "options"),
+    [
+        ("size", {}),
+        ("Size", {"by": ["size"]}),
+        ("model", {"panel_by": ["model"]}),
+        ("model", {"columns": {"size": "model"}}),
+    ],
+)
+def test_each_size_has_its_own_panel_and_ceiling(study, column, options):
+    curves = summary(study(SIZED.replace("size", column), init_loss=9, **options))["curves"]
+    found = [(c["panel"].split("=")[1], c["max_usable_lr_at_least"]) for c in curves]
+    assert found == [("small", True), ("big", True)]
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [("125M", 125e6), ("1.3 b", 1.3e9), ('"2,4M"', 2.4e6), ('"124,000,000"', 124e6),
+     ("1.24E+08", 124e6), ("1.3", None), ('"1,300M"', None)],
+)  # fmt: skip
+def test_a_size_that_is_a_count_is_read_as_one(study, text, count):
+    result = study(SIZED.replace("big", text).replace("small", "9k"))
+    assert {curve.size for curve in result.curves} == {9000, count}
+    assert bool(result.size_lines) == bool(count)
+
+
+def test_nothing_is_usable_and_nothing_wins_where_all_diverged(study):
+    result = study("norm,lr,final_loss,init_loss\na,1,nan,7\na,2,8,7\nb,1,inf,7\nb,2,nan,7\n")
+    for curve in summary(result)["curves"]:
+        assert [curve[key] for key in ("max_usable_lr", "best_lr", "best_loss")] == [None] * 3
+    assert recommendation(result.panels[0]).startswith("Nothing is usable")
+
+
+def test_a_run_marked_diverged_is_neither_best_nor_usable_whatever_its_loss(study):
+    result = study("norm,lr,final_loss,status\na,1,2.1,ok\na,2,2.0,ok\na,4,1.9,DIVERGED\n")
+    (curve,) = summary(result)["curves"]
+    assert [run.verdict.name for run in result.runs] == ["stable", "stable", "diverged"]
+    assert [curve[k] for k in ("best_lr", "max_usable_lr", "max_usable_lr_at_least")] == [2, 2, 0]
+
+
+def test_other_tools_status_words_are_known_and_an_unknown_one_is_named(study):
+    table = "lr,final_loss,state\n1,2,COMPLETE\n2,3,Succeeded\n"
+    (curve,) = study(table).curves
+    assert (curve.name, curve.sensitivity.mean) == ("losses", 0.5)
+    table += "3,4,PRUNED\n4,5,archived\n"
+    assert any("status 'archived' is unknown" in note for note in study(table).notes)
+    assert study(table).curves[0].sensitivity is None
+    assert study(table, columns={"status": ""}).curves[0].sensitivity.mean == 1.5
+
+
+def test_too_many_rows_are_refused_with_the_limit(study, monkeypatch):
+    monkeypatch.setattr(results_table, "MAX_ROWS", 5)
+    with pytest.raises(UserError, match="5 rows"):
+        study(CLEAN)
+
+
+def read_back(original, path):
+    write_csv(path, run_rows(original))
+    again = load_study([path])
+    assert csv_text(run_rows(again)) == path.read_text()
+    for key in ("curves", "differences"):
+        assert summary(again)[key] == summary(original)[key]
+    return again
+
+
+def test_our_own_runs_csv_reads_back_cell_for_cell(tmp_path):
+    shape = {"model.depth": 2, "model.heads": 2, "corpus": "abcdefgh"}
+    for size, clip, (norm, own), (lr, loss) in itertools.product(
+        (1000, 2000),
+        (None, 1e-8),
+        [("none", {}), ("-a  b", {"norm.gain": True}), ("-a  b", {"norm.gain": False})],
+        [(0.1, 2.0), (0.2, 3.0), (0.3, math.nan)],
+    ):
+        folder = write_run(tmp_path, norm, lr, loss, size=size, **shape, **own, clip=clip)
+        folder.append(PROBES, [{"step": 20, "max_logit": [[lr / 7]], "entropy": [[0.5]]}])
+    again = read_back(load_study([tmp_path]), tmp_path / "runs.csv")
+    assert again.runs[2].verdict.step == 20
+    assert [len(line) for line in again.size_lines] == [2] * 6
+
+
+def test_the_report_of_a_table_reads_back_too(study, tmp_path):
+    read_back(study(SIZED.replace("small,0.1,5.125", "small,0.1,")), tmp_path / "runs.csv")
+
+
+def test_a_first_release_runs_csv_keeps_its_names_and_ignores_added_remarks(study):
+    result = study(
+        "norm,lr,seed,status,verdict,cause,final_loss,init_loss,max_attn_logit,min_attn_entropy,"
+        "verdict_step,size,panel,curve,run,remark\n"
+        'a,0.1,0,finished,stable,,2.0,6.0,3.5,1.5,,,,"a, size=s",one,good\n'
+        'a,0.2,0,finished,degraded,unknown,3.0,6.0,90.0,0.1,40,,,"a, size=s",two,bad\n'
+        'a,0.1,0,finished,stable,,2.0,6.0,3.5,1.5,,,,"a, size=t",three,\n'
+    )
+    assert [curve.name for curve in result.curves] == ["a, size=s", "a, size=t"]
+    run = result.runs[1]
+    assert (run.name, run.verdict.step, run.cause, run.max_attn_logit) == ("two", 40, "unknown", 90)

@@ -1,5 +1,7 @@
 """One setting's final loss against LR, over its seeds."""
 
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
@@ -18,10 +20,21 @@ class Curve:
     name: str
     labels: dict[str, Any]
     runs: list[Run]
+    shared_lrs: list[float] | None = None
+    """The LRs that its whole panel has, if there are two or more. Its sensitivity covers these."""
+
+    @property
+    def size(self) -> int | None:
+        size: int | None = self.runs[0].facts.get("size")
+        return size
 
     @cached_property
     def lrs(self) -> list[float]:
         return sorted({run.lr for run in self.runs})
+
+    @property
+    def sensitivity_lrs(self) -> list[float]:
+        return self.shared_lrs or self.lrs
 
     @cached_property
     def by_seed(self) -> dict[Seed, dict[float, float]]:
@@ -32,9 +45,17 @@ class Curve:
                 table[run.seed][run.lr] = measures.capped_loss(run.final_loss, run.init_loss)
         return table
 
+    def gaps(self) -> Iterator[tuple[float, Seed]]:
+        """The cells without a result. Where each run has a seed of its own, there are very many."""
+        return ((lr, s) for s, done in self.by_seed.items() for lr in self.lrs if lr not in done)
+
     @cached_property
     def missing(self) -> list[tuple[float, Seed]]:
-        return [(lr, s) for s, done in self.by_seed.items() for lr in self.lrs if lr not in done]
+        return list(self.gaps())
+
+    @cached_property
+    def missing_count(self) -> int:
+        return sum(len(self.lrs) - len(done) for done in self.by_seed.values())
 
     @cached_property
     def whole_seeds(self) -> dict[Seed, list[float]]:
@@ -45,13 +66,47 @@ class Curve:
     @cached_property
     def points(self) -> dict[float, list[float]]:
         """The losses at each LR: of the whole seeds or, until there is one, of all."""
-        seeds = [self.by_seed[seed] for seed in self.whole_seeds or self.by_seed]
-        points = {lr: [done[lr] for done in seeds if lr in done] for lr in self.lrs}
+        points: dict[float, list[float]] = {lr: [] for lr in self.lrs}
+        for seed in self.whole_seeds or self.by_seed:
+            for lr, loss in self.by_seed[seed].items():
+                points[lr].append(loss)
         return {lr: losses for lr, losses in points.items() if losses}
 
     @cached_property
+    def means(self) -> dict[float, float]:
+        return {lr: fmean(losses) for lr, losses in self.points.items()}
+
+    @cached_property
+    def _diverged(self) -> dict[Seed, set[float]]:
+        found: dict[Seed, set[float]] = {seed: set() for seed in self.by_seed}
+        for run in self.runs:
+            if run.verdict and run.verdict.name == "diverged":
+                found[run.seed].add(run.lr)
+        return found
+
+    @cached_property
+    def diverged_lrs(self) -> set[float]:
+        """Where any seed diverged."""
+        return set().union(*self._diverged.values())
+
+    @cached_property
+    def _lost_lrs(self) -> set[float]:
+        """Where every seed that counts diverged."""
+        seeds = self.whole_seeds or self.by_seed
+        counts = Counter(lr for seed in seeds for lr in self._diverged[seed])
+        return {lr for lr, losses in self.points.items() if counts[lr] >= len(losses)}
+
+    @property
+    def all_diverged(self) -> bool:
+        return bool(self.points) and self.best_lr is None
+
+    def best_of(self, lrs: Iterable[float]) -> float | None:
+        trained = (lr for lr in lrs if lr not in self._lost_lrs)
+        return min(trained, key=lambda lr: self.means[lr], default=None)
+
+    @cached_property
     def best_lr(self) -> float | None:
-        return min(self.points, key=lambda lr: fmean(self.points[lr]), default=None)
+        return self.best_of(self.points)
 
     @cached_property
     def best_loss(self) -> Estimate | None:
@@ -61,26 +116,34 @@ class Curve:
     def best_on_edge(self) -> bool:
         return len(self.lrs) > 1 and self.best_lr in (self.lrs[0], self.lrs[-1])
 
+    @property
+    def has_sensitivity(self) -> bool:
+        return bool(self.whole_seeds) and len(self.lrs) > 1
+
+    def losses(self, seed: Seed, lrs: Sequence[float] | None = None) -> list[float]:
+        return [self.by_seed[seed][lr] for lr in lrs or self.sensitivity_lrs]
+
     def sensitivities(self, lrs: list[float] | None = None) -> dict[Seed, float]:
-        return {
-            seed: measures.sensitivity([self.by_seed[seed][lr] for lr in lrs or self.lrs])
-            for seed in self.whole_seeds
-        }
+        return {seed: measures.sensitivity(self.losses(seed, lrs)) for seed in self.whole_seeds}
+
+    def sensitivity_on(self, lrs: list[float] | None) -> Estimate | None:
+        return Estimate.of([*self.sensitivities(lrs).values()]) if self.has_sensitivity else None
 
     @cached_property
     def sensitivity(self) -> Estimate | None:
-        if not self.whole_seeds or len(self.lrs) < 2:
-            return None
-        return Estimate.of(list(self.sensitivities().values()))
+        return self.sensitivity_on(self.sensitivity_lrs)
 
     def usable_lr(self, ceiling: float) -> UsableLR | None:
-        if self.sensitivity is None:
+        if not self.has_sensitivity:
             return None
-        means = [fmean(losses) for losses in self.points.values()]
-        return measures.largest_usable_lr(self.lrs, means, ceiling)
+        means = list(self.means.values())
+        return measures.largest_usable_lr(self.lrs, means, ceiling, self.diverged_lrs)
 
     def usable_lr_by_seed(self, ceiling: float) -> list[UsableLR | None]:
-        return [measures.largest_usable_lr(self.lrs, s, ceiling) for s in self.whole_seeds.values()]
+        return [
+            measures.largest_usable_lr(self.lrs, losses, ceiling, self._diverged[seed])
+            for seed, losses in self.whole_seeds.items()
+        ]
 
     def usable_lr_range(self, ceiling: float) -> tuple[float, float] | None:
         """The lowest and highest over seeds. A t interval would not hold for "at least" values."""
@@ -102,6 +165,13 @@ class Curve:
         mark_degraded(self.runs, margin)
 
 
+def shared_lrs(curves: Iterable[Curve]) -> list[float] | None:
+    """The LRs of every curve that has a sensitivity. None if they are too few to give one."""
+    grids = [set(curve.lrs) for curve in curves if curve.has_sensitivity]
+    shared = sorted(set.intersection(*grids)) if grids else []
+    return shared if len(shared) > 1 else None
+
+
 @dataclass(frozen=True)
 class Difference:
     """A curve minus its baseline, seed by seed, on the LRs that both have."""
@@ -115,17 +185,17 @@ class Difference:
 
 
 def paired_difference(curve: Curve, baseline: Curve) -> Difference | None:
-    lrs = [lr for lr in curve.lrs if lr in baseline.lrs]
     seeds = [seed for seed in curve.whole_seeds if seed in baseline.whole_seeds]
+    lrs = [lr for lr in curve.lrs if lr in baseline.points]
     if not seeds or not lrs:
         return None
 
-    def best(of: Curve, seed: Seed) -> float:
-        return of.by_seed[seed][min(lrs, key=lambda lr: fmean(of.points[lr]))]
+    def sensitivity(of: Curve, seed: Seed) -> float:
+        return measures.sensitivity(of.losses(seed, lrs))
 
-    ours, theirs = curve.sensitivities(lrs), baseline.sensitivities(lrs)
+    ours, theirs = (of.best_of(lrs) or lrs[0] for of in (curve, baseline))
     return Difference(
         curve, baseline, lrs, len(seeds),
-        Estimate.of([ours[seed] - theirs[seed] for seed in seeds]),
-        Estimate.of([best(curve, seed) - best(baseline, seed) for seed in seeds]),
+        Estimate.of([sensitivity(curve, seed) - sensitivity(baseline, seed) for seed in seeds]),
+        Estimate.of([curve.by_seed[seed][ours] - baseline.by_seed[seed][theirs] for seed in seeds]),
     )  # fmt: skip

@@ -1,7 +1,7 @@
 """The numbers that summarise a loss-against-LR curve. docs/method.md defines them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
@@ -53,14 +53,20 @@ def sensitivity(capped_losses: Sequence[float]) -> float:
 
 
 def largest_usable_lr(
-    lrs: Sequence[float], losses: Sequence[float], ceiling: float
+    lrs: Sequence[float], losses: Sequence[float], ceiling: float, diverged: Collection[float] = ()
 ) -> UsableLR | None:
-    """Where the curve first crosses `ceiling`, right of its optimum. None if it is never below."""
-    best = losses.index(min(losses))
-    if losses[best] > ceiling:
+    """Where the curve first crosses `ceiling`, right of its optimum. None if it is never below.
+
+    An LR in `diverged` is not usable, whatever its loss.
+    """
+    sound = (index for index, lr in enumerate(lrs) if lr not in diverged)
+    best = min(sound, key=lambda index: losses[index], default=None)
+    if best is None or losses[best] > ceiling:
         return None
     for left in range(best, len(lrs) - 1):
         if losses[left + 1] > ceiling:
             share = (ceiling - losses[left]) / (losses[left + 1] - losses[left])
             return UsableLR(lrs[left] * (lrs[left + 1] / lrs[left]) ** share, at_least=False)
+        if lrs[left + 1] in diverged:
+            return UsableLR(lrs[left], at_least=False)
     return UsableLR(lrs[-1], at_least=True)

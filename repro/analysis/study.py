@@ -1,33 +1,35 @@
 """Sorts runs into curves, and curves into panels whose losses can be compared."""
 
-import json
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
-from repro.analysis.curves import Curve, Difference, paired_difference
+from repro.analysis import cautions
+from repro.analysis.curves import Curve, Difference, paired_difference, shared_lrs
+from repro.analysis.grouping import align, by_curve, group, identity
+from repro.analysis.naming import NAME_KEYS, SHAPE_KEYS, curve_name, listed, panel_title
+from repro.analysis.naming import size_label as size_label
+from repro.analysis.pairing import BASELINE_NORM as BASELINE_NORM
+from repro.analysis.pairing import baseline_rank, twins
 from repro.analysis.runs import Run
+from repro.config.identity import panel_keys
+from repro.errors import UserError
 
 DEFAULT_MARGIN = 0.2
-BASELINE_NORM = "none"
-SHAPE_KEYS = ("model.width", "model.depth", "model.heads")
-# What may differ between the sizes of one setting. The last two come from outside our trainer.
-SIZE_KEYS = (*SHAPE_KEYS, "model.size", "panel")
-# Losses under different values of these do not compete with each other.
-PANEL_KEYS = (
-    *SIZE_KEYS, "corpus", "recipe",
-    "train.steps", "train.batch_size", "train.seq_len", "train.eval_tokens",
-)  # fmt: skip
-
-T = TypeVar("T")
+# From a Recorder, a table, and a report's own runs.csv.
+OUTSIDE_SIZE_KEYS = ("model.size", "size", "panel")
+# What may differ between the sizes of one setting.
+SIZE_KEYS = (*SHAPE_KEYS, *OUTSIDE_SIZE_KEYS)
+PANEL_KEYS = (*panel_keys(), *OUTSIDE_SIZE_KEYS)
 
 
 @dataclass
 class Panel:
     title: str
     size: int | None
+    """That of its smallest curve."""
     curves: list[Curve]
     margin: float
 
@@ -39,15 +41,8 @@ class Panel:
 
     @cached_property
     def differences(self) -> list[Difference]:
-        """Against the same setting without a norm or, failing that, against the first curve."""
-        found = []
-        for curve in self.curves:
-            plain = {**curve.labels, "norm": BASELINE_NORM}
-            twins = (c for c in self.curves if c.labels == plain and c is not curve)
-            baseline = next(twins, self.curves[0])
-            if baseline is not curve and (difference := paired_difference(curve, baseline)):
-                found.append(difference)
-        return found
+        pairs = twins(self.curves, _swept_keys([curve.runs[0] for curve in self.curves]))
+        return [difference for pair in pairs if (difference := paired_difference(*pair))]
 
 
 @dataclass
@@ -69,44 +64,82 @@ class Study:
         """The curves of each setting by size. Empty unless some setting has several sizes."""
 
         def setting(point: tuple[int, Curve]) -> str:
-            run = point[1].runs[0]
-            return _values(run, sorted(run.settings.keys() - set(SIZE_KEYS)))
+            settings = point[1].runs[0].settings
+            return identity(settings, sorted(settings.keys() - set(SIZE_KEYS)))
 
-        points = [(p.size, c) for p in self.panels for c in p.curves if p.size and c.sensitivity]
-        lines = _group(points, setting)
+        points = [(c.size, c) for c in self.curves if c.size and c.has_sensitivity]
+        lines = group(sorted(points, key=lambda point: point[0]), setting)
         return lines if any(len(dict(line)) > 1 for line in lines) else []
 
+    @property
+    def size_lrs(self) -> list[float] | None:
+        """The LRs on which sizes are compared: those that all have, if there are two or more."""
+        return shared_lrs(curve for line in self.size_lines for _, curve in line)
 
-def make_study(runs: list[Run], notes: Iterable[str] = (), margin: float = DEFAULT_MARGIN) -> Study:
-    notes = list(notes)
-    runs = _separate_twins(runs, notes)
-    swept = _swept_keys(runs)
-    panel_keys = [key for key in swept if key in PANEL_KEYS]
-    panels = []
-    for in_panel in _group(runs, lambda run: _values(run, panel_keys)):
-        own_keys = [key for key in _swept_keys(in_panel) if key not in PANEL_KEYS]
-        curves = [
-            _curve(on_curve, swept, own_keys, margin)
-            for on_curve in _group(in_panel, lambda run: _values(run, sorted(run.settings)))
-        ]
-        curves.sort(
-            key=lambda c: (c.labels["norm"] != BASELINE_NORM, [*map(_order, c.labels.values())])
+
+def make_study(
+    runs: list[Run],
+    notes: Iterable[str] = (),
+    margin: float = DEFAULT_MARGIN,
+    panel_by: Sequence[str] = (),
+) -> Study:
+    """`panel_by` names more settings whose values each get a panel."""
+    notes, splitting = list(notes), (*PANEL_KEYS, *panel_by)
+    on_curves = by_curve(align(runs, splitting, notes))
+    swept = _swept_keys([on_curve[0] for on_curve in on_curves])
+    unknown = [key for key in panel_by if not any(key in c[0].settings for c in on_curves)]
+    if unknown and all(run.folder for run in runs):  # a table's reader checks its own columns
+        raise UserError(
+            f"--panel-by: these runs have no setting {unknown[0]!r}. They differ in: "
+            f"{listed(swept) or 'nothing but the norm, LR and seed'}."
         )
-        first = curves[0].runs[0]
-        panels.append(Panel(_title(first, panel_keys), first.facts.get("size"), curves, margin))
-    panels.sort(key=lambda panel: (panel.size or 0, panel.title))
-    return Study(panels, margin, notes + [note for panel in panels for note in _warnings(panel)])
+    keys = [key for key in swept if key in splitting]
+    panels = [
+        _panel(in_panel, swept, keys, panel_by, margin)
+        for in_panel in group(on_curves, lambda on_curve: identity(on_curve[0].settings, keys))
+    ]
+    titles = Counter(panel.title for panel in panels)
+    for panel in (panel for panel in panels if titles[panel.title] > 1):
+        panel.title = f"{panel.title} from {panel.curves[0].runs[0].source}".strip()
+    # A table keeps its own order: small, medium, large.
+    panels.sort(key=lambda p: (p.size or 0, p.title if p.curves[0].runs[0].folder else ""))
+    notes += [note for panel in panels for note in cautions.about_panel(panel.title, panel.curves)]
+    study = Study(panels, margin, notes)
+    notes += cautions.about_fallbacks(study.runs)
+    if len({tuple(c.sensitivity_lrs) for line in study.size_lines for _, c in line}) > 1:
+        shared = study.size_lrs
+        notes.append(
+            "The sizes have different LR grids, so their tables' sensitivities cannot be compared."
+            + (f" The figure of sizes uses LR {cautions.lr_list(shared)}." if shared else "")
+        )
+    return study
 
 
-def _group(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
+def _panel(
+    on_curves: list[list[Run]],
+    swept: list[str],
+    keys: list[str],
+    panel_by: Sequence[str],
+    margin: float,
+) -> Panel:
+    own_keys = _swept_keys([runs[0] for runs in on_curves])
+    curves = [_curve(runs, swept, own_keys, margin) for runs in on_curves]
+    curves.sort(key=lambda c: (baseline_rank(c), [*map(_order, c.labels.values())]))
+    shared = shared_lrs(curves)
+    curves = [replace(c, shared_lrs=shared) if c.has_sensitivity else c for c in curves]
+    first, sizes = curves[0].runs[0], [curve.size for curve in curves if curve.size]
+    if first.facts.get("own_table"):
+        keys = ["panel", *(key for key in keys if key in panel_by)]
+    return Panel(panel_title(first, sizes, keys), min(sizes, default=None), curves, margin)
 
 
-def _values(run: Run, keys: Iterable[str]) -> str:
-    return json.dumps({key: run.settings[key] for key in keys if run.settings.get(key) is not None})
+def _curve(runs: list[Run], swept: list[str], own_keys: list[str], margin: float) -> Curve:
+    settings = runs[0].settings
+    labels = {key: settings.get(key) for key in swept if key not in NAME_KEYS}
+    runs = sorted(runs, key=lambda run: (run.lr, _order(run.seed)))
+    curve = Curve(curve_name(runs[0], own_keys), {"norm": settings["norm.name"], **labels}, runs)
+    curve.mark_degraded(margin)
+    return curve
 
 
 def _order(value: Any) -> tuple[int, float, str]:
@@ -114,94 +147,12 @@ def _order(value: Any) -> tuple[int, float, str]:
     return (0 if value is None else 1, value if is_number else 0, str(value))
 
 
-def _separate_twins(runs: list[Run], notes: list[str]) -> list[Run]:
-    """The same run in two sources makes the source a label; twice in one, it counts once."""
-
-    def cell(run: Run) -> Hashable:
-        return _values(run, sorted(run.settings)), run.lr, run.seed
-
-    if any(len({run.source for run in twins}) > 1 for twins in _group(runs, cell)):
-        runs = [replace(run, settings={**run.settings, "source": run.source}) for run in runs]
-    kept = []
-    for twins in _group(runs, cell):
-        kept.append(max(twins, key=lambda run: run.status == "finished"))
-        if len({run.name for run in twins}) > 1:
-            notes.append(
-                f"{len(twins)} folders hold the run {kept[-1].name}; only that one counts."
-            )
-    return kept
-
-
 def _swept_keys(runs: list[Run]) -> list[str]:
     """A variant's own keys count only where they vary under one name."""
-    by_norm = _group(runs, lambda run: run.settings["norm.name"])
+    by_norm = group(runs, lambda run: run.settings["norm.name"])
 
     def varies(key: str) -> bool:
         groups = by_norm if key.startswith("norm.") else [runs]
-        return any(len({_values(run, [key]) for run in group}) > 1 for group in groups)
+        return any(len({identity(run.settings, [key]) for run in same}) > 1 for same in groups)
 
     return [key for key in {key: None for run in runs for key in run.settings} if varies(key)]
-
-
-def _curve(runs: list[Run], swept: list[str], own_keys: list[str], margin: float) -> Curve:
-    settings = runs[0].settings
-    labels = {"norm": settings["norm.name"], **{key: settings.get(key) for key in swept}}
-    parts = [_describe(key, settings[key]) for key in own_keys if key in settings]
-    runs = sorted(runs, key=lambda run: (run.lr, _order(run.seed)))
-    curve = Curve(", ".join(filter(None, [labels["norm"], *parts])), labels, runs)
-    curve.mark_degraded(margin)
-    return curve
-
-
-def _describe(key: str, value: Any) -> str:
-    if key in ("panel", "curve"):
-        return str(value or "")
-    return f"{key}={value if isinstance(value, str) else json.dumps(value)}"
-
-
-def size_label(size: int) -> str:
-    if size < 50_000:
-        return f"{size / 1e3:.2g}k"
-    return f"{size / 1e6:.1f}M" if size < 10e6 else f"{size / 1e6:.0f}M"
-
-
-def _title(run: Run, swept: list[str]) -> str:
-    settings, parts = run.settings, []
-    if run.facts.get("size") and all(key in settings for key in SHAPE_KEYS):
-        width, depth, heads = (settings[key] for key in SHAPE_KEYS)
-        parts.append(
-            f"{size_label(run.facts['size'])} (width {width}, depth {depth}, {heads} heads)"
-        )
-        swept = [key for key in swept if key not in SHAPE_KEYS]
-    elif "panel" in settings:
-        swept = list(dict.fromkeys(["panel", *swept]))
-    for key in swept:
-        if key == "corpus" and key in settings:
-            parts.append(f"{run.facts.get('data', 'corpus')} {settings[key][:6]}")
-        elif key in settings:
-            parts.append(_describe(key, settings[key]))
-    return ", ".join(parts)
-
-
-def _warnings(panel: Panel) -> Iterable[str]:
-    where = f" in {panel.title}" if panel.title else ""
-    for curve in panel.curves:
-        if curve.missing:
-            lrs = ", ".join(f"{lr:g}" for lr in sorted({lr for lr, _ in curve.missing}))
-            whole = len(curve.whole_seeds)
-            effect = f"rest on {whole} whole seed(s)" if whole else "wait for a whole seed"
-            yield (
-                f"{curve.name}{where} is incomplete: {len(curve.missing)} run(s) at LR {lrs} have "
-                f"no result. Its figures {effect}."
-            )
-        if curve.best_on_edge and curve.whole_seeds:
-            yield (
-                f"The best LR of {curve.name}{where}, {curve.best_lr:g}, is on the edge of the "
-                "grid. The true optimum may lie beyond it."
-            )
-    if len({tuple(curve.lrs) for curve in panel.curves}) > 1:
-        grids = "; ".join(f"{c.name}: {', '.join(f'{lr:g}' for lr in c.lrs)}" for c in panel.curves)
-        yield (
-            f"The LR grids differ{where} ({grids}). Each sensitivity covers its own grid, so "
-            "compare the paired differences, which use the shared LRs."
-        )

@@ -27,18 +27,15 @@ def add_margin(parser: argparse.ArgumentParser) -> None:
 def load_study(
     sources: Sequence[Path], margin: float = DEFAULT_MARGIN, options: TableOptions | None = None
 ) -> Study:
+    options = options or TableOptions()
     runs, notes = [], []
     for source in {path.resolve(): path for path in sources}.values():
         if not source.exists():
             raise UserError(f"{source} does not exist.")
-        found = (
-            read_folder(source)
-            if source.is_dir()
-            else read_results(source, options or TableOptions())
-        )
+        found = read_folder(source) if source.is_dir() else read_results(source, options)
         runs += found[0]
         notes += found[1]
-    return make_study(runs, notes, margin)
+    return make_study(runs, notes, margin, options.panel_by)
 
 
 def publish(study: Study, out: Path) -> None:
@@ -53,7 +50,14 @@ def main(arguments: list[str]) -> None:
         "--out", type=Path, help="default: SOURCE/report for one folder, else ./report"
     )
     add_margin(parser)
-    csv = parser.add_argument_group("for CSV files")
+    parser.add_argument(
+        "--panel-by",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="a column or setting whose values each get a panel, as those of `size` do",
+    )
+    csv = parser.add_argument_group("for CSV files", "An empty NAME ignores an optional column.")
     for name in (*REQUIRED, *OPTIONAL):
         flag = f"--{name.replace('_', '-')}-column"
         csv.add_argument(flag, dest=f"{name}_column", metavar="NAME", help=f"default: {name}")
@@ -72,8 +76,10 @@ def main(arguments: list[str]) -> None:
     args = parser.parse_intermixed_args(arguments)
 
     named = {name: getattr(args, f"{name}_column") for name in (*REQUIRED, *OPTIONAL)}
-    columns = {name: column for name, column in named.items() if column}
-    options = TableOptions(columns, args.by, args.init_loss, args.repeats, args.encoding)
+    columns = {name: column for name, column in named.items() if column is not None}
+    options = TableOptions(
+        columns, args.by, args.init_loss, args.repeats, args.encoding, args.panel_by
+    )
     one_folder = len(args.sources) == 1 and args.sources[0].is_dir()
     out = args.out or (args.sources[0] if one_folder else Path()) / "report"
     if (out / "runs.csv").resolve() in [source.resolve() for source in args.sources]:

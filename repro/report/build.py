@@ -1,13 +1,15 @@
 """Writes a report's files."""
 
+import json
 import logging
 from pathlib import Path
 
 from repro.analysis.study import Study
 from repro.errors import UserError
 from repro.report import tables
-from repro.store.files import ensure_writable, write_json, write_text
-from repro.store.tables import write_csv
+from repro.report.ownership import ANY_FILE, replace_files
+from repro.store.files import ensure_writable, strict
+from repro.store.tables import csv_text
 
 log = logging.getLogger(__name__)
 
@@ -17,18 +19,23 @@ FIX = "Choose another folder with `repro report --out DIR`."
 def write_report(study: Study, folder: Path, with_page: bool = True) -> Path:
     """Returns the file to open. A machine without the plotting libraries still gets the tables."""
     ensure_writable(folder, FIX)
+    texts = {
+        "summary.json": json.dumps(strict(tables.summary(study)), indent=1) + "\n",
+        "runs.csv": csv_text(tables.run_rows(study)),
+    }
+    figures = {}
     try:
-        write_json(folder / "summary.json", tables.summary(study))
-        write_csv(folder / "runs.csv", tables.run_rows(study))
-        from repro.report.figures import write_figures
+        from repro.report.figures import render_figures
         from repro.report.html import render_page
 
-        write_figures(study, folder)
+        figures = render_figures(study)
         if with_page:
-            write_text(folder / "index.html", render_page(study))
-            return folder / "index.html"
+            texts["index.html"] = render_page(study)
     except ModuleNotFoundError as error:
         log.warning("%s is not installed, so the report lacks its figures or page.", error.name)
+    files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()} | figures
+    try:
+        replace_files(folder, files, ANY_FILE)
     except OSError as error:
         raise UserError(f"Cannot write the report in {folder}: {error.strerror}. {FIX}") from error
-    return folder / "summary.json"
+    return folder / ("index.html" if "index.html" in files else "summary.json")

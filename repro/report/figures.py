@@ -1,11 +1,11 @@
 """Figures for a paper, as PNG and PDF."""
 
-import re
+import io
 import textwrap
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import matplotlib
@@ -15,10 +15,11 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from repro.analysis.curves import Curve
+from repro.analysis.grouping import group
 from repro.analysis.study import Panel, Study, size_label
+from repro.report.ownership import FIGURE, FIGURE_DPI, replace_files
 from repro.report.style import Style, curve_styles
 from repro.report.traces import read_trace
-from repro.store.files import replacing
 
 Styles = dict[Curve, Style]
 
@@ -35,6 +36,9 @@ SETTINGS: dict[Any, Any] = {
     "pdf.fonttype": 42,
     "text.parse_math": False,
 }
+# Beyond these a figure cannot be read. The tables and the page hold everything.
+MAX_PANELS = 12
+MAX_CURVES = 40
 MAX_ATTENTION_FIGURES = 8
 MAX_ATTENTION_COLUMNS = 8
 UNSTABLE_MARKS: dict[str, dict[str, Any]] = {
@@ -42,32 +46,44 @@ UNSTABLE_MARKS: dict[str, dict[str, Any]] = {
     "degraded": {"marker": "o", "markersize": 10, "fillstyle": "none", "markeredgewidth": 0.7},
 }
 PLAIN_NUMBER = FuncFormatter(lambda value, _: f"{value:g}")
-OPTIONAL_FIGURE = re.compile(r"(sensitivity_vs_size|attention(_\d+)?)\.(png|pdf)")
 
 
-def write_figures(study: Study, folder: Path) -> None:
-    written = set()
+def render_figures(study: Study) -> dict[str, bytes]:
+    """By file name."""
+    files = {}
     with matplotlib.rc_context(SETTINGS), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for name, figure in _figures(study, curve_styles(study)):
             for kind, metadata in (("png", {}), ("pdf", {"CreationDate": None})):
-                written.add(folder / f"{name}.{kind}")
-                with replacing(folder / f"{name}.{kind}") as stream:
-                    figure.savefig(stream, format=kind, dpi=160, metadata=metadata)
-    # An earlier report's figure would pass for this one's.
-    for path in set(folder.iterdir()) - written:
-        if OPTIONAL_FIGURE.fullmatch(path.name):
-            path.unlink(missing_ok=True)
+                stream = io.BytesIO()
+                figure.savefig(stream, format=kind, dpi=FIGURE_DPI, metadata=metadata)
+                files[f"{name}.{kind}"] = stream.getvalue()
+    return files
+
+
+def write_figures(study: Study, folder: Path) -> None:
+    replace_files(folder, render_figures(study), FIGURE)
 
 
 def _figures(study: Study, styles: Styles) -> Iterator[tuple[str, Figure]]:
-    yield "lr_sensitivity", _loss_against_lr(study, styles)
+    panels = [_first_curves(panel) for panel in study.panels[:MAX_PANELS]]
+    figure = _loss_against_lr(panels, styles)
+    if len(panels) < len(study.panels):
+        figure.suptitle(f"The first {len(panels)} of {len(study.panels):,} panels")
+    yield "lr_sensitivity", figure
     if lines := study.size_lines:
-        yield "sensitivity_vs_size", _sensitivity_against_size(lines, styles)
-    for index, panel in enumerate(study.panels[:MAX_ATTENTION_FIGURES], start=1):
+        yield "sensitivity_vs_size", _sensitivity_against_size(lines, study.size_lrs, styles)
+    for index, panel in enumerate(panels[:MAX_ATTENTION_FIGURES], start=1):
         if any(run.max_attn_logit is not None for curve in panel.curves for run in curve.runs):
             name = "attention" if len(study.panels) == 1 else f"attention_{index}"
             yield name, _attention_over_training(panel, styles)
+
+
+def _first_curves(panel: Panel) -> Panel:
+    if len(panel.curves) <= MAX_CURVES:
+        return panel
+    title = f"{panel.title} (the first {MAX_CURVES} of {len(panel.curves):,} curves)".strip()
+    return replace(panel, title=title, curves=panel.curves[:MAX_CURVES])
 
 
 def _line(style: Style) -> dict[str, Any]:
@@ -91,36 +107,42 @@ def _log_x(axes: Axes, ticks: list[float], labels: list[str]) -> None:
     axes.tick_params(axis="x", which="minor", length=0)
 
 
-def _loss_against_lr(study: Study, styles: Styles) -> Figure:
-    count = len(study.panels)
+def _loss_against_lr(panels: list[Panel], styles: Styles) -> Figure:
+    count = len(panels)
     columns = 2 if count == 4 else min(count, 3)
     rows = -(-count // columns)
     figure = Figure((max(5.5, 4.2 * columns), 3.3 * rows), layout="constrained")
     marks = {}
-    for index, panel in enumerate(study.panels):
+    for index, panel in enumerate(panels):
         axes = figure.add_subplot(rows, columns, index + 1)
         for curve in panel.curves:
             style, lrs, losses = styles[curve], list(curve.points), list(curve.points.values())
-            axes.plot(lrs, [fmean(each) for each in losses], **_line(style))
+            axes.plot(lrs, list(curve.means.values()), **_line(style))
             low, high = [min(each) for each in losses], [max(each) for each in losses]
             axes.fill_between(lrs, low, high, color=style.colour, alpha=0.18, linewidth=0)
-            for lr, verdict in curve.worst_verdicts.items():
+            for marked in group(curve.worst_verdicts.items(), lambda point: point[1]):
+                verdict, lrs = marked[0][1], [lr for lr, _ in marked]
                 look = {"linestyle": "none", **UNSTABLE_MARKS[verdict]}
-                axes.plot(lr, fmean(curve.points[lr]), color=style.colour, **look)
+                axes.plot(lrs, [curve.means[lr] for lr in lrs], color=style.colour, **look)
                 marks[verdict] = Line2D([], [], color="0.3", **look)
         lrs = sorted({lr for curve in panel.curves for lr in curve.lrs})
         _log_x(axes, lrs, [f"{lr:.3g}" for lr in lrs])
         axes.set(xlabel="peak learning rate", ylabel="final validation loss (nats)")
         axes.set_title(textwrap.fill(panel.title, 55))
-    _legend(figure, study.curves, styles, **marks)
+    _legend(figure, [curve for panel in panels for curve in panel.curves], styles, **marks)
     return figure
 
 
-def _sensitivity_against_size(lines: list[list[tuple[int, Curve]]], styles: Styles) -> Figure:
+def _sensitivity_against_size(
+    lines: list[list[tuple[int, Curve]]], lrs: list[float] | None, styles: Styles
+) -> Figure:
     figure = Figure((5.5, 3.3), layout="constrained")
     axes = figure.add_subplot()
+    if len(lines) > MAX_CURVES:
+        axes.set_title(f"The first {MAX_CURVES} of {len(lines):,} settings")
+        lines = lines[:MAX_CURVES]
     for line in lines:
-        known = [(size, curve.sensitivity) for size, curve in line if curve.sensitivity]
+        known = [(size, estimate) for size, c in line if (estimate := c.sensitivity_on(lrs))]
         errors = [(e.high or e.mean) - e.mean for _, e in known]
         look = _line(styles[line[0][1]])
         if len(dict(line)) < len(line):  # two shapes of one size lie on no line

@@ -17,6 +17,8 @@ CAUSE_WORDS = {
 
 def recommendation(panel: Panel) -> str:
     trained = {c: c.best_loss.mean for c in panel.curves if c.best_loss and c.whole_seeds}
+    if not trained and any(curve.all_diverged for curve in panel.curves):
+        return "Nothing is usable: every finished run diverged. Try lower LRs."
     if not trained:
         return "No curve is complete yet."
     best = min(trained, key=lambda curve: trained[curve])
@@ -25,7 +27,7 @@ def recommendation(panel: Panel) -> str:
     scores = {
         c: c.sensitivity.mean for c in trained if c.sensitivity and c.usable_lr(panel.ceiling)
     }
-    if len(panel.curves) < 2 or not scores or len({tuple(curve.lrs) for curve in scores}) > 1:
+    if len(panel.curves) < 2 or not scores or len({tuple(c.sensitivity_lrs) for c in scores}) > 1:
         return text
     calmest, *others = sorted(scores, key=lambda curve: scores[curve])
     text += (

@@ -31,7 +31,7 @@ def render_page(study: Study) -> str:
 
 
 def _page_data(study: Study) -> dict[str, Any]:
-    styles = curve_styles(study)
+    styles, lrs = curve_styles(study), study.size_lrs
     finished = sum(run.status == "finished" for run in study.runs)
     return {
         "progress": f"{finished} of {len(study.runs)} runs have finished. {tables.legend(study)}",
@@ -52,7 +52,7 @@ def _page_data(study: Study) -> dict[str, Any]:
             {
                 **_look(line[0][1], styles[line[0][1]]),
                 "points": [
-                    {"size": size, "label": size_label(size), **vars(curve.sensitivity)}
+                    {"size": size, "label": size_label(size), **vars(curve.sensitivity_on(lrs))}
                     for size, curve in line
                 ],
             }

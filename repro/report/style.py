@@ -39,22 +39,18 @@ class Style(NamedTuple):
 
 def curve_styles(study: Study) -> dict[Curve, Style]:
     """Colour tells variants apart; dashes and markers tell their other settings apart."""
-    norms = list(dict.fromkeys(curve.labels["norm"] for curve in study.curves))
-    colours = {norm: VARIANT_COLOURS[norm] for norm in norms if norm in VARIANT_COLOURS}
+    norms = {norm: at for at, norm in enumerate({c.labels["norm"]: None for c in study.curves})}
+    colours = {norm: VARIANT_COLOURS.get(norm.casefold()) for norm in norms}
     palette = list(VARIANT_COLOURS.values())
-    for norm in norms:
-        free = [colour for colour in palette if colour not in colours.values()]
-        colours.setdefault(
-            norm, free[0] if free else palette[zlib.crc32(norm.encode()) % len(palette)]
-        )
-    names: dict[str, list[str]] = {}
+    free = (colour for colour in palette if colour not in colours.values())
+    names: dict[str, dict[str, int]] = {}
     styles = {}
     for curve in study.curves:
         norm = curve.labels["norm"]
-        siblings = names.setdefault(norm, [])
-        if curve.name not in siblings:
-            siblings.append(curve.name)
-        index = siblings.index(curve.name)
-        marker = MARKERS[(index + norms.index(norm)) % len(MARKERS)]
-        styles[curve] = Style(colours[norm], DASHES[index % len(DASHES)], marker)
+        spare = palette[zlib.crc32(norm.encode()) % len(palette)]
+        colour = colours[norm] = colours[norm] or next(free, spare)
+        siblings = names.setdefault(norm, {})
+        index = siblings.setdefault(curve.name, len(siblings))
+        marker = MARKERS[(index + norms[norm]) % len(MARKERS)]
+        styles[curve] = Style(colour, DASHES[index % len(DASHES)], marker)
     return styles

@@ -2,13 +2,17 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 from repro.analysis.curves import Curve
+from repro.analysis.own_table import LABEL_PREFIX
 from repro.analysis.study import Panel, Study
 
 SUMMARY_FORMAT = 1
 UNSTABLE = ("diverged", "degraded", "spiked")
+MAX_MISSING_LISTED = 100
+MAX_COLUMN_WIDTH = 120
 
 
 def summary(study: Study) -> dict[str, Any]:
@@ -38,16 +42,21 @@ def summary(study: Study) -> dict[str, Any]:
 
 def _curve_summary(curve: Curve, panel: Panel) -> dict[str, Any]:
     usable, sensitivity, best = curve.usable_lr(panel.ceiling), curve.sensitivity, curve.best_loss
+    own = curve.sensitivity_on(curve.lrs)
+    gaps = islice(curve.gaps(), MAX_MISSING_LISTED)
     return {
         "labels": curve.labels,
         "name": curve.name,
         "panel": panel.title,
-        "size": panel.size,
-        "complete": not curve.missing,
-        "missing": [{"lr": lr, "seed": seed} for lr, seed in curve.missing],
+        "size": curve.size,
+        "complete": not curve.missing_count,
+        "missing": [{"lr": lr, "seed": seed} for lr, seed in gaps],
+        "missing_count": curve.missing_count,
         "seeds": list(curve.whole_seeds),
         "sensitivity": sensitivity and sensitivity.mean,
         "sensitivity_interval": sensitivity and sensitivity.interval,
+        "sensitivity_lrs": sensitivity and curve.sensitivity_lrs,
+        "sensitivity_own_grid": own and own.mean,
         "best_lr": curve.best_lr,
         "best_lr_on_edge": curve.best_on_edge,
         "best_loss": best and best.mean,
@@ -76,12 +85,13 @@ def run_rows(study: Study) -> list[dict[str, Any]]:
                     "max_attn_logit": run.max_attn_logit,
                     "min_attn_entropy": run.min_attn_entropy,
                     "verdict_step": run.verdict and run.verdict.step,
-                    "size": panel.size,
+                    "size": curve.size,
                     "panel": panel.title,
                     "curve": curve.name,
                     "run": run.name,
                 }
-                rows.append(row | {key: v for key, v in curve.labels.items() if key not in row})
+                labels = {key: value for key, value in curve.labels.items() if key != "norm"}
+                rows.append(row | {LABEL_PREFIX * (k in row) + k: v for k, v in labels.items()})
     return rows
 
 
@@ -90,16 +100,22 @@ def panel_table(panel: Panel) -> list[list[str]]:
     rows = [
         ["variant", "sensitivity", "best LR", "best loss", "largest usable LR", "unstable runs"]
     ]
+    grids = {tuple(curve.sensitivity_lrs) for curve in panel.curves if curve.sensitivity}
     for curve in panel.curves:
         unknown = "-" if curve.whole_seeds else "incomplete"
         usable = str(curve.usable_lr(panel.ceiling) or "none") if curve.sensitivity else unknown
         if (spread := curve.usable_lr_range(panel.ceiling)) and spread[0] != spread[1]:
             usable += f" ({spread[0]:.2g} to {spread[1]:.2g})"
+        sensitivity = f"{curve.sensitivity:.3f}" if curve.sensitivity else unknown
+        if curve.all_diverged:  # its 0 would look like the best
+            sensitivity, usable = "all diverged", "none"
+        elif curve.sensitivity and len(grids) > 1:
+            sensitivity += " (own grid)"
         verdicts = [run.verdict.name for run in curve.runs if run.verdict]
         rows.append(
             [
-                curve.name + (" (incomplete)" if curve.missing else ""),
-                f"{curve.sensitivity:.3f}" if curve.sensitivity else unknown,
+                curve.name + (" (incomplete)" if curve.missing_count else ""),
+                sensitivity,
                 f"{curve.best_lr:g}" if curve.best_lr else "-",
                 f"{curve.best_loss:.3f}" if curve.best_loss else "-",
                 usable,
@@ -129,7 +145,7 @@ def _printable(text: str) -> str:
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:
     rows = [[_printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    widths = [min(MAX_COLUMN_WIDTH, max(map(len, column))) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 

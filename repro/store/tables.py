@@ -23,10 +23,14 @@ def unescape_cell(text: str) -> str:
     )
 
 
-def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
     columns = list({column: None for row in rows for column in row})
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(escape_cell, columns))
     writer.writerows([escape_cell(row.get(column)) for column in columns] for row in rows)
-    write_text(path, text.getvalue())
+    return text.getvalue()
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    write_text(path, csv_text(rows))

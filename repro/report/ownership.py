@@ -1,0 +1,90 @@
+"""Puts a report's files in a folder, and replaces nothing there that a report did not write."""
+
+import hashlib
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from filelock import FileLock
+
+from repro.errors import UserError
+from repro.report.tables import SUMMARY_FORMAT
+from repro.store.files import read_json, replacing, write_json
+
+MANIFEST, MANIFEST_FORMAT = ".report.json", 1
+FIGURE_DPI = 160
+FIGURE = re.compile(r"(lr_sensitivity|sensitivity_vs_size|attention(_\d+)?)\.(png|pdf)")
+ANY_FILE = re.compile(rf"summary\.json|runs\.csv|index\.html|{FIGURE.pattern}")
+SUMMARY_KEYS = (b"format", b"margin", b"curves", b"differences", b"panel")
+RUNS_HEADER = b"norm,lr,seed,status,verdict,cause,final_loss,init_loss,max_attn_logit,"
+PNG_RESOLUTION = b"pHYs" + round(FIGURE_DPI / 0.0254).to_bytes(4, "big")
+
+
+def replace_files(folder: Path, files: Mapping[str, bytes], scope: re.Pattern[str]) -> None:
+    """Writes `files`. An earlier report's others in `scope` go, since they would pass for new."""
+    with FileLock(folder / ".report.lock"):
+        ours = _written_by_a_report(folder)
+        taken = [n for n in files if n not in ours and os.path.lexists(folder / n)]
+        if taken:
+            raise UserError(
+                f"{folder} holds {', '.join(taken)}, which no report wrote or which changed since. "
+                "Nothing was replaced. Move them, or choose another folder with `repro report "
+                "--out DIR`."
+            )
+        new = {name: _digest(content) for name, content in files.items()}
+        # Both versions are listed first, so that a kill half way leaves no file disowned.
+        _write_manifest(folder, ours, new)
+        for name, content in files.items():
+            with replacing(folder / name) as stream:
+                stream.write(content)
+        for name in ours.keys() - files.keys():
+            if scope.fullmatch(name):
+                (folder / name).unlink(missing_ok=True)
+        _write_manifest(folder, {n: d for n, d in ours.items() if not scope.fullmatch(n)}, new)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _write_manifest(folder: Path, *versions: Mapping[str, str]) -> None:
+    names = sorted({name for version in versions for name in version})
+    files = {name: [version[name] for version in versions if name in version] for name in names}
+    write_json(folder / MANIFEST, {"format": MANIFEST_FORMAT, "files": files})
+
+
+def _written_by_a_report(folder: Path) -> dict[str, str]:
+    """The digests, by name, of the files that are still as a report left them."""
+    paths = [path for path in folder.iterdir() if ANY_FILE.fullmatch(path.name)]
+    found = {
+        path.name: path.read_bytes() for path in paths if path.is_file() and not path.is_symlink()
+    }
+    digests = {name: _digest(content) for name, content in found.items()}
+    if manifest := read_json(folder / MANIFEST, MANIFEST_FORMAT):
+        return {n: d for n, d in digests.items() if d in manifest.get("files", {}).get(n, ())}
+    return {name: digests[name] for name in _recognised(folder, found)}
+
+
+def _recognised(folder: Path, found: Mapping[str, bytes]) -> list[str]:
+    """The first release kept no manifest, and a copy can lose it. Then the content must tell."""
+    if not all(b'"%s":' % key in found.get("summary.json", b"") for key in SUMMARY_KEYS):
+        return []
+    summary = read_json(folder / "summary.json", SUMMARY_FORMAT) or {}
+    panels = len({curve["panel"] for curve in summary.get("curves", ())})
+    stems = {"lr_sensitivity", "attention"}
+    if panels > 1:
+        stems = {"lr_sensitivity", "sensitivity_vs_size"}
+        stems |= {f"attention_{number + 1}" for number in range(panels)}
+
+    def is_ours(name: str, content: bytes) -> bool:
+        stem, _, kind = name.partition(".")
+        if kind == "png":
+            return stem in stems and b"Matplotlib" in content and PNG_RESOLUTION in content
+        if kind == "pdf":
+            return stem in stems and b"Matplotlib" in content and b"/CreationDate" not in content
+        if kind == "html":
+            return b'<meta name="repro-report-format"' in content[:1000]
+        return kind == "json" or content.startswith(RUNS_HEADER)
+
+    return [name for name, content in found.items() if is_ours(name, content)]

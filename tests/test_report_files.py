@@ -1,0 +1,72 @@
+"""A report replaces only what a report wrote."""
+
+import shutil
+
+import pytest
+from matplotlib.figure import Figure
+
+from repro.commands.cli import run
+from repro.errors import UserError
+from repro.report import ownership
+from repro.report.ownership import ANY_FILE, MANIFEST, replace_files
+
+TABLE = "norm,size,lr,final_loss\na,1M,1,2\na,1M,2,3\na,2M,1,2\na,2M,2,4\n"
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    root = tmp_path_factory.mktemp("report")
+    (root / "losses.csv").write_text(TABLE)
+    (root / "out").mkdir()
+    for name in ("attention.pdf", "attention_2.png"):
+        (root / "out" / name).write_text("mine")
+    assert run(["report", str(root / "losses.csv"), "--out", str(root / "out")]) == 0
+    return root / "out"
+
+
+@pytest.fixture
+def folder(written, tmp_path):
+    return shutil.copytree(written, tmp_path / "out")
+
+
+@pytest.mark.parametrize("has_manifest", [True, False])
+def test_a_refresh_removes_stale_files_and_keeps_the_users(folder, has_manifest):
+    assert "sensitivity_vs_size.png" in contents(folder)
+    if not has_manifest:  # as the first release left it
+        (folder / MANIFEST).unlink()
+    for name in ("attention_1.png", "attention_1.pdf"):
+        Figure((1, 1)).savefig(folder / name)
+    mine = {name: content for name, content in contents(folder).items() if "attention" in name}
+    assert len(mine) == 4
+    replace_files(folder, {"summary.json": b"new", "index.html": b"new"}, ANY_FILE)
+    assert contents(folder) == {**mine, "summary.json": b"new", "index.html": b"new"}
+
+
+@pytest.mark.parametrize("name", ["index.html", "runs.csv", "lr_sensitivity.pdf", "summary.json"])
+def test_a_file_that_is_foreign_or_edited_stops_the_report(folder, tmp_path, name):
+    files = contents(folder)
+    (tmp_path / "other").mkdir()
+    for place, content in ((folder, files[name] + b"\na remark"), (tmp_path / "other", b"{}")):
+        (place / name).write_bytes(content)
+        before = contents(place)
+        with pytest.raises(UserError, match=f"holds {name}, which no report wrote"):
+            replace_files(place, {n: b"new" for n in files if "attention" not in n}, ANY_FILE)
+        assert contents(place) == before
+
+
+def test_a_report_that_was_cut_short_can_be_refreshed(folder, monkeypatch):
+    def fail_on_the_second(path):
+        if path.name == "runs.csv":
+            raise KeyboardInterrupt
+        return replacing(path)
+
+    replacing = ownership.replacing
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ownership, "replacing", fail_on_the_second)
+        replace_files(folder, {"summary.json": b"1", "runs.csv": b"1"}, ANY_FILE)
+    replace_files(folder, {"summary.json": b"2", "runs.csv": b"2"}, ANY_FILE)
+    assert (folder / "summary.json").read_bytes() == (folder / "runs.csv").read_bytes() == b"2"
