@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Annotated
+from typing import Annotated, Any
 
 
 class Role(Enum):
@@ -31,6 +31,16 @@ class Range:
     def __str__(self) -> str:
         low = f"at least {self.low:g}" if self.includes_low else f"above {self.low:g}"
         return low if self.high == float("inf") else f"{low} and below {self.high:g}"
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        from pydantic_core import PydanticCustomError, core_schema
+
+        def check(value: float) -> float:
+            if value not in self:
+                raise PydanticCustomError("range", f"Input should be {self}")
+            return value
+
+        return core_schema.no_info_after_validator_function(check, handler(source))
 
 
 Count = Annotated[int, Range(1)]

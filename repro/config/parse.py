@@ -1,69 +1,77 @@
 """Turns plain dictionaries into a checked Config."""
 
 import dataclasses
-import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 from functools import cache
-from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any
 
 from repro.config.data import check_data
-from repro.config.fields import Range
+from repro.config.identity import flatten
 from repro.config.schema import Config
 from repro.errors import UserError
 
+# By the first word of pydantic's error type.
+_WANTED = {
+    "bool": "true or false", "int": "a whole number", "float": "a finite number",
+    "finite": "a finite number", "string": "text", "dataclass": "a section of settings",
+}  # fmt: skip
+
 
 def parse_config(values: Mapping[str, Any]) -> Config:
-    config: Config = _parse_section(Config, values, prefix="")
+    config: Config = parse_value(Config, values)
     _check_combinations(config)
     return config
 
 
+def parse_value(hint: Any, value: Any, key: str = "") -> Any:
+    """`value` as the type `hint`. Without a `key` it is the whole config."""
+    from pydantic import ValidationError
+
+    try:
+        (parsed,) = _adapter(hint).validate_python([value])
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = key or ".".join(map(str, first["loc"][1:]))
+        if first["type"] == "unexpected_keyword_argument":
+            raise unknown_setting(where) from None
+        wanted = first["msg"].removeprefix("Input should be ").replace("'", "")
+        if first["type"] == "literal_error":
+            wanted = "one of " + wanted.replace(" or ", ", ")
+        wanted = _WANTED.get(first["type"].split("_")[0], wanted)
+        raise UserError(f"{where} must be {wanted}, but is {first['input']!r}.") from None
+    _refuse_guesses(value, parsed, key)
+    return parsed
+
+
+def unknown_setting(key: str, known: Iterable[str] = ()) -> UserError:
+    known = list(known) or [*flatten(dataclasses.asdict(Config()))]
+    section, _, name = key.rpartition(".")
+    siblings = [other for other in known if other.rpartition(".")[0] == section]
+    elsewhere = [other for other in known if other.rpartition(".")[2] == name]
+    (nearest,) = get_close_matches(key, elsewhere or (section and siblings) or known, 1, cutoff=0)
+    listed = f" {section} has: {', '.join(siblings)}." if section and siblings else ""
+    return UserError(f"There is no setting {key}. Did you mean {nearest}?{listed}")
+
+
 @cache
-def _hints(section: Any) -> dict[str, Any]:
-    return get_type_hints(section, include_extras=True)
+def _adapter(hint: Any) -> Any:
+    from pydantic import ConfigDict, TypeAdapter
+
+    rules = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+    if hint is Config:
+        rules |= ConfigDict(extra="forbid", allow_inf_nan=False, str_min_length=1)
+    # In a list, because a dataclass takes rules only from what holds it.
+    return TypeAdapter(list[hint], config=rules)
 
 
-def _parse_section(section: Any, values: Any, prefix: str) -> Any:
-    hints = _hints(section)
-    known = ", ".join(prefix + name for name in hints)
-    if not isinstance(values, Mapping):
-        raise UserError(f"{prefix.rstrip('.')} is a section, not a value. Set one of: {known}.")
-    for name in values.keys() - hints.keys():
-        raise UserError(f"There is no setting {prefix}{name}. Use one of: {known}.")
-    return section(**{name: _parse(hints[name], values[name], prefix + name) for name in values})
-
-
-def _parse(hint: Any, value: Any, key: str) -> Any:
-    origin, arguments = get_origin(hint), get_args(hint)
-    if dataclasses.is_dataclass(hint):
-        return _parse_section(hint, value, key + ".")
-    if origin is not Annotated and type(None) in arguments:
-        return None if value is None else _parse(arguments[0], value, key)
-    if origin is Annotated:
-        number = _parse(arguments[0], value, key)
-        if isinstance(arguments[1], Range) and number not in arguments[1]:
-            raise UserError(f"{key} must be {arguments[1]}, but is {value!r}.")
-        return number
-    if origin is Literal:
-        if value not in arguments:
-            raise UserError(f"{key} must be one of {', '.join(arguments)}, but is {value!r}.")
-        return value
-    if origin is dict:
-        return dict(value)
-    return _parse_scalar(hint, value, key)
-
-
-def _parse_scalar(kind: type, value: Any, key: str) -> Any:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if kind is bool and isinstance(value, bool):
-        return value
-    if kind is str and (is_number or (isinstance(value, str) and value)):
-        return str(value)
-    # Hydra reads 1e4 as a float.
-    if is_number and math.isfinite(value) and (kind is float or (kind is int and value % 1 == 0)):
-        return kind(value)
-    wanted = {bool: "true or false", str: "text", int: "a whole number", float: "a finite number"}
-    raise UserError(f"{key} must be {wanted[kind]}, but is {value!r}.")
+def _refuse_guesses(given: Any, parsed: Any, key: str) -> None:
+    """pydantic reads `true` as 1 and `n` as false. Its strict mode would refuse steps=1e4."""
+    if dataclasses.is_dataclass(parsed) and isinstance(given, Mapping):
+        for name, value in given.items():
+            _refuse_guesses(value, getattr(parsed, name, None), f"{key}.{name}".lstrip("."))
+    elif isinstance(given, bool | str) and type(parsed) in {bool, int, float} - {type(given)}:
+        raise UserError(f"{key} must be {_WANTED[type(parsed).__name__]}, but is {given!r}.")
 
 
 def _check_combinations(config: Config) -> None:

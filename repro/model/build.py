@@ -3,30 +3,37 @@
 import importlib
 from collections.abc import Callable
 
+from repro.config.arguments import parse_arguments
 from repro.config.schema import Config
 from repro.errors import UserError
 from repro.model.gpt import GPT
 from repro.model.variants import Shape, Variant
 
 
-def variant_factory(config: Config) -> Callable[[], Variant]:
-    options = dict(config.norm)
-    name, target = options.pop("name"), str(options.pop("_target_"))
+def variant_class(config: Config) -> type[Variant]:
+    name, target = config.norm["name"], str(config.norm["_target_"])
     module, _, class_name = target.rpartition(".")
     try:
-        variant_class = getattr(importlib.import_module(module), class_name)
+        found = getattr(importlib.import_module(module), class_name)
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise UserError(
             f"norm={name}: cannot import {target} ({error}). Put the module in the --config-dir "
             "folder or on PYTHONPATH."
         ) from error
-    if not (isinstance(variant_class, type) and issubclass(variant_class, Variant)):
+    if not (isinstance(found, type) and issubclass(found, Variant)):
         raise UserError(f"norm={name}: {target} must be a subclass of repro.Variant.")
+    return found
+
+
+def variant_factory(config: Config) -> Callable[[], Variant]:
+    name, target = config.norm["name"], variant_class(config)
+    given = {key: value for key, value in config.norm.items() if key not in ("name", "_target_")}
+    options = parse_arguments(target, given, "norm")
     shape = Shape(config.model.heads, config.model.head_dim, config.train.seq_len)
 
     def make() -> Variant:
         try:
-            return variant_class(shape, **options)
+            return target(shape, **options)
         except (TypeError, ValueError) as error:
             raise UserError(f"norm={name}: {error}. Check the keys of its YAML file.") from error
 
