@@ -10,6 +10,8 @@ from repro.config import identity
 from repro.config.fields import Role
 from repro.config.identity import curve_settings, folder_name, panel_keys, program_key, settings
 from repro.config.schema import Config, OptimConfig
+from repro.sweep.cells import make_cells, register
+from repro.sweep.machine import this_machine
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,3 +68,25 @@ def test_a_curve_ignores_lr_seed_and_what_only_observes(override):
     changed, plain = (settings(config, "a") for config in (tiny_config(override), tiny_config()))
     assert changed != plain
     assert curve_settings(changed) == curve_settings(plain)
+
+
+def test_runs_that_start_anew_for_an_unseen_reason_say_why(tmp_path, caplog):
+    text = tmp_path / "text.txt"
+    text.write_text("one two three four " * 200)
+    base = tiny_config("train.precision=auto", "data=files", "data.path=x")
+    data = dataclasses.replace(base.data, path=str(text))
+    config = dataclasses.replace(base, data=data, out_dir=str(tmp_path / "out"))
+    here = dataclasses.replace(this_machine(), cpu_has_bf16=False)
+    register(make_cells([config], here))
+    make_cells([config, dataclasses.replace(config, seed=1)], here)
+    assert "start anew" not in caplog.text
+    make_cells([config], dataclasses.replace(here, cpu_has_bf16=True))
+    assert "was fp32 and is now bf16 (pass train.precision=fp32" in caplog.text
+    text.write_text("five six seven " * 200)
+    make_cells([config], here)
+    assert "1 run(s) start anew beside earlier ones, because the corpus was" in caplog.text
+
+
+def test_a_variants_argument_at_its_default_makes_no_new_run():
+    configs = [tiny_config("norm=layernorm", *more) for more in ([], ["+norm.cap=null"])]
+    assert len({cell.folder for cell in make_cells(configs, this_machine())}) == 1

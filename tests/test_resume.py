@@ -3,21 +3,25 @@
 REPRO_TEST_KILLS=20 gives the long form, and REPRO_TEST_OVERRIDES=run.compile=true a compiled one.
 """
 
+import errno
 import os
 import random
 import resource
 import signal
 import subprocess
 import time
+from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from helpers import REPRO, results, run_repro
 
 from repro.commands.cli import run
+from repro.commands.conclusion import raise_failures
 from repro.errors import Interrupted
-from repro.store.checkpoint import load_checkpoint
-from repro.store.run_folder import RunFolder
+from repro.store.checkpoint import load_checkpoint, save_checkpoint
+from repro.store.run_folder import RunFolder, find_runs
 from repro.sweep.folder_log import FolderLog
 
 KILLS = int(os.environ.get("REPRO_TEST_KILLS", "3"))
@@ -116,6 +120,14 @@ def test_kills_at_random_moments(tmp_path, unbroken):
     assert not list(tmp_path.glob("runs/*/*checkpoint*"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def no_report():
+    """Drawing it would take longer than the training."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("repro.commands.launcher.conclude", lambda cells, _: raise_failures(cells))
+        yield
+
+
 @pytest.fixture(scope="module")
 def whole_stack(tmp_path_factory):
     out_dir = tmp_path_factory.mktemp("whole")
@@ -171,3 +183,53 @@ def test_a_full_disk_loses_nothing_and_a_wider_grid_runs_only_its_new_cells(tmp_
     assert first.items() < finished_at(tmp_path).items()
     (kept,) = tmp_path.glob("runs/*/checkpoint-*")
     assert load_checkpoint(RunFolder(kept.parent), before_step=99).step == 25
+
+
+def test_a_checkpoint_that_cannot_be_read_just_now_is_kept(tmp_path, monkeypatch):
+    folder = RunFolder(tmp_path)
+    for step in (1, 2):
+        save_checkpoint(folder, step, {"weights": np.arange(3)})
+    for method in ("open", "iterdir"):
+        real = getattr(Path, method)
+
+        def stale(path, *arguments, real=real, **options):
+            if path.suffix != ".jsonl":
+                raise OSError(errno.ESTALE, "Stale file handle")
+            return real(path, *arguments, **options)
+
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="Stale"):
+            patch.setattr(Path, method, stale)
+            load_checkpoint(folder, before_step=9)
+    assert len(list(tmp_path.glob("checkpoint-*"))) == 2
+
+
+def test_a_checkpoint_with_any_byte_damaged_is_dropped_or_read_right(tmp_path):
+    folder, chance = RunFolder(tmp_path), random.Random(0)
+    save_checkpoint(folder, 1, {"weights": np.arange(3), "moments": np.ones(2)})
+    (path,) = tmp_path.glob("checkpoint-*")
+    whole = path.read_bytes()
+    for position in range(len(whole)):
+        damaged = bytearray(whole)
+        damaged[position] ^= 1 << chance.randrange(8)
+        path.write_bytes(damaged)
+        if saved := load_checkpoint(folder, before_step=9):
+            arrays = {name: array.tolist() for name, array in saved.arrays.items()}
+            assert (saved.step, arrays) == (1, {"weights": [0, 1, 2], "moments": [1, 1]})
+
+
+def test_a_lost_run_json_is_repaired_or_its_run_trains_again(tmp_path, whole_stack, caplog):
+    command = [*ONE_STACK, "run.checkpoint_seconds=60", f"out_dir={tmp_path}"]
+    assert run([*command, "run.keep_checkpoints=true"]) == 0
+    finished, killed, _ = sorted(tmp_path.glob("runs/*"))
+    headers = {path: path.read_bytes() for path in tmp_path.glob("runs/*/run.json")}
+    for path in (finished / "run.json", killed / "run.json", killed / "result.json"):
+        path.unlink()
+    assert [folder.header() is None for folder in find_runs(tmp_path)] == [True, True, False]
+    kept = finished_at(tmp_path)
+
+    assert run(command) == 0
+    assert record(tmp_path) == whole_stack
+    assert {path: path.read_bytes() for path in headers} == headers
+    assert kept.items() < finished_at(tmp_path).items()
+    assert f"{finished.name} had lost its run.json" in caplog.text
+    assert f"{killed.name} has lost its run.json" in caplog.text

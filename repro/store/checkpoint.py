@@ -1,5 +1,6 @@
 """Checkpoints as .npz: arrays with checksums, and no pickle."""
 
+import io
 import logging
 import zipfile
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from repro.errors import UserError
-from repro.store.files import replacing
+from repro.store.files import children, replacing
 from repro.store.run_folder import LOGS, RunFolder
 
 log = logging.getLogger(__name__)
@@ -37,23 +38,45 @@ def save_checkpoint(folder: RunFolder, step: int, arrays: dict[str, np.ndarray])
 
 
 def load_checkpoint(folder: RunFolder, before_step: int) -> Checkpoint | None:
-    """The newest one that is whole and that the logs still reach. Removes any newer one."""
+    """The newest one that is whole and that the logs still reach. Removes any newer one.
+
+    An OSError says nothing about the file, so it is raised.
+    """
     whole_sizes = {name: folder.read_from(name, 0)[1] for name in LOGS}
     for path in _newest_first(folder):
-        try:
-            with path.open("rb") as stream, np.load(stream, allow_pickle=False) as stored:
-                arrays = dict(stored)
-            version, step, *sizes = arrays.pop("header").tolist()
-        except (zipfile.BadZipFile, ValueError, KeyError, EOFError, OSError, RuntimeError):
+        # In one read, because zipfile reports some failed reads as a bad file.
+        arrays = _unpack(path.read_bytes())
+        if arrays is None:
             log.warning("%s is damaged. Going back to an earlier state.", path)
         else:
+            version, step, *sizes = arrays.pop("header").tolist()
             if version > CHECKPOINT_FORMAT:
                 raise UserError(f"{path} is from a newer repro. Upgrade to resume this run.")
             log_sizes = dict(zip(LOGS, sizes, strict=True))
             if step < before_step and all(log_sizes[n] <= whole_sizes[n] for n in LOGS):
                 return Checkpoint(step, log_sizes, arrays)
+            if step < before_step:
+                log.warning("The logs end before %s. Going back to an earlier state.", path)
         path.unlink()
     return None
+
+
+def _unpack(content: bytes) -> dict[str, np.ndarray] | None:
+    """None if it is damaged."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            # We write neither. A damaged length makes a comment of the entries that follow.
+            odd = any(entry.compress_type or entry.comment for entry in archive.infolist())
+            if odd or archive.testzip() or "header.npy" not in archive.namelist():
+                return None
+    except (zipfile.BadZipFile, ValueError, EOFError, RuntimeError, OverflowError):
+        return None
+    with np.load(io.BytesIO(content), allow_pickle=False) as stored:
+        return dict(stored)
+
+
+def has_checkpoint(folder: RunFolder) -> bool:
+    return bool(_newest_first(folder))
 
 
 def remove_checkpoints(folder: RunFolder, keep: int = 0) -> None:
@@ -62,4 +85,4 @@ def remove_checkpoints(folder: RunFolder, keep: int = 0) -> None:
 
 
 def _newest_first(folder: RunFolder) -> list[Path]:
-    return sorted(folder.path.glob("checkpoint-*.npz"), reverse=True)
+    return [path for path in children(folder.path) if path.match("checkpoint-*.npz")][::-1]

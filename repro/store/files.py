@@ -51,11 +51,21 @@ def read_json(path: Path, newest_format: int) -> dict[str, Any] | None:
     try:
         value = json.loads(path.read_bytes())
         version = int(value["format"])
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         return None
     if version > newest_format:
         raise UserError(f"{path} has format {version}, from a newer repro. Upgrade to read it.")
     return dict(value)
+
+
+def children(folder: Path) -> list[Path]:
+    """Sorted. Unlike `glob`, it does not take a folder that cannot be read for an empty one."""
+    try:
+        return sorted(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 def ensure_writable(folder: Path, fix: str) -> None:

@@ -2,14 +2,16 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from repro.store.files import read_json, strict, write_json, write_text
+from repro.store.files import children, read_json, strict, write_json, write_text
 
 RUN_FORMAT = 1
 METRICS = "metrics.jsonl"
@@ -99,11 +101,29 @@ class RunFolder:
 
 
 def find_runs(source: Path) -> list[RunFolder]:
-    """The runs of a sweep folder, of its runs/ folder, or the one run that `source` is."""
-    for pattern in ("run.json", "runs/*/run.json", "*/run.json"):
-        if headers := sorted(source.glob(pattern)):
-            return [RunFolder(header.parent) for header in headers]
+    """The runs of a sweep folder, of its runs/ folder, or the one run that `source` is.
+
+    One that has lost its run.json is among them, with no `header`.
+    """
+    if _is_run(source):
+        return [RunFolder(source)]
+    for parent in (source / "runs", source):
+        folders = children(parent)
+        if any(map(_is_run, folders)):
+            in_sweep = parent.name == "runs"
+            return [RunFolder(f) for f in folders if _is_run(f) or (in_sweep and _has_logs(f))]
     return []
+
+
+def _is_run(path: Path) -> bool:
+    has_our_name = re.search(r"-lr.+-seed-?\d+-[0-9a-f]{12}$", path.name) and path.is_dir()
+    with suppress(PermissionError):  # someone else's folder, such as lost+found
+        return bool(has_our_name) or (path / "run.json").exists()
+    return False
+
+
+def _has_logs(path: Path) -> bool:
+    return any((path / name).exists() for name in ("result.json", *LOGS))
 
 
 def _shorten(value: Any) -> Any:

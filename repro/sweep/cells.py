@@ -4,9 +4,10 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
+from repro.config.arguments import signature
 from repro.config.identity import folder_name, program_key, settings
 from repro.config.schema import Config, DataConfig
 from repro.data.batches import window_count
@@ -16,6 +17,7 @@ from repro.errors import UserError
 from repro.store.files import ensure_writable
 from repro.store.run_folder import RunFolder
 from repro.sweep.costs import run_bytes
+from repro.sweep.earlier import explain_new_runs, repair_header
 from repro.sweep.machine import Machine
 
 log = logging.getLogger(__name__)
@@ -33,7 +35,7 @@ class Cell:
     stack_width: int = 1
     """Of the stack that it was planned in, however many of that stack's runs have finished."""
 
-    @property
+    @cached_property
     def program_key(self) -> str:
         return program_key(self.config, self.corpus.fingerprint)
 
@@ -49,18 +51,29 @@ def make_cells(configs: Sequence[Config], machine: Machine) -> list[Cell]:
     configs = [_resolve(config, machine) for config in configs]
     for config in configs:
         _check_memory(config, vocab_size=256, machine=machine)
+    for config in {repr((c.norm, c.model, c.train.seq_len)): c for c in configs}.values():
         variant_factory(config)()
     corpora: dict[DataConfig, Corpus] = {}
-    cells = []
+    cells, stored = [], {}
     for config in configs:
         if config.data not in corpora:
             corpora[config.data] = prepare_corpus(config.data, cache_root(config))
         corpus = corpora[config.data]
         _check_memory(config, corpus.vocab_size, machine)
         _check_corpus(config, corpus)
-        path = Path(config.out_dir).expanduser().absolute() / "runs"
-        path /= folder_name(settings(config, corpus.fingerprint))
+        runs = Path(config.out_dir).expanduser().absolute() / "runs"
+        plain = _without_default_arguments(config)
+        # Version 1 hashed such arguments, and its folders keep their names.
+        if (
+            plain is config
+            or not (runs / folder_name(settings(config, corpus.fingerprint))).exists()
+        ):
+            config = plain
+        values = settings(config, corpus.fingerprint)
+        path = runs / folder_name(values)
+        stored[path] = values
         cells.append(Cell(config, corpus, RunFolder(path)))
+    explain_new_runs(stored)
     return cells
 
 
@@ -76,9 +89,10 @@ def register(cells: Sequence[Cell]) -> None:
             "vocab_size": corpus.vocab_size,
             "unigram_loss": corpus.unigram_loss,
             "bigram_loss": corpus.bigram_loss,
-            "data": ", ".join(Path(p).name for p in (data.path or "stdlib", data.tokenizer)),
+            "data": ", ".join(Path(p).name for p in (data.path or data.source, data.tokenizer)),
         }
         header = {"settings": settings(config, corpus.fingerprint), "facts": facts}
+        repair_header(cell.folder, header)
         cell.folder.register(dataclasses.asdict(config), header)
 
 
@@ -98,6 +112,17 @@ def _resolve(config: Config, machine: Machine) -> Config:
         fast = machine.gpu_has_bf16 if run.device == "cuda" else machine.cpu_has_bf16
         train = replace(train, precision="bf16" if fast else "fp32")
     return replace(config, run=run, train=train)
+
+
+def _without_default_arguments(config: Config) -> Config:
+    """So that `+norm.cap=null` makes no new run. Editing a user's class does so anyway."""
+    from repro.model.build import variant_class
+
+    if not str(config.norm["_target_"]).startswith("repro."):
+        return config
+    known = signature(variant_class(config))[0]
+    norm = {k: v for k, v in config.norm.items() if k not in known or v != known[k].default}
+    return config if norm == config.norm else replace(config, norm=norm)
 
 
 def _check_memory(config: Config, vocab_size: int, machine: Machine) -> None:
