@@ -1,14 +1,24 @@
-"""Other launchers, and an installed wheel."""
+"""Other launchers and sweepers, Hydra's job features, clusters, and an installed wheel."""
 
 import os
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
-from helpers import ROOT, results, run_repro
+from helpers import ROOT, TINY, results, run_repro
+from hydra.core.hydra_config import HydraConfig
+from hydra.experimental.callback import Callback
 
 from repro.commands.cli import run
+from repro.commands.cluster import awaiting_every_job
+from repro.commands.train import run_job
+from repro.config.compose import compose, make_loader
+from repro.errors import RunsFailed
+from repro.sweep.signals import stop_signals
 
 SMOKE = ("train", "-m", "experiment=smoke")
 # Short and gentle: at a high LR, rounding differences grow without bound.
@@ -51,3 +61,93 @@ def test_a_wheel_built_from_a_git_url_runs_from_another_folder(tmp_path):
         None
     }
     assert (tmp_path / "outputs/smoke/report/index.html").exists()
+
+
+class Recording(Callback):
+    events: ClassVar[list] = []
+
+    def on_job_start(self, config, **others):
+        self.events.append(("start", config.hydra.job.num, config.seed))
+
+    def on_job_end(self, config, job_return, **others):
+        self.events.append(("end", job_return.cfg.seed, job_return.return_value))
+
+
+def test_job_numbers_callbacks_and_a_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setattr("repro.commands.launcher.conclude", lambda *arguments: None)
+    callback = "+hydra.callbacks.mine._target_=test_launchers.Recording"
+    sweep = ["optim.lr=1e-3,1e-2,1e-1", "seed=${hydra:job.num}", "hydra.sweeper.max_batch_size=2"]
+    assert run(["train", "-m", *TINY, *sweep, callback, "run.workers=1", "out_dir=~/x"]) == 0
+    assert os.listdir(tmp_path) == ["home"]
+    loss = {r["seed"]: r["final_loss"] for r in results(tmp_path / "home/x").values()}
+    assert Recording.events == [
+        ("start", 0, 0), ("start", 1, 1), ("end", 0, loss[0]), ("end", 1, loss[1]),
+        ("start", 2, 2), ("end", 2, loss[2]),
+    ]  # fmt: skip
+
+
+def test_an_optuna_search_outlives_a_non_finite_trial(tmp_path, monkeypatch, capsys):
+    import optuna
+
+    told, tell = {}, optuna.Study.tell
+
+    def note(study, trial, values, state):
+        told[trial.params["optim.lr"]] = values[0]
+        return tell(study, trial, values, state)
+
+    monkeypatch.setattr(optuna.Study, "tell", note)
+    reports = []
+    for module in ("launcher", "conclusion"):
+        monkeypatch.setattr(f"repro.commands.{module}.conclude", lambda *a: reports.append(a))
+    search = [
+        "hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_trials=8",
+        "hydra.sweeper.n_jobs=4", "optim.lr=choice(1e-4,3e-4,1e-3,3e-3,1e-2,3e-2,1e-1,1e30)",
+    ]  # fmt: skip
+    assert run(["train", "-m", *TINY, *search, "run.workers=1", f"out_dir={tmp_path}"]) == 0
+    by_lr = {result["lr"]: result for result in results(tmp_path).values()}
+    assert (len(by_lr), by_lr[1e30]["final_loss"]) == (8, None)
+    assert told == {lr: r["final_loss"] or r["init_loss"] for lr, r in by_lr.items()}
+    assert f"best_value: {min(told.values())}" in capsys.readouterr().out
+    assert [(len(cells), folders) for cells, folders in reports] == [(8, {tmp_path})]
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["during the step", "after the checkpoint"])
+def test_a_preempted_job_is_requeued_after_its_checkpoint(monkeypatch, request, late):
+    events = []
+
+    def requeue(*arguments):
+        events.append("requeue")
+        sys.exit(-1)
+
+    def train_job(config):
+        with stop_signals() as stop:
+            stop.requested()
+            for number in [signal.SIGTERM] + [signal.SIGUSR2] * (not late):
+                signal.raise_signal(number)
+            events.append("checkpoint")
+            stop.stop_polling()
+
+    previous = signal.signal(signal.SIGUSR2, requeue)
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR2, previous))
+    monkeypatch.setenv("SUBMITIT_EXECUTOR", "slurm")
+    monkeypatch.setattr("repro.commands.launcher.train_job", train_job)
+    composed = compose(make_loader(), [])
+    HydraConfig.instance().set_config(composed)
+    monkeypatch.setattr(time, "sleep", lambda seconds: signal.raise_signal(signal.SIGUSR2))
+    with pytest.raises(SystemExit):
+        run_job(composed)
+    assert events == ["checkpoint", "requeue"]
+
+
+def test_a_dead_job_does_not_end_the_wait_for_the_others(tmp_path):
+    import submitit
+
+    launcher = compose(make_loader(), ["hydra/launcher=submitit_local"]).hydra.launcher
+    executor = submitit.AutoExecutor(tmp_path, cluster="local")
+    commands = [["false"], ["sh", "-c", f"sleep 3; touch '{tmp_path}/done'"]]
+    with pytest.raises(RunsFailed), awaiting_every_job(launcher):
+        for job in executor.map_array(subprocess.check_call, commands):
+            job.results()
+    assert (tmp_path / "done").exists()

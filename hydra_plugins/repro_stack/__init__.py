@@ -3,10 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
+from hydra._internal.core_plugins import basic_sweeper
 from hydra.core.utils import JobReturn
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
+
+
+class UncheckedBasicSweeper(basic_sweeper.BasicSweeper):
+    """Hydra's grid, without composing every job twice: our launcher checks them all itself."""
+
+    def validate_batch_is_legal(self, batch: Sequence[Sequence[str]]) -> None:
+        pass
 
 
 class StackLauncher(Launcher):
@@ -25,4 +33,6 @@ class StackLauncher(Launcher):
     ) -> Sequence[JobReturn]:
         from repro.commands.launcher import launch
 
-        return launch(self.hydra_context, self.task_function, self.config, job_overrides)
+        return launch(
+            self.hydra_context, self.task_function, self.config, job_overrides, initial_job_idx
+        )

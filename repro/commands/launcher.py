@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,13 +12,16 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, flag_override
 
 from repro.analysis.series import number
+from repro.commands.callbacks import job_callbacks
+from repro.commands.cluster import awaiting_every_job
 from repro.commands.conclusion import conclude, raise_failures
 from repro.commands.overrides import quote_path
-from repro.config.compose import to_config
+from repro.config.compose import job_configs
+from repro.config.grid import is_grid
 from repro.config.identity import digest
 from repro.config.parse import parse_config
 from repro.config.schema import Config
-from repro.errors import UserError
+from repro.errors import RunsFailed, UserError
 from repro.store.files import read_json, write_json
 from repro.sweep.cells import Cell, make_cells, register
 from repro.sweep.execute import execute, unfinished
@@ -29,6 +33,9 @@ log = logging.getLogger(__name__)
 STACK_FILE_FORMAT = 1
 GPU_REQUESTS = ("gpus_per_node", "gpus_per_task", "gres")
 
+# A search launches a few cells at a time. The command reports on them all at its end.
+searched: list[Cell] = []
+
 
 def target_machine(launcher: DictConfig | None) -> Machine:
     if launcher is None or "Slurm" not in launcher._target_:
@@ -37,24 +44,37 @@ def target_machine(launcher: DictConfig | None) -> Machine:
 
 
 def launch(
-    context: HydraContext, task: TaskFunction, master: DictConfig, jobs: Sequence[Sequence[str]]
+    context: HydraContext,
+    task: TaskFunction,
+    master: DictConfig,
+    jobs: Sequence[Sequence[str]],
+    first_number: int = 0,
 ) -> list[JobReturn]:
     submit = master.hydra.launcher.get("submit")
     machine = target_machine(submit)
     # All at once, so that editing a YAML file cannot change a sweep under way.
-    configs = [to_config(context.config_loader.load_sweep_config(master, list(j))) for j in jobs]
-    cells = make_cells(configs, machine)
+    cells = make_cells(job_configs(context.config_loader, master, jobs, first_number), machine)
     register(cells)
+    Path(master.hydra.sweep.dir).mkdir(parents=True, exist_ok=True)
     stacks = form_stacks(cells, machine)
-    if submit is None:
-        execute(stacks, lease_workers(stacks, machine))
-    elif left := unfinished(stacks):
-        _submit(context, task, master, jobs[0], left)
-    conclude(cells, {cell.out_dir for cell in cells})
-    return [
-        JobReturn(overrides=job, status=JobStatus.COMPLETED, _return_value=_final_loss(cell))
-        for job, cell in zip(jobs, cells, strict=True)
-    ]
+    returns = [JobReturn(overrides=list(job)) for job in jobs]
+    # A launcher that we submit to calls the callbacks itself, in each of its jobs.
+    with job_callbacks(context, task, master, returns if submit is None else [], first_number):
+        if submit is None:
+            execute(stacks, lease_workers(stacks, machine))
+        elif left := unfinished(stacks):
+            _submit(context, task, master, jobs[0], left)
+        for job, cell in zip(returns, cells, strict=True):
+            try:
+                raise_failures([cell])
+                job.status, job.return_value = JobStatus.COMPLETED, _objective(cell)
+            except RunsFailed as error:
+                job.status, job.return_value = JobStatus.FAILED, error
+    if is_grid(master):
+        conclude(cells, {cell.out_dir for cell in cells})
+    else:
+        searched.extend(cells)
+    return returns
 
 
 def _submit(
@@ -78,9 +98,11 @@ def _submit(
         inner.hydra.launcher = master.hydra.launcher.submit
     log.info("Submitting %d job(s), one for each stack.", len(jobs))
     try:
-        Plugins.instance().instantiate_launcher(context, task, inner).launch(jobs, 0)
+        with awaiting_every_job(inner.hydra.launcher):
+            Plugins.instance().instantiate_launcher(context, task, inner).launch(jobs, 0)
+    except RunsFailed:
+        pass  # they are listed once the report is built
     except Exception as error:
-        # The runs that this cost are listed once the report is built.
         log.error("A job did not return: %s", error)
 
 
@@ -100,7 +122,13 @@ def train_job(config: Config) -> float:
     raise_failures(cells)
     for cell in cells:
         print(f"{cell.folder.path}: final loss {_final_loss(cell):.4f}")
-    return _final_loss(cells[0])
+    return _objective(cells[0])
+
+
+def _objective(cell: Cell) -> float:
+    """A non-finite run counts at its initial loss, as in the sensitivity. NaN ends a search."""
+    loss = _final_loss(cell)
+    return loss if math.isfinite(loss) else number((cell.folder.result() or {}).get("init_loss"))
 
 
 def _final_loss(cell: Cell) -> float:

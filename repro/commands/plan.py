@@ -17,7 +17,7 @@ def duration(seconds: float) -> str:
 
 
 def main(arguments: list[str]) -> None:
-    configs = read_sweep("plan", __doc__, arguments)
+    configs = read_sweep("plan", __doc__, arguments, lambda n: print(f"cells    {n}", flush=True))
     from repro.sweep.estimate import estimate_seconds
     from repro.sweep.execute import unfinished
 

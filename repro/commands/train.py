@@ -6,19 +6,23 @@ from pathlib import Path
 
 import hydra
 from hydra._internal.utils import get_args_parser
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from hydra_plugins.repro_stack import StackLauncher
+from hydra_plugins.repro_stack import StackLauncher, UncheckedBasicSweeper
 from repro.commands.cli import show_logs
-from repro.commands.overrides import quote_path
+from repro.commands.cluster import awaiting_every_job, end_interrupted_job
+from repro.commands.overrides import quote, quote_path
 from repro.config import compose
+from repro.config.grid import count_cells, is_grid
 from repro.errors import Interrupted, RunsFailed
 from repro.store.files import ensure_writable
 
 STACK_LAUNCHER = f"{StackLauncher.__module__}.{StackLauncher.__name__}"
+UNCHECKED_SWEEPER = f"{UncheckedBasicSweeper.__module__}.{UncheckedBasicSweeper.__name__}"
 
 
 def run_job(composed: DictConfig) -> float:
@@ -29,8 +33,7 @@ def run_job(composed: DictConfig) -> float:
     try:
         return train_job(compose.to_config(composed, HydraConfig.get()))  # type: ignore[arg-type]
     except Interrupted as stop:
-        if "SUBMITIT_EXECUTOR" in os.environ:  # there is no command line above this job
-            sys.exit(128 + stop.signal_number)
+        end_interrupted_job(stop)
         raise
 
 
@@ -47,39 +50,64 @@ def main(arguments: list[str]) -> None:
         _run_hydra()
         return
 
+    loader = compose.make_loader(args.config_dir)
+    master = compose.compose(loader, args.overrides, multirun=True)
+    if args.multirun or master.hydra.mode == RunMode.MULTIRUN:
+        _sweep(loader, master, args.overrides)
+        return
+    from repro.commands.launcher import target_machine
+    from repro.sweep.cells import make_cells, register
+
+    config = compose.to_config(compose.compose(loader, args.overrides))
+    register(make_cells([config], target_machine(None)))
+    _run_hydra()
+
+
+def _sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) -> None:
+    if is_grid(master):
+        with compose.clear_errors():
+            count_cells(loader, master)
+
     from repro.commands import launcher
     from repro.commands.conclusion import conclude
     from repro.sweep.cells import OUT_DIR_FIX, make_cells, register
 
-    loader = compose.make_loader(args.config_dir)
-    master = compose.compose(loader, args.overrides, multirun=True)
-    if not (args.multirun or master.hydra.mode == RunMode.MULTIRUN):
-        config = compose.to_config(compose.compose(loader, args.overrides))
-        register(make_cells([config], launcher.target_machine(None)))
-        _run_hydra()
-        return
+    master.hydra.job.num = master.hydra.job.id = 0
     HydraConfig.instance().set_config(master)  # out_dir may refer to ${hydra:...}
     with compose.clear_errors():
-        ensure_writable(Path(str(master.out_dir)).expanduser(), OUT_DIR_FIX)
-    if master.hydra.launcher._target_ == STACK_LAUNCHER:
-        _run_hydra()
+        out_dir = Path(str(master.out_dir)).expanduser()
+        sweep_dir = Path(str(master.hydra.sweep.dir)).expanduser()
+    ensure_writable(out_dir, OUT_DIR_FIX)
+    pinned = [f"hydra.sweep.dir={quote(str(sweep_dir))}"]  # Hydra would take `~` literally
+    stacks = master.hydra.launcher._target_ == STACK_LAUNCHER
+    if stacks and is_grid(master):
+        _run_hydra(*pinned, f"hydra.sweeper._target_={UNCHECKED_SWEEPER}")
         return
 
     # Other launchers run one cell a job, and neither check a sweep first nor end it well.
-    is_grid = "BasicSweeper" in master.hydra.sweeper._target_
-    configs = compose.expand(loader, args.overrides) if is_grid else []
+    configs = compose.expand(loader, overrides) if is_grid(master) else []
     cells = make_cells(configs, launcher.target_machine(master.hydra.launcher))
     register(cells)
+    sweep_dir.mkdir(parents=True, exist_ok=True)
+    launcher.searched.clear()
     try:
-        _run_hydra()
+        with awaiting_every_job(master.hydra.launcher):
+            _run_hydra(*pinned)
     except RunsFailed:
-        if not is_grid:
+        if not (cells or launcher.searched):
             raise
-    conclude(cells, {cell.out_dir for cell in cells} or {Path(master.out_dir)})
+    cells += launcher.searched
+    conclude(cells, {cell.out_dir for cell in cells} or {out_dir})
+    if not is_grid(master) and (best := sweep_dir / "optimization_results.yaml").exists():
+        print(f"{best}:\n{best.read_text()}")
 
 
-def _run_hydra() -> None:
+def _run_hydra(*last_overrides: str) -> None:
+    overrides = get_args_parser().parse_args().overrides
+    after = 1 + len(overrides)
+    sys.argv[after:after] = last_overrides
     # Hydra's own scan cannot see into an editable install.
     Plugins.instance().register(StackLauncher)
+    Plugins.instance().register(UncheckedBasicSweeper)
     with compose.clear_errors():
         hydra.main(compose.CONFIG_PATH, compose.CONFIG_NAME, version_base="1.3")(run_job)()

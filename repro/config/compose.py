@@ -1,6 +1,7 @@
 """The boundary with Hydra: registers the defaults, and turns composed configs into Config."""
 
 import dataclasses
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,20 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from repro.config.parse import parse_config
+from repro.config.grid import compose_jobs, grid_jobs
+from repro.config.parse import parse_config, unknown_setting
 from repro.config.schema import Config
 from repro.errors import UserError
 
@@ -41,6 +41,13 @@ def clear_errors() -> Iterator[None]:
         yield
     except (HydraException, OmegaConfBaseException) as error:
         message = str(error).split("Config search path:")[0].strip()
+        # Hydra advises a `+`, which only a variant's argument or Hydra's own keys can take.
+        if found := re.match(r"Could not override '(?!hydra)(.*)'.\nTo append", message):
+            key = found[1]
+            if not key.startswith("norm."):
+                raise unknown_setting(key) from error
+            listed = [f"norm.{name}" for name in getattr(error.__cause__, "parent_node", ())]
+            message = f"{unknown_setting(key, listed)} For another argument of its class, add a +."
         raise UserError(message) from error
 
 
@@ -54,10 +61,15 @@ def to_config(composed: DictConfig, hydra: DictConfig | None = None) -> Config:
         if source.provider == "command-line" and source.path not in sys.path:
             sys.path.append(source.path)
     with clear_errors():
-        own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-        values: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
+        values = {str(key): _plain(composed[key]) for key in composed if key != "hydra"}
     values["norm"] = {"name": hydra.runtime.choices["norm"], **values["norm"]}
     return parse_config(values)
+
+
+def _plain(node: Any) -> Any:
+    if not OmegaConf.is_config(node):
+        return node
+    return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
 
 
 def make_loader(config_dir: str | None = None) -> ConfigLoader:
@@ -82,9 +94,18 @@ def compose(loader: ConfigLoader, overrides: Sequence[str], multirun: bool = Fal
 
 def expand(loader: ConfigLoader, overrides: Sequence[str]) -> list[Config]:
     """The cells that `repro train -m` would run."""
-    hydra = compose(loader, overrides, multirun=True).hydra
-    grid = [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]
+    master = compose(loader, overrides, multirun=True)
     with clear_errors():
-        parsed = OverridesParser.create(loader).parse_overrides([*grid, *hydra.overrides.task])
-        (jobs,) = BasicSweeper.split_arguments(parsed, None)
-    return [to_config(compose(loader, [*hydra.overrides.hydra, *job])) for job in jobs]
+        jobs = grid_jobs(loader, master)
+    return job_configs(loader, master, jobs)
+
+
+def job_configs(
+    loader: ConfigLoader, master: DictConfig, jobs: Sequence[Sequence[str]], first_number: int = 0
+) -> list[Config]:
+    configs = []
+    with clear_errors():
+        for composed in compose_jobs(loader, master, jobs, first_number):
+            HydraConfig.instance().cfg = composed  # `set_config` would copy it for each job
+            configs.append(to_config(composed, composed.hydra))
+    return configs

@@ -1,5 +1,6 @@
 """Turns SIGTERM and Ctrl-C into a checkpoint and a prompt exit."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from repro.errors import Interrupted
 class StopSignal:
     def __init__(self) -> None:
         self.number: int | None = None
+        self.received: set[int] = set()
         self._polled = False
 
     def requested(self) -> bool:
@@ -28,6 +30,7 @@ class StopSignal:
             raise Interrupted(self.number)
 
     def _handle(self, number: int, frame: Any) -> None:
+        self.received.add(number)
         first, second_ctrl_c = self.number is None, self.number == number == signal.SIGINT
         if first:
             self.number = number
@@ -38,20 +41,21 @@ class StopSignal:
 @contextmanager
 def stop_signals() -> Iterator[StopSignal]:
     stop = StopSignal()
-    numbers = [signal.SIGTERM]
+    numbers = {signal.SIGTERM}
     if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
-        numbers.append(signal.SIGINT)
+        numbers.add(signal.SIGINT)
     # submitit requeues the job from its handler for this one, which must wait for our checkpoint.
-    requeue = getattr(signal, "SIGUSR2", None)
+    requeue = getattr(signal, "SIG" + os.environ.get("SUBMITIT_PREEMPT_SIGNAL", "USR2"), None)
     if requeue is not None and callable(signal.getsignal(requeue)):
-        numbers.append(requeue)
+        numbers.add(requeue)
     if threading.current_thread() is not threading.main_thread():
-        numbers = []
+        numbers = set()
     previous = {number: signal.signal(number, stop._handle) for number in numbers}
     try:
         yield stop
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-        if requeue is not None and stop.number == requeue:
+        # On preemption it comes second, after SIGTERM.
+        if requeue is not None and requeue in stop.received:
             signal.raise_signal(requeue)

@@ -1,0 +1,99 @@
+"""A sweep's jobs: how many there are, and the composed config of each."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+from hydra._internal.config_loader_impl import get_overrides_dirname
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, RangeSweep
+from omegaconf import DictConfig, OmegaConf
+
+from repro.errors import UserError
+
+MAX_CELLS = 100_000
+
+
+def is_grid(master: DictConfig) -> bool:
+    """False for a sweeper that picks its jobs as it goes, such as Optuna's."""
+    return "BasicSweeper" in master.hydra.sweeper._target_
+
+
+def count_cells(loader: ConfigLoader, master: DictConfig) -> int:
+    """Without listing them. Refuses a grid that is empty or too large."""
+    lengths = {axis.get_key_element(): _length(axis) for axis in _axes(loader, master)}
+    count = math.prod(lengths.values())
+    if not 0 < count <= MAX_CELLS:
+        swept = " x ".join(f"{n:,} of {key}" for key, n in lengths.items() if n != 1)
+        raise UserError(
+            f"This sweep has {count:,} cells ({swept}), but must have from 1 to {MAX_CELLS:,}. "
+            "Change the grid, or split it into several sweeps."
+        )
+    return count
+
+
+def grid_jobs(loader: ConfigLoader, master: DictConfig) -> list[list[str]]:
+    count_cells(loader, master)
+    return BasicSweeper.split_arguments(_axes(loader, master), None)[0]
+
+
+def compose_jobs(
+    loader: ConfigLoader, master: DictConfig, jobs: Sequence[Sequence[str]], first_number: int = 0
+) -> Iterator[DictConfig]:
+    """Each job's config, which holds only until the next one is asked for.
+
+    Composing takes a tenth of a second, so jobs that differ only in values share one config.
+    """
+    parse = cache(OverridesParser.create().parse_override)
+    shared: dict[tuple[str, ...], DictConfig] = {}
+    for number, job in enumerate(jobs, first_number):
+        overrides = [parse(text) for text in job]
+        values = _plain_values(overrides)
+        shape = tuple(o.get_key_element() if o in values else str(o.input_line) for o in overrides)
+        if shape not in shared:
+            shared[shape] = loader.load_sweep_config(master, list(job))
+        composed = shared[shape]
+        for override in values:
+            OmegaConf.update(composed, override.key_or_group, override.value())
+        hydra_job, style = composed.hydra.job, composed.hydra.job.config.override_dirname
+        hydra_job.num = hydra_job.id = number
+        hydra_job.override_dirname = get_overrides_dirname(
+            overrides, style.exclude_keys, style.item_sep, style.kv_sep
+        )
+        composed.hydra.overrides.task = list(job)
+        yield composed
+
+
+def _plain_values(overrides: list[Override]) -> list[Override]:
+    """Those that set one value and choose no file. None, if their order could matter."""
+    keys = {override.key_or_group for override in overrides}
+    if len(keys) < len(overrides) or any(
+        o.is_delete() or type(o.value()) is dict for o in overrides
+    ):
+        return []
+    return [
+        override
+        for override in overrides
+        if ("." in override.key_or_group or override.key_or_group in ("seed", "out_dir"))
+        and override.package is None
+    ]
+
+
+def _axes(loader: ConfigLoader, master: DictConfig) -> list[Override]:
+    params = master.hydra.sweeper.get("params") or {}
+    typed = OmegaConf.to_container(master.hydra.overrides.task, resolve=False)
+    assert isinstance(typed, list)
+    lines = [*(f"{key}={values}" for key, values in params.items()), *typed]
+    return OverridesParser.create(loader).parse_overrides(lines)
+
+
+def _length(axis: Override) -> int:
+    if isinstance(sweep := axis.value(), RangeSweep):
+        steps = (sweep.stop - sweep.start) / sweep.step if sweep.step else math.inf
+        if not math.isfinite(steps):
+            raise UserError(f"{axis.input_line} never ends. Give it a finite end and a step.")
+        if steps > MAX_CELLS:
+            return math.ceil(steps)
+    return sum(1 for _ in axis.sweep_iterator()) if axis.is_discrete_sweep() else 1
