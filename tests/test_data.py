@@ -16,15 +16,16 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from helpers import run_repro
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer
 
 from repro.config.schema import DataConfig
-from repro.data import readers
+from repro.data import decoding, readers
 from repro.data.baselines import baseline_losses
 from repro.data.batches import training_batch, validation_windows
 from repro.data.cache import prepare_corpus
+from repro.data.tables import read_table
 from repro.errors import UserError
 
 DOCS = [f'Café {i}; "quoted", with a comma.\n\n\tSecond line {i * i} 漢字' for i in range(200)]
@@ -108,6 +109,9 @@ LAYOUTS = {
     "e.json": json.dumps(DOCS),
     "f.json": FORMATS["jsonl"](DOCS),
     "g.json": "\n".join(json.dumps({"spans": [{"text": "no"}], "text": doc}) for doc in DOCS),
+    "h.json": json.dumps([{"text": doc, "id": 2**64 - 1} for doc in DOCS]),
+    "i.json": json.dumps({"users": [{"id": 1}], "messages": [{"text": doc} for doc in DOCS]}),
+    "j.json": json.dumps({"about": {"text": "no"}, "v1.0": [{"text": doc} for doc in DOCS]}),
 }
 
 
@@ -170,6 +174,18 @@ BROKEN = [
     ("a.csv", "text,id\na,1\nTotal\n", "line 3 has fewer cells"),
     ("a.parquet", "PAR1 and no more", "not a whole Parquet"),
     ("a.bin", np.arange(999, dtype="<u4").tobytes(), "16-bit"),
+    ("a.txt", (np.arange(999, dtype="<u2") % 120).tobytes(), "not text"),
+    ("a.txt.zst", pyarrow.compress(b"word " * 999, "zstd", asbytes=True)[:5] + b"x" * 99, "Cannot"),
+    ("a.txt.gz", gzip.compress(b"word " * 999)[:12] + b"\xff" * 99, "Cannot read"),
+    ("a.csv", "type,content\ntext,Hello\nimage,A cat\n", "no column 'text'.*type, content"),
+    ("a.csv", ",type,content\n0,text,Hello\n1,image,A cat\n", "seems to be: , type, content"),
+    ("a.csv", "content\nhello\ntext\nmore\n", "If line 3 is the header"),
+    ("a.tsv", 'id\ttext\n1\t"Up\n2\tdown"\n', "line 2.*several rows.*data.quoted"),
+    ("a.tsv", 'id\ttext\n1\t"Up," I said\n', "line 2.*data.quoted=false"),
+    ("a.json", '{"test": [{"text": "a"}], "train": [{"text": "b"}]}', "test, train.*json_key"),
+    ("a.json", "[" * 200_000, "nested more than 500 deep"),
+    ("a.jsonl", "[" * 200_000, "line 1 is nested more than 500"),
+    ("a.jsonl", '{"messages": [{"speaker": "a"}]}', "a role and a content"),
     ("nothing*.txt", None, "matches no text file"),
 ]
 
@@ -179,6 +195,59 @@ def test_broken_files_get_a_message_with_the_file_and_the_cause(prepare, name, c
     with pytest.raises(UserError, match=cause) as error:
         prepare(name, content)
     assert name in str(error.value)
+
+
+def test_options_settle_what_is_ambiguous(tmp_path):
+    def read(name, content, **settings):
+        (tmp_path / name).write_text(content)
+        return [p.text for p in readers.read_file(tmp_path / name, replace(FILES, **settings))]
+
+    table = 'id\ttext\n1\t"Up\n2\tdown"\n'
+    assert read("a.tsv", table, quoted=False) == ['"Up', 'down"']
+    assert read("a.tsv", table, quoted=True) == ["Up\n2\tdown"]
+    lists = '{"test": [{"text": "a"}], "train": [{"text": "b"}, "c"], "about": {"text": "d"}}'
+    assert read("a.json", lists, json_key="train") == ["b", "c"]
+    with pytest.raises(UserError, match=r"no list of records under data\.json_key=about"):
+        read("a.json", lists, json_key="about")
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "json", "parquet"])
+@pytest.mark.parametrize(
+    "chat",
+    [
+        {"messages": [{"role": "user", "content": "Why?"}, {"role": "bot", "content": "So."}]},
+        {"conversations": [{"from": "user", "value": "Why?"}, {"from": "bot", "value": "So."}]},
+        {
+            "messages": [
+                {"role": "user", "content": [{"type": "image"}, {"text": "Why?"}]},
+                {"role": "bot", "content": [{"text": "So."}]},
+            ]
+        },
+    ],
+)
+def test_a_chat_is_one_document(tmp_path, kind, chat):
+    path = tmp_path / f"a.{kind}"
+    if kind == "parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([chat] * 2), path)
+    else:
+        path.write_text(f"{json.dumps(chat)}\n" * 2)
+    assert [piece.text for piece in readers.read_file(path, FILES)] == ["user: Why?\nbot: So."] * 2
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_record_or_a_gap_past_the_limit_is_refused(prepare, monkeypatch, kind):
+    monkeypatch.setattr(decoding, "MAX_RECORD_CHARACTERS", 100_000)
+    with pytest.raises(UserError, match="more than 100,000 characters"):
+        prepare(f"a.{kind}", FORMATS[kind](["a" + " \n" * 150_000 + "b"]))
+
+
+def test_a_table_past_its_limit_of_rows_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("lr,Note\n1,a\n\n2,b\n")
+    arguments = (tmp_path / "a.csv", {"lr": "lr"}, ["lr"], None, "", "")
+    rows = read_table(*arguments, keep_others=True, max_rows=2)
+    assert [row.others for row in rows] == [{"Note": "a"}, {"Note": "b"}]
+    with pytest.raises(UserError, match="more than 1 rows"):
+        list(read_table(*arguments, max_rows=1))
 
 
 def test_a_named_encoding_gives_the_clean_tokens(prepare):
@@ -247,8 +316,6 @@ def test_nanogpt_token_files_keep_their_split(prepare, tmp_path):
 
 
 def test_a_trained_bpe_decodes_to_the_text_and_can_be_reused_as_a_file(prepare):
-    from tokenizers import Tokenizer
-
     text = "\n".join([*DOCS, "<|endoftext|> is only text here"])
     corpus = prepare("a.txt", text, tokenizer="bpe", vocab_size=300)
     saved = str(corpus.folder / "tokenizer.json")
@@ -267,39 +334,13 @@ def test_hub_tokenizers_match_transformers_across_the_cuts_in_a_long_document(pr
     assert [*corpus.train.tolist(), *corpus.val.tolist()] == expected
 
 
-def test_c4_streams_from_files_in_its_format(tmp_path):
-    (tmp_path / "c4/en").mkdir(parents=True)
-    card = (
-        "configs:\n- config_name: en\n  data_files:\n  - "
-        "{split: train, path: en/c4-train.*.json.gz}"
-    )
-    (tmp_path / "c4/README.md").write_text(f"---\n{card}\n---\n")
-    for shard in range(2):
-        lines = [
-            json.dumps({"text": d, "timestamp": "2019-04-25T12:57:54Z", "url": "x"})
-            for d in DOCS[shard::2]
-        ]
-        path = tmp_path / f"c4/en/c4-train.0000{shard}-of-00002.json.gz"
-        path.write_bytes(gzip.compress("\n".join(lines).encode()))
-    overrides = [
-        "data=c4",
-        "data.path=c4",
-        "data.tokenizer=bytes",
-        "data.val_fraction=0.05",
-        "run.cache_dir=cache",
-    ]
-    run_repro(
-        "prepare",
-        *overrides,
-        cwd=tmp_path,
-        env={**os.environ, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "1"},
-    )
-    found = [
-        doc
-        for path in tmp_path.glob("cache/tokens/*/*.bin")
-        for doc in documents(np.fromfile(path, "u1"))
-    ]
-    assert sorted(found) == sorted(DOCS)
+def test_a_literal_end_token_is_text_under_t5(prepare):
+    text = "Strike <s>this</s> out, and </s> that. " * 9
+    corpus = prepare("a.txt", text, tokenizer="google-t5/t5-small")
+    tokens = [*corpus.train.tolist(), *corpus.val.tolist()]
+    assert tokens.count(1) == 1 and tokens[-1] == 1
+    saved = corpus.folder / "tokenizer.json"
+    assert Tokenizer.from_file(str(saved)).decode(tokens).count("/s>") == 18
 
 
 def test_max_tokens_ends_the_reading(prepare):

@@ -20,6 +20,10 @@ class DataConfig:
     vocab_size: Annotated[int, Range(257)] | None = None
     max_tokens: Count | None = None
     val_fraction: Annotated[float, Range(0, 0.5, includes_low=False)] = 0.05
+    held_out: bool = True
+    json_key: str | None = None
+    quoted: bool | None = None
+    token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
 
 
 def check_data(data: DataConfig) -> None:

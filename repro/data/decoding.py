@@ -15,6 +15,7 @@ from typing import IO, Any
 from repro.errors import UserError
 
 COMPRESSION_SUFFIXES = {".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip"}
+ENCODING_OPTION = "data.encoding="
 MAX_RECORD_CHARACTERS = 2**27
 
 
@@ -43,7 +44,7 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
             yield files.enter_context(io.BufferedReader(stream, 2**16))
     except Exception as error:
         # The decompressors that xopen may choose share no base class: IsalError, ZstdError...
-        if not isinstance(error, damage) and not re.search("isal|zlib|zstd", str(type(error))):
+        if not isinstance(error, damage) and not re.search("Isal|zlib|Zstd", str(type(error))):
             raise
         reason = getattr(error, "strerror", None) or error
         raise UserError(

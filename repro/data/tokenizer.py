@@ -1,5 +1,6 @@
 """Bytes, a Hugging Face tokenizer, or a BPE trained on the corpus."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from repro.config.schema import DataConfig
+from repro.data.hub import HUB_TIMEOUT_SECONDS
 from repro.data.readers import Piece
-from repro.data.sources import HUB_TIMEOUT_SECONDS
 from repro.errors import UserError
 
 # No UTF-8 text holds this byte, so the vocabulary stays at 256.
@@ -42,7 +43,7 @@ def load_tokenizer(
 ) -> Tokenizer:
     """Any tokenizer but bytes is saved in `folder`, beside its tokens."""
     if data.vocab_size is not None and data.tokenizer != "bpe":
-        raise UserError("data.vocab_size applies to data.tokenizer=bpe and to .bin files only.")
+        raise UserError("data.vocab_size applies to data.tokenizer=bpe and to token files only.")
     if data.tokenizer == "bytes":
         return Tokenizer(
             256, BYTE_END_TOKEN, lambda texts: [np.frombuffer(t.encode(), np.uint8) for t in texts]
@@ -51,6 +52,30 @@ def load_tokenizer(
         backend = _train_bpe(read_corpus(), data.vocab_size or DEFAULT_BPE_SIZE)
     else:
         backend = _load(data.tokenizer)
+    end = _set_up(backend)
+    if _spells(backend, end):
+        _cut_inside(backend, end)
+    if tokenizer_file(data.tokenizer) != folder / "tokenizer.json":
+        backend.save(str(folder / "tokenizer.json"))
+
+    def encode(texts: list[str]) -> list[np.ndarray]:
+        encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+
+    return Tokenizer(max(backend.get_vocab().values()) + 1, backend.token_to_id(end), encode)
+
+
+def misread_end_token(saved: Path) -> str | None:
+    """The end token of a saved tokenizer, if text that spells it would be taken for it."""
+    if not saved.is_file():
+        return None
+    backend = _load(str(saved))
+    end = _set_up(backend)
+    return end if _spells(backend, end) else None
+
+
+def _set_up(backend: Any) -> str:
+    """Returns the end token."""
     backend.no_truncation()
     backend.no_padding()
     vocabulary = backend.get_vocab()
@@ -58,13 +83,21 @@ def load_tokenizer(
     backend.add_special_tokens([end])
     # A literal "</s>" in a document is text, not the end of it.
     backend.encode_special_tokens = True
-    backend.save(str(folder / "tokenizer.json"))
+    return end
 
-    def encode(texts: list[str]) -> list[np.ndarray]:
-        encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
-    return Tokenizer(max(backend.get_vocab().values()) + 1, backend.token_to_id(end), encode)
+def _spells(backend: Any, end: str) -> bool:
+    """T5's model has "</s>" among its own pieces, so it matches text that is not special too."""
+    return backend.token_to_id(end) in backend.encode(end, add_special_tokens=False).ids
+
+
+def _cut_inside(backend: Any, end: str) -> None:
+    """No piece spans two words, so a word ends after the literal's first character."""
+    from tokenizers import Regex, pre_tokenizers
+
+    first = Regex(f"{re.escape(end[0])}(?={re.escape(end[1:])})")
+    steps = [backend.pre_tokenizer, pre_tokenizers.Split(first, "merged_with_previous")]
+    backend.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
 
 
 def _load(name: str) -> Any:

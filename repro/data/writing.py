@@ -2,7 +2,9 @@
 
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,15 +12,16 @@ import numpy as np
 from tqdm import tqdm
 
 from repro.config.schema import DataConfig
-from repro.data.decoding import open_bytes
+from repro.data.held_out import split_files
 from repro.data.readers import Piece
+from repro.data.token_files import CHUNK_BYTES, read_tokens
+from repro.data.token_files import LLMC_MAGIC as LLMC_MAGIC
 from repro.data.tokenizer import Tokenizer
 from repro.errors import UserError
 
 BATCH_CHARACTERS = 2**20
-CHUNK_BYTES = 2**22
-# Token shards from llm.c and modded-nanogpt start with this, in a header of 1,024 bytes.
-LLMC_MAGIC = (20240520).to_bytes(4, "little") + (1).to_bytes(4, "little")
+BATCHES_AHEAD = 2
+SIDE_FILES = ("train.bin", "val.bin")
 
 
 class Written(NamedTuple):
@@ -28,86 +31,119 @@ class Written(NamedTuple):
 
 
 def write_text(
-    pieces: Iterator[Piece], tokenizer: Tokenizer, data: DataConfig, folder: Path
+    pieces: Iterator[Piece],
+    tokenizer: Tokenizer,
+    data: DataConfig,
+    folder: Path,
+    val_pieces: Iterator[Piece] | None = None,
 ) -> Written:
-    """A hash of each document picks its side, so that duplicates never straddle the split."""
-    dtype = np.min_scalar_type(tokenizer.vocab_size - 1)
+    for name in SIDE_FILES:
+        (folder / name).write_bytes(b"")
+    if val_pieces is None:
+        append_text(pieces, tokenizer, data, folder)
+        return split_text(tokenizer, data, folder)
+    append_text(pieces, tokenizer, data, folder, only="train.bin")
+    append_text(val_pieces, tokenizer, data, folder, only="val.bin")
+    return Written(tokenizer.vocab_size, _dtype(tokenizer).name, "file")
+
+
+def append_text(
+    pieces: Iterator[Piece],
+    tokenizer: Tokenizer,
+    data: DataConfig,
+    folder: Path,
+    on_document: Callable[[tuple[int, int]], None] | None = None,
+    only: str | None = None,
+) -> None:
+    """A hash of each document picks its side, so that duplicates never straddle the split.
+
+    `only` names the file that takes them all instead. `on_document` gets the two files' sizes.
+    """
+    dtype = _dtype(tokenizer)
     end = np.array([tokenizer.end_token], dtype).tobytes()
     limit = data.max_tokens or np.inf
-    with (
-        (folder / "train.bin").open("wb") as train,
-        (folder / "val.bin").open("wb") as val,
-        tqdm(
-            total=data.max_tokens, desc="tokenising", unit="tok", unit_scale=True, disable=None
-        ) as bar,
-    ):
-        side, written = None, 0
-        for piece, tokens in _encoded(pieces, tokenizer):
-            if side is None:
-                is_val = zlib.crc32(piece.text.encode()) < data.val_fraction * 2**32
-                side = val if is_val else train
-            side.write(tokens.astype(dtype).tobytes() + end * piece.ends_document)
-            side = None if piece.ends_document else side
-            written += len(tokens) + piece.ends_document
-            bar.update(len(tokens) + piece.ends_document)
-            if written >= limit:
-                break
-        share = val.tell() / max(1, train.tell() + val.tell())
-    if data.val_fraction / 3 <= share <= min(3 * data.val_fraction, 0.6):
-        return Written(tokenizer.vocab_size, dtype.name, "document")
-    split_by = _split_tail(folder, dtype, data.val_fraction, tokenizer.end_token)
+    with (folder / "train.bin").open("ab") as train, (folder / "val.bin").open("ab") as val:
+        side, written = None, 0 if only else (train.tell() + val.tell()) // dtype.itemsize
+        if written >= limit:
+            return
+        with tqdm(
+            desc="tokenising", total=data.max_tokens, initial=written, unit="tok",
+            unit_scale=True, disable=None,
+        ) as bar:  # fmt: skip
+            for piece, tokens in _encoded(pieces, tokenizer):
+                if side is None:
+                    is_drawn = zlib.crc32(piece.text.encode()) < data.val_fraction * 2**32
+                    side = val if (only == "val.bin" if only else is_drawn) else train
+                side.write(tokens.astype(dtype).tobytes() + end * piece.ends_document)
+                written += len(tokens) + piece.ends_document
+                bar.update(len(tokens) + piece.ends_document)
+                if piece.ends_document and on_document:
+                    side.flush()
+                    on_document((train.tell(), val.tell()))
+                side = None if piece.ends_document else side
+                if written >= limit:
+                    break
+
+
+def is_well_split(folder: Path, data: DataConfig) -> bool:
+    train, val = ((folder / name).stat().st_size for name in SIDE_FILES)
+    return data.val_fraction / 3 <= val / max(1, train + val) <= min(3 * data.val_fraction, 0.6)
+
+
+def split_text(tokenizer: Tokenizer, data: DataConfig, folder: Path) -> Written:
+    dtype, split_by = _dtype(tokenizer), "document"
+    if not is_well_split(folder, data):
+        split_by = _split_tail(folder, dtype, data.val_fraction, tokenizer.end_token)
     return Written(tokenizer.vocab_size, dtype.name, split_by)
 
 
+def _dtype(tokenizer: Tokenizer) -> np.dtype:
+    return np.min_scalar_type(tokenizer.vocab_size - 1)
+
+
 def _encoded(pieces: Iterator[Piece], tokenizer: Tokenizer) -> Iterator[tuple[Piece, np.ndarray]]:
-    while True:
-        batch, size = [], 0
-        for piece in pieces:
-            batch.append(piece)
-            size += len(piece.text)
-            if size >= BATCH_CHARACTERS:
-                break
-        if not batch:
-            return
-        yield from zip(batch, tokenizer.encode([piece.text for piece in batch]), strict=True)
+    """The tokenizer spreads a batch over every core. Meanwhile this thread reads the next."""
+    pending: deque[tuple[list[Piece], Future[list[np.ndarray]]]] = deque()
+    failure = None
+    with ThreadPoolExecutor(BATCHES_AHEAD) as pool:
+        while True:
+            batch, size = [], 0
+            try:
+                while size < BATCH_CHARACTERS and (piece := next(pieces, None)):
+                    batch.append(piece)
+                    size += len(piece.text)
+            except UserError as error:  # what came before it is kept, and may be enough
+                failure = error
+            pending.append((batch, pool.submit(tokenizer.encode, [piece.text for piece in batch])))
+            is_last = size < BATCH_CHARACTERS
+            while len(pending) > (0 if is_last else BATCHES_AHEAD):
+                batch, encoded = pending.popleft()
+                yield from zip(batch, encoded.result(), strict=True)
+            if failure:
+                raise failure
+            if is_last:
+                return
 
 
 def write_tokens(files: list[Path], data: DataConfig, folder: Path) -> Written:
-    """Copies nanoGPT's uint16 files. One named val.bin, or like x_val_0.bin, is the validation."""
-    largest, budget = 0, data.max_tokens
-    with (folder / "train.bin").open("wb") as train, (folder / "val.bin").open("wb") as val:
-        for path in files:
-            is_val = "val" in path.name.lower().replace("_", ".").split(".")
-            for tokens in _token_chunks(path):
-                if not is_val and budget is not None:
-                    tokens = tokens[:budget]
-                    budget -= len(tokens)
-                largest = max(largest, int(tokens.max(initial=0)))
-                if data.vocab_size is not None and largest >= data.vocab_size:
-                    raise UserError(
-                        f"{path} holds token {largest}, beyond data.vocab_size={data.vocab_size}."
-                    )
-                (val if is_val else train).write(tokens.tobytes())
-        has_both = train.tell() > 0 and val.tell() > 0
-    split_by = "file" if has_both else _split_tail(folder, np.dtype("<u2"), data.val_fraction, None)
-    return Written(data.vocab_size or largest + 1, "uint16", split_by)
+    split = split_files(files, data)
 
+    def chunks(paths: list[Path], budget: int | None) -> Iterator[np.ndarray]:
+        for path in paths:
+            for tokens in read_tokens(path, data):
+                yield tokens[:budget]
+                if budget is not None and (budget := budget - len(tokens)) <= 0:
+                    return
 
-def _token_chunks(path: Path) -> Iterator[np.ndarray]:
-    with open_bytes(path) as stream:
-        chunk = stream.read(CHUNK_BYTES)
-        chunk = chunk[1024:] if chunk.startswith(LLMC_MAGIC) else chunk
-        # Wider integers would read as tokens that alternate with 0s and 1s.
-        head = np.frombuffer(chunk, "<u2", len(chunk) // 2)
-        too_wide = len(head) >= 64 and head[1::2].max() <= 3 < head[0::2].max()
-        while chunk:
-            if too_wide or len(chunk) % 2 or chunk.startswith(b"\x93NUMPY"):
-                raise UserError(
-                    f"{path} is not a file of 16-bit tokens. Write it with "
-                    "numpy's array.astype('uint16').tofile(...)."
-                )
-            yield np.frombuffer(chunk, "<u2")
-            chunk = stream.read(CHUNK_BYTES)
+    sides = [(split.train, data.max_tokens), (split.val, None)]
+    largest = max((int(c.max()) for side in sides for c in chunks(*side)), default=0)
+    dtype = np.dtype("<u2" if largest < 2**16 else "<u4")
+    for name, side in zip(SIDE_FILES, sides, strict=True):
+        with (folder / name).open("wb") as stream:
+            stream.writelines(tokens.astype(dtype).tobytes() for tokens in chunks(*side))
+    has_both = all((folder / name).stat().st_size for name in SIDE_FILES)
+    split_by = "file" if has_both else _split_tail(folder, dtype, data.val_fraction, None)
+    return Written(data.vocab_size or largest + 1, dtype.name, split_by)
 
 
 def _split_tail(folder: Path, dtype: np.dtype, fraction: float, end_token: int | None) -> str:

@@ -1,0 +1,109 @@
+"""Finds the files that a path, a folder or a glob names."""
+
+import glob
+import json
+import logging
+import os
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from repro.data.decoding import format_suffix
+from repro.data.readers import RECORD_READERS
+from repro.data.token_files import TOKEN_SUFFIXES
+from repro.errors import UserError
+
+log = logging.getLogger(__name__)
+
+FOLDER_SUFFIXES = {*RECORD_READERS, *TOKEN_SUFFIXES, ".txt", ".text", ".md", ".rst", ".tex"}
+HASH = "[0-9a-f]" * 12
+# What marks a sweep, a run, a report and a cache. Each pattern of a mark must match.
+OUTPUT_MARKS = [
+    [f"runs/*-lr*-seed*-{HASH}"],
+    ["run.json", "metrics.jsonl"],
+    ["summary.json", "runs.csv", "index.html"],
+    [f"tokens/{HASH}"],
+]
+SWEEP_FOLDERS = ("runs", "report", "hydra", "wandb")
+
+
+def find_files(path: Path, outputs: Sequence[Path]) -> list[Path]:
+    """In reading order, and without `outputs` or any other folder that repro wrote."""
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        base = next(parent for parent in path.parents if parent.is_dir())
+        return _without_outputs(_glob(base, path.relative_to(base)), base, outputs)
+    found = _without_outputs(walk(path), path, outputs)
+    if saved := [file for file in found if is_saved_data_set(file.parent)]:
+        # The rest of such a folder is metadata, and caches of other columns.
+        notes = {*saved, *(file for file in found if file.name == "dataset_dict.json")}
+        shards = {shard for folder in {f.parent for f in saved} for shard in _shards(folder)}
+        found = ordered([*shards, *(file for file in found if file not in notes)])
+    known = FOLDER_SUFFIXES
+    if not any("train" in file.name for file in found if format_suffix(file) == ".npy"):
+        # Beside text, an array is more likely its labels or embeddings.
+        text_suffixes = known - TOKEN_SUFFIXES
+        known = known - {".npy"} if text_suffixes & set(map(format_suffix, found)) else known
+    if others := [file.name for file in found if format_suffix(file) not in known]:
+        log.warning(
+            "Left out %d file(s) of other types in %s, such as %s. To read them, name them with "
+            "a glob.", len(others), path, others[0],
+        )  # fmt: skip
+    return [file for file in found if format_suffix(file) in known]
+
+
+def is_saved_data_set(folder: Path) -> bool:
+    """Whether `datasets.Dataset.save_to_disk` wrote it."""
+    return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+
+
+def _shards(folder: Path) -> list[Path]:
+    try:
+        state = json.loads((folder / "state.json").read_bytes())
+        return [folder / shard["filename"] for shard in state["_data_files"]]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise UserError(f"{folder}/state.json lists no files. Save the data set again.") from error
+
+
+def _without_outputs(files: list[Path], base: Path, outputs: Sequence[Path]) -> list[Path]:
+    named = {os.path.realpath(folder.expanduser()) for folder in outputs}
+
+    def is_marked(folder: Path) -> bool:
+        marks = (all(any(folder.glob(pattern)) for pattern in mark) for mark in OUTPUT_MARKS)
+        return os.path.realpath(folder) in named or any(marks)
+
+    @cache
+    def is_output(folder: Path) -> bool:
+        if folder == base:  # with out_dir=., only what repro put there is left out
+            return False
+        in_base = folder.parent == base and folder.name in (*SWEEP_FOLDERS, "tokens", "compiled")
+        if is_output(folder.parent):
+            return True
+        if found := is_marked(folder) or (in_base and is_marked(base)):
+            log.info("Left out %s, which holds repro's own output.", folder)
+        return found
+
+    return [file for file in files if not is_output(file.parent)]
+
+
+def walk(root: Path) -> list[Path]:
+    def is_litter(path: Path) -> bool:
+        return any(
+            part.startswith((".", "~$", "__MACOSX")) for part in path.relative_to(root).parts
+        )
+
+    return ordered([path for path in root.rglob("*") if path.is_file() and not is_litter(path)])
+
+
+def _glob(base: Path, pattern: Path) -> list[Path]:
+    """Brackets in `base`, which exists, are part of its name."""
+    rest, suffix = str(pattern), pattern.suffix[1:]
+    if suffix.isalnum():
+        rest = rest.removesuffix(suffix) + "".join(f"[{c.lower()}{c.upper()}]" for c in suffix)
+    names = glob.glob(rest, root_dir=base, recursive=True)
+    return ordered([base / name for name in names if (base / name).is_file()])
+
+
+def ordered(files: list[Path]) -> list[Path]:
+    return sorted(files, key=lambda path: (str(path).casefold(), str(path)))

@@ -1,0 +1,88 @@
+"""Streams files that are already tokens: nanoGPT's, llm.c's and NumPy's."""
+
+import io
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from repro.config.schema import DataConfig
+from repro.data.decoding import format_suffix, open_bytes
+from repro.errors import UserError
+
+TOKEN_SUFFIXES = {".bin", ".npy"}
+CHUNK_BYTES = 2**22
+MAX_VOCABULARY = 2**24
+# Shards from llm.c and modded-nanogpt start with 256 int32s: a magic number, a version, a count.
+LLMC_MAGIC = np.array([20240520, 1], "<i4").tobytes()
+LLMC_DTYPES = {LLMC_MAGIC: "<u2", np.array([20240801, 7], "<i4").tobytes(): "<u4"}
+DTYPE_HINT = "Name their type, as in data.token_dtype=uint16 (or uint8, uint32, int32, int64)."
+
+
+def read_tokens(path: Path, data: DataConfig) -> Iterator[np.ndarray]:
+    with open_bytes(path) as stream:
+        dtype, promised = read_layout(stream, path, data)
+        count, limit = 0, data.vocab_size or MAX_VOCABULARY
+        while chunk := stream.read(CHUNK_BYTES):
+            if len(chunk) % dtype.itemsize:
+                raise UserError(
+                    f"{path} is cut short, or does not hold {8 * dtype.itemsize}-bit tokens. "
+                    + DTYPE_HINT
+                )
+            tokens = np.frombuffer(chunk, dtype)
+            if tokens.min() < 0:
+                raise UserError(f"{path} holds {tokens.min()}, which is no token. Remove padding.")
+            if int(tokens.max()) >= limit:
+                bound = f"data.vocab_size={limit}" if data.vocab_size else f"the limit of {limit:,}"
+                raise UserError(f"{path} holds token {tokens.max()}, beyond {bound}.")
+            count += len(tokens)
+            yield tokens
+    if promised and count != promised:
+        raise UserError(
+            f"{path} holds {count:,} tokens, but its header says {promised:,}. Check that it is "
+            "whole."
+        )
+
+
+def read_layout(stream: io.BufferedReader, path: Path, data: DataConfig) -> tuple[np.dtype, int]:
+    """Reads past any header. Returns the tokens' type, and their count or 0 if it is not stated."""
+    head = stream.peek()
+    if head[:8] in LLMC_DTYPES:
+        return np.dtype(LLMC_DTYPES[head[:8]]), int.from_bytes(stream.read(1024)[8:12], "little")
+    if head.startswith(np.lib.format.MAGIC_PREFIX):
+        return _npy_layout(stream, path)
+    if data.token_dtype is not None:
+        return np.dtype(data.token_dtype).newbyteorder("<"), 0
+    if format_suffix(path) == ".npy":
+        raise UserError(f"{path} has no NumPy header to say how wide its tokens are. {DTYPE_HINT}")
+    if _is_another_width(np.frombuffer(head, "<u2", len(head) // 2)):
+        raise UserError(f"{path} does not seem to hold 16-bit tokens. {DTYPE_HINT}")
+    return np.dtype("<u2"), 0
+
+
+def _npy_layout(stream: io.BufferedReader, path: Path) -> tuple[np.dtype, int]:
+    npy = np.lib.format
+    try:
+        is_first = npy.read_magic(stream) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        shape, by_columns, dtype = read_header(stream)
+    except ValueError as error:
+        raise UserError(f"{path} is not a whole NumPy file: {error}") from error
+    if dtype.kind not in "iu" or by_columns:
+        raise UserError(
+            f"{path} holds {dtype}{' in Fortran order' * by_columns}, not a run of tokens. Save "
+            "them with numpy.save(path, tokens.astype('uint32').ravel())."
+        )
+    return dtype, int(np.prod(shape))
+
+
+def _is_another_width(tokens: np.ndarray) -> bool:
+    if len(tokens) < 64 or tokens.max() <= 3:
+        return False
+    # Wider integers read as tokens that alternate with 0s and 1s.
+    if tokens[1::2].max() <= 3:
+        return True
+    # Pairs of bytes read as tokens whose two halves are alike, and leave some values unused.
+    low, high = (np.bincount(half, minlength=256) for half in (tokens & 255, tokens >> 8))
+    are_alike = np.minimum(low, high).sum() > 0.75 * len(tokens)
+    return bool(are_alike and high[4:].any() and np.count_nonzero(low) < 245)

@@ -1,0 +1,94 @@
+import gzip
+import io
+
+import numpy as np
+import pytest
+
+from repro.config.schema import DataConfig
+from repro.data.cache import prepare_corpus
+from repro.errors import UserError
+
+TRAIN, VAL = np.split(np.random.default_rng(0).integers(3, 250, 3300), [3000])
+
+
+def llmc(tokens, magic=(20240801, 7), dtype="<u4"):
+    header = np.zeros(256, "<i4")
+    header[:3] = *magic, len(tokens)
+    return header.tobytes() + tokens.astype(dtype).tobytes()
+
+
+def npy(array):
+    stream = io.BytesIO()
+    np.save(stream, array)
+    return stream.getvalue()
+
+
+def raw(dtype):
+    return lambda tokens: tokens.astype(dtype).tobytes()
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    def prepare(files, **settings):
+        for name, content in files.items():
+            (tmp_path / name).write_bytes(content)
+        return prepare_corpus(DataConfig("files", str(tmp_path), **settings), tmp_path / "cache")
+
+    return prepare
+
+
+LAYOUTS = {
+    "nanogpt": (".bin", raw("<u2"), None),
+    "llm.c 16": ("_000001.bin", lambda tokens: llmc(tokens, (20240520, 1), "<u2"), None),
+    "llm.c 32": ("_000001.bin", llmc, None),
+    "numpy": (".npy", npy, None),
+    "numpy rows": (".npy.gz", lambda t: gzip.compress(npy(t.astype(">i4").reshape(-1, 10))), None),
+    "bytes": (".bin", raw("u1"), "uint8"),
+    "no header": (".npy", raw("<u4"), "uint32"),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_same_tokens(prepare, layout):
+    suffix, encode, dtype = LAYOUTS[layout]
+    sides = {"train": TRAIN, "valid": VAL, "test": VAL + 1}
+    files = {f"x_{side}{suffix}": encode(tokens) for side, tokens in sides.items()}
+    corpus = prepare(files, token_dtype=dtype)
+    assert (corpus.train.tolist(), corpus.val.tolist()) == (TRAIN.tolist(), VAL.tolist())
+    assert (corpus.dtype, corpus.vocab_size) == ("uint16", 250)
+
+
+def test_wide_tokens_stay_whole_and_max_tokens_bounds_training(prepare):
+    corpus = prepare({"train.bin": llmc(TRAIN), "val.bin": llmc(VAL + 128_000)}, max_tokens=99)
+    assert corpus.train.tolist() == TRAIN[:99].tolist()
+    assert corpus.val.tolist() == (VAL + 128_000).tolist()
+
+
+@pytest.mark.parametrize("vocabulary", [2, 65, 257, 1000, 32_000, 50_257, 65_536])
+@pytest.mark.parametrize("count", [100, 1500, 40_000])
+def test_true_16_bit_tokens_are_never_taken_for_another_width(prepare, vocabulary, count):
+    rng = np.random.default_rng(0)
+    for tokens in (rng.integers(vocabulary, size=count), rng.zipf(1.2, count) % vocabulary):
+        corpus = prepare({"a.bin": raw("<u2")(tokens)})
+        assert [*corpus.train, *corpus.val] == tokens.tolist()
+
+
+BROKEN = [
+    ("a.bin", raw("u1")(TRAIN % 90), "16-bit.*data.token_dtype"),
+    ("a.bin", "Слова и word, 字. ".encode() * 200, "does not seem"),
+    ("a.bin", raw("<i8")(TRAIN), "data.token_dtype"),
+    ("a.npy", raw("<u2")(TRAIN), "no NumPy header"),
+    ("a.bin", llmc(TRAIN)[:-400], "2,900 tokens, but its header says 3,000"),
+    ("a.npy", npy(TRAIN / 2), "float64"),
+    ("a.npy", npy(np.array([{}])), "object"),
+    ("a.npy", npy(TRAIN.reshape(10, -1).T), "Fortran"),
+    ("a.npy", npy(TRAIN)[:40], "not a whole NumPy file"),
+    ("a.npy", npy(np.append(TRAIN, -100)), "-100, which is no token"),
+    ("a.npy", npy(TRAIN << 30), "limit of 16,777,216"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "cause"), BROKEN, ids=[case[2] for case in BROKEN])
+def test_what_may_not_be_tokens_is_refused(prepare, name, content, cause):
+    with pytest.raises(UserError, match=f"{name}.*{cause}"):
+        prepare({name: content})
