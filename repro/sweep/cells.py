@@ -57,7 +57,8 @@ def make_cells(configs: Sequence[Config], machine: Machine) -> list[Cell]:
     cells, stored = [], {}
     for config in configs:
         if config.data not in corpora:
-            corpora[config.data] = prepare_corpus(config.data, cache_root(config))
+            out_dirs = [Path(name) for name in {other.out_dir for other in configs}]
+            corpora[config.data] = prepare_corpus(config.data, cache_root(config), out_dirs)
         corpus = corpora[config.data]
         _check_memory(config, corpus.vocab_size, machine)
         _check_corpus(config, corpus)
