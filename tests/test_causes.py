@@ -1,4 +1,9 @@
-from repro.analysis.diagnosis import Logs, diagnose
+import dataclasses
+import random
+
+import pytest
+
+from repro.analysis.diagnosis import Evidence, Logs, diagnose, optimizer_spike
 from repro.analysis.verdict import Verdict
 
 
@@ -48,3 +53,143 @@ def test_lookalikes_are_not_named():
         == "unknown"
     )
     assert diagnose(probed(lambda step: COLLAPSE if step == 40 else {}), STABLE)[0] == ""
+
+
+def with_header(logs, settings=(), **facts):
+    header = {"settings": dict(settings), "facts": {**logs.header["facts"], **facts}}
+    return dataclasses.replace(logs, header=header)
+
+
+def stepped(change, probes=lambda _: {}):
+    """Calm steps as Adam gives them, of which `change` alters some."""
+    calm = {"update_rms": 0.1, "grad_over_v": 0.5, "max_grad_over_v": 0.8, "stalest": "head.weight"}
+    rows = [{"step": step, **calm, **change(step)} for step in range(1, 301)]
+    return dataclasses.replace(probed(probes), metrics=rows)
+
+
+def swelling(step):
+    stale = {"update_rms": 0.2, "max_grad_over_v": 4.0, "stalest": "blocks.1.up.weight"}
+    return stale if 150 <= step < 190 else {}
+
+
+SPIKED = Verdict("spiked", 170, "")
+
+
+def test_one_stale_matrix_is_named_though_the_whole_model_looks_calm():
+    cause, (spike,) = diagnose(stepped(swelling), SPIKED)
+    # The mean of ten steps passes 2 once four of them are at 4.
+    assert (cause, spike.step, spike.lead) == ("optimizer_spike", 153, 17)
+    assert spike.tensor == "blocks.1.up.weight"
+    assert "in blocks.1.up.weight" in str(spike)
+
+
+def test_staleness_is_not_blamed_without_larger_updates_or_away_from_the_jump():
+    rare_token = stepped(lambda step: {"max_grad_over_v": 19.0} if step == 165 else {})
+    fresh = stepped(lambda step: {"update_rms": 0.2} if step > 150 else {})
+    assert [diagnose(logs, SPIKED)[0] for logs in (rare_token, fresh)] == ["unknown"] * 2
+    for step in (140, 299, None):
+        assert diagnose(stepped(swelling), Verdict("degraded", step, "")) == ("unknown", [])
+
+
+def test_logs_and_results_without_the_per_matrix_signal_still_serve():
+    rows = [
+        {"step": step, "update_rms": 0.2 + (step >= 160), "grad_over_v": 90 if step == 160 else 1}
+        for step in range(1, 200)
+    ]
+    cause, (spike,) = diagnose(dataclasses.replace(probed(lambda _: {}), metrics=rows), SPIKED)
+    assert (cause, spike.signal, spike.step) == ("optimizer_spike", "grad_over_v", 160)
+    released = ("cause", "signal", "step", "value", "threshold", "cure", "layer", "head", "lead")
+    assert Evidence(**{name: getattr(spike, name) for name in released}, lasts=False) == spike
+
+
+@pytest.mark.parametrize(
+    ("turned", "logit_before", "cause"),
+    [
+        (81, 9.0, "attention_logit_growth"),
+        (80, 9.0, "unknown"),
+        (50, 60.0, "attention_logit_growth"),
+        (20, 60.0, "unknown"),
+    ],
+)
+def test_a_sign_is_late_only_if_a_probe_found_it_calm_after_the_turn(turned, logit_before, cause):
+    rising = {"max_logit": [[9.0, logit_before]]}
+    logs = probed(lambda step: COLLAPSE if step >= 100 else rising if step >= 40 else {})
+    named, (evidence,) = diagnose(logs, Verdict("diverged", turned, ""))
+    assert named == cause
+    assert ("not blamed" in str(evidence)) == (cause == "unknown")
+
+
+@pytest.mark.parametrize(
+    "bystander", [lambda step: DRIFT, lambda step: COLLAPSE if step == 20 else {}]
+)
+def test_a_spike_is_not_blamed_on_a_sign_that_outlasts_it_or_is_long_gone(bystander):
+    assert diagnose(stepped(lambda _: {}, bystander), SPIKED)[0] == "unknown"
+    assert diagnose(stepped(swelling, bystander), SPIKED)[0] == "optimizer_spike"
+
+
+def test_collapsed_attention_explains_the_jolts_that_follow_it():
+    _, evidence = diagnose(stepped(swelling, lambda step: COLLAPSE if step > 99 else {}), SPIKED)
+    assert [item.cause for item in evidence] == ["attention_logit_growth"]
+
+
+def all_cures(settings, **facts):
+    starved = {"grad_over_eps": [0.1], "update_rms": [0.01]}
+    logs = stepped(swelling, lambda _: COLLAPSE | DRIFT | starved)
+    logs = with_header(logs, settings, **facts)
+    return [item.cure for item in (*diagnose(logs, STABLE)[1], optimizer_spike(logs, None))]
+
+
+def test_no_cure_proposes_what_is_on():
+    draw = random.Random(0).choice
+    for _ in range(100):
+        norm = draw([{"norm.name": "none"}, {"norm.name": "layernorm", "norm.gain": True}])
+        settings = {
+            "recipe": 1,
+            **norm,
+            "optim.clip": draw([None, 1, 0.5]),
+            "optim.beta2": draw([0.5, 0.8, 0.9, 0.95, 0.999]),
+            "optim.eps": draw([1e-8, 1e-6, 1e-15]),
+            "loss.center": draw([True, False]),
+            "loss.z_loss": draw([0, 1e-4]),
+        }
+        cures = all_cures(settings)
+        assert len(cures) == 4
+        assert all(cures)
+        proposed = dict(item.split("=") for item in " ".join(cures).split())
+        assert proposed.get("norm") != settings["norm.name"]
+        assert all(value != str(settings.get(key)).lower() for key, value in proposed.items())
+        assert ("optim.clip" in proposed) == (settings["optim.clip"] is None)
+        assert float(proposed.get("optim.beta2", 0)) < settings["optim.beta2"]
+
+
+def test_an_outside_model_gets_words_that_fit_it():
+    label = {"norm.name": "mine"}
+    unmarked, normed, plain = (
+        all_cures(label, **facts)
+        for facts in ({}, *({"external": True, "qk_normed": known} for known in (True, False)))
+    )
+    assert not any("=" in cure for cure in unmarked + normed + plain)
+    assert ["normalise" in cures[0] for cures in (unmarked, normed, plain)] == [True, False, True]
+    assert ["gains" in cures[0] for cures in (unmarked, normed, plain)] == [True, True, False]
+    seen = all_cures(label, external=True, clip=1.0, optimizer={"beta2": 0.95, "eps": 1e-6})
+    assert seen[2:] == ["lower Adam's eps to 1e-11", "lower Adam's beta2 to 0.9"]
+
+
+def test_any_signal_may_be_missing_or_not_finite():
+    rng = random.Random(1)
+
+    def damage(records):
+        return [
+            {k: v for k, v in record.items() if k == "step" or rng.random() > 0.1}
+            for record in records[rng.randrange(5) :]
+        ]
+
+    lost = {"update_rms": None, "max_grad_over_v": None}
+    padded = {"max_logit": [[None, 150.0]], "saturated": [[None, 0.9]]}
+    whole = stepped(lambda step: lost if step == 100 else swelling(step), lambda _: padded)
+    assert optimizer_spike(whole, 170).step == 153
+    for _ in range(20):
+        logs = Logs(whole.header, damage(whole.metrics), damage(whole.probes))
+        assert diagnose(logs, SPIKED)[0] == "attention_logit_growth"
+        bare = dataclasses.replace(logs, header={"settings": {}, "facts": {}})
+        assert diagnose(bare, SPIKED)[0] == "optimizer_spike"

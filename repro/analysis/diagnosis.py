@@ -1,76 +1,40 @@
 """Names the cause of an instability from the probes. docs/diagnosis.md explains each threshold."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
+from repro.analysis import cures
+from repro.analysis.evidence import Evidence as Evidence
+from repro.analysis.evidence import Logs as Logs
 from repro.analysis.series import series
 from repro.analysis.verdict import Verdict
-from repro.store.run_folder import Record
 
 LOGIT_FACTOR = 4.0
 SATURATED_SHARE = 0.5
 BEYOND_CAP = 4.0
 LOG_Z_FACTOR = 3.0
 STARVED_SHARE_OF_PROBES = 0.5
-UPDATE_JUMP = 2.5
-STALE_RATIO = 5.0
-UPDATE_HISTORY = 20
+UPDATE_JUMP = 1.5
+STALE_RATIO = 2.0
+# In logged steps. One rare token makes a matrix look stale for a single step.
+STALE_WINDOW = 10
+# The least and the most history in which the updates' lull is sought.
+UPDATE_HISTORY, LULL_REACH = 20, 200
 # Momentum carries a spike on, so the loss can take this many steps to show it.
 SPIKE_REACH = 100
-
-
-@dataclass(frozen=True)
-class Evidence:
-    cause: str
-    signal: str
-    step: int
-    value: float
-    threshold: float
-    cure: str
-    layer: int | None = None
-    head: int | None = None
-    lead: int | None = None
-    """Steps from the sign's onset to the verdict's step, if it has one."""
-    lasts: bool = True
-    """Whether the sign still shows at the end."""
-
-    def __str__(self) -> str:
-        where = "".join(
-            f", {name} {index}"
-            for name, index in (("layer", self.layer), ("head", self.head))
-            if index is not None
-        )
-        lead = ""
-        if self.lead is not None:
-            order = "before" if self.lead >= 0 else "after"
-            lead = f", {abs(self.lead)} steps {order} the loss showed it"
-        return (
-            f"{self.signal} was {self.value:.3g} (threshold {self.threshold:.3g}){where}, "
-            f"from step {self.step}{lead}"
-        )
-
-
-@dataclass(frozen=True)
-class Logs:
-    header: Record
-    metrics: Sequence[Record]
-    probes: Sequence[Record]
-
-    def setting(self, key: str, default: float) -> float:
-        value = self.header["settings"].get(key)
-        return default if value is None else float(value)
 
 
 def attention_logit_growth(logs: Logs) -> Evidence | None:
     steps, logit, capped, saturated = series(
         logs.probes, "max_logit", "max_logit_capped", "saturated"
     )
-    if not len(steps):
-        return None
     facts = logs.header["facts"]
+    if not (len(steps) and facts.get("head_dim") and facts.get("seq_len")):
+        return None
     # Unit-gain norms bound a logit by sqrt(D), and singling out one of T keys takes a gap of ln T.
     threshold = LOGIT_FACTOR * math.sqrt(facts["head_dim"]) * math.log(facts["seq_len"])
     stuck = (saturated > SATURATED_SHARE) | (logit > BEYOND_CAP * capped)
@@ -79,19 +43,18 @@ def attention_logit_growth(logs: Logs) -> Evidence | None:
         return None
     onset = int(shows.any(axis=(1, 2)).argmax())
     layer, head = np.unravel_index(np.where(shows, logit, 0)[onset].argmax(), logit.shape[1:])
-    cure = "norm=layernorm"
-    if any("qk_gain_max" in probe for probe in logs.probes[-1:]):
-        cure = "norm=layernorm norm.gain=false"
+    ordinary = ~(logit[:onset, layer, head] > threshold / LOGIT_FACTOR)
     return Evidence(
         "attention_logit_growth", "max_logit", int(steps[onset]), float(logit[onset, layer, head]),
-        threshold, cure, int(layer), int(head), lasts=bool(shows[-1].any()),
+        threshold, cures.for_attention(logs), int(layer), int(head), lasts=bool(shows[-1].any()),
+        calm_step=_last(steps[:onset][ordinary]),
     )  # fmt: skip
 
 
 def output_logit_drift(logs: Logs) -> Evidence | None:
     # The RMS, because tokens can drift in opposite directions and leave the mean near 0.
     steps, size, log_z, mean_logit = series(logs.probes, "log_z_rms", "log_z", "output_logit_mean")
-    if not len(steps):
+    if not (len(steps) and logs.header["facts"].get("vocab_size")):
         return None
     threshold = LOG_Z_FACTOR * math.log(logs.header["facts"]["vocab_size"])
     # Logits that merely spread out raise log Z too. Drift takes their mean along with it.
@@ -101,7 +64,7 @@ def output_logit_drift(logs: Logs) -> Evidence | None:
     onset = int(shows.argmax())
     return Evidence(
         "output_logit_drift", "log_z_rms", int(steps[onset]), float(size[onset]), threshold,
-        "loss.center=true", lasts=bool(shows[-1]),
+        cures.for_drift(logs), lasts=bool(shows[-1]), calm_step=_last(steps[:onset]),
     )  # fmt: skip
 
 
@@ -117,48 +80,82 @@ def adam_epsilon(logs: Logs) -> Evidence | None:
         return None
     onset = int((shows & starved).any(axis=1).argmax())
     layer = int(np.where(shows & starved, over_eps, np.inf)[onset].argmin())
-    gradient = float(np.nanmedian(over_eps[:, layer])) * logs.setting("optim.eps", 1e-8)
-    cure = f"optim.eps=1e{math.floor(math.log10(max(gradient, 1e-26))) - 4}"
+    cure = cures.for_epsilon(logs, float(np.nanmedian(over_eps[:, layer])))
     return Evidence(
         "adam_epsilon", "grad_over_eps", int(steps[onset]), float(over_eps[onset, layer]), 1.0,
-        cure, layer,
+        cure, layer, calm_step=_last(steps[:onset]),
     )  # fmt: skip
 
 
 def optimizer_spike(logs: Logs, loss_step: int | None) -> Evidence | None:
-    steps, update, ratio = series(logs.metrics, "update_rms", "grad_over_v")
-    for at in np.flatnonzero(ratio > STALE_RATIO):
-        if at < UPDATE_HISTORY:
-            continue
-        if loss_step is not None and not 0 <= loss_step - steps[at] <= SPIKE_REACH:
-            continue
-        usual = np.median(update[at - UPDATE_HISTORY : at])
-        if (update[at : at + UPDATE_HISTORY // 2] > UPDATE_JUMP * usual).any():
-            beta2 = min(0.95, 2 * logs.setting("optim.beta2", 1.0) - 1)
-            cure = f"optim.clip={min(1.0, logs.setting('optim.clip', 2.0) / 2):g}"
-            cure += f" optim.beta2={max(beta2, 0.8):g}"
-            return Evidence(
-                "optimizer_spike", "grad_over_v", int(steps[at]), float(ratio[at]), STALE_RATIO,
-                cure, lasts=False,
-            )  # fmt: skip
-    return None
+    """The first time, in reach of `loss_step` if given, that updates swell on a stale moment."""
+    # The whole model's mean is all that older logs hold. It hides a single stale matrix.
+    by_matrix = any("max_grad_over_v" in row for row in logs.metrics)
+    signal = "max_grad_over_v" if by_matrix else "grad_over_v"
+    rows = [row for row in logs.metrics if signal in row and "update_rms" in row]
+    if len(rows) <= UPDATE_HISTORY:
+        return None
+    steps, update, ratio = series(rows, "update_rms", signal)
+    staleness = _trailing(ratio, STALE_WINDOW, 0.0).mean(axis=1)
+    usual = np.median(_trailing(update, STALE_WINDOW, np.inf), axis=1)
+    lull = np.fmin.reduce(_trailing(usual, LULL_REACH, np.inf), axis=1)
+    shows = (staleness > STALE_RATIO) & (update > UPDATE_JUMP * lull)
+    shows[:UPDATE_HISTORY] = False
+    if loss_step is not None:
+        shows &= (loss_step - SPIKE_REACH <= steps) & (steps <= loss_step)
+    if not shows.any():
+        return None
+    at = int(shows.argmax())
+    worst = max(range(at - STALE_WINDOW + 1, at + 1), key=ratio.__getitem__)
+    return Evidence(
+        "optimizer_spike", signal, int(steps[at]), float(staleness[at]), STALE_RATIO,
+        cures.for_spike(logs), lasts=False, tensor=rows[worst].get("stalest"),
+    )  # fmt: skip
 
 
-FORWARD_SIGNS: tuple[Callable[[Logs], Evidence | None], ...] = (
-    attention_logit_growth,
-    output_logit_drift,
-)
+def _trailing(values: np.ndarray, size: int, filler: float) -> np.ndarray:
+    """A row for each value: the `size` values that end with it."""
+    return sliding_window_view(np.concatenate([np.full(size - 1, filler), values]), size)
+
+
+def _last(steps: np.ndarray) -> int | None:
+    return int(steps[-1]) if len(steps) else None
+
+
+Sign = Callable[[Logs], Evidence | None]
+FORWARD_SIGNS: tuple[Sign, ...] = (attention_logit_growth, output_logit_drift)
 
 
 def diagnose(logs: Logs, verdict: Verdict) -> tuple[str, list[Evidence]]:
-    """The first cause ("" if there is nothing to explain), and all evidence in order of onset."""
-    forward = [evidence for sign in FORWARD_SIGNS if (evidence := sign(logs))]
-    spike = optimizer_spike(logs, verdict.step)
-    if spike and any(evidence.lasts and evidence.step <= spike.step for evidence in forward):
-        spike = None
-    found = [evidence for evidence in (*forward, adam_epsilon(logs), spike) if evidence]
+    """The cause ("" if there is nothing to explain), and all evidence in order of onset.
+
+    The cause is that of the first evidence without a `doubt`.
+    """
     troubled = verdict.name != "stable"
-    found = sorted((e for e in found if troubled or e.lasts), key=lambda e: e.step)
+    found = [
+        replace(evidence, doubt=_doubt(evidence, sign, logs, verdict))
+        for sign in (*FORWARD_SIGNS, adam_epsilon)
+        if (evidence := sign(logs)) and (troubled or evidence.lasts)
+    ]
+    spike = optimizer_spike(logs, verdict.step) if troubled and verdict.step is not None else None
+    # A model that is already broken jolts the optimiser too.
+    if spike and not any(e.lasts and not e.doubt and e.step <= spike.step for e in found):
+        found.append(spike)
     if verdict.step is not None:
         found = [replace(e, lead=verdict.step - e.step) for e in found]
-    return found[0].cause if found else "unknown" if troubled else "", found
+    found.sort(key=lambda e: e.step)
+    return next((e.cause for e in found if not e.doubt), "unknown" if troubled else ""), found
+
+
+def _doubt(evidence: Evidence, sign: Sign, logs: Logs, verdict: Verdict) -> str:
+    if (turned := verdict.step) is None:
+        return ""
+    if evidence.calm_step is not None and evidence.calm_step >= turned:
+        return "it began after the loss had turned"
+    if not evidence.lasts:
+        earlier = sum(probe["step"] <= turned - SPIKE_REACH for probe in logs.probes)
+        if not sign(replace(logs, probes=logs.probes[max(0, earlier - 1) :])):
+            return "it had passed long before the loss turned"
+    elif verdict.name == "spiked" and sign is not attention_logit_growth:
+        return "the loss came back while it lasted"
+    return ""
