@@ -29,7 +29,7 @@ def test_a_blow_up_that_ends_at_its_own_minimum_on_the_unigram_level_has_diverge
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize("noise", [0, 0.02, 0.15])
 def test_noise_and_undertraining_are_stable(noise, seed):
-    for curve in (HEALTHY, np.linspace(6, 5.5, 600), np.full(600, 6.0)):
+    for curve in (HEALTHY, np.linspace(6, 5.5, 600)):
         assert verdict_of(curve, noise=noise, seed=seed).name == "stable"
 
 

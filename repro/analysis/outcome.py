@@ -1,12 +1,13 @@
 """A run's result.json, from its logs."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
-from repro.analysis.diagnosis import Logs, diagnose
+from repro.analysis.diagnosis import Evidence, Logs, diagnose
 from repro.analysis.series import losses
-from repro.analysis.verdict import LossMonitor, Verdict
+from repro.analysis.verdict import Verdict, decide
 from repro.store.run_folder import METRICS, PROBES, Record, RunFolder
 
 
@@ -18,8 +19,26 @@ def read_logs(folder: RunFolder) -> Logs:
 
 
 def judge(logs: Logs, final_loss: float | None) -> Verdict:
-    monitor = LossMonitor(logs.header.get("init_loss")).feed(losses(logs.metrics))
-    return monitor.verdict(final_loss, logs.header["facts"].get("unigram_loss"))
+    facts = logs.header["facts"]
+    return decide(
+        losses(logs.metrics),
+        init_loss=logs.header.get("init_loss"),
+        final_loss=final_loss,
+        unigram_loss=facts.get("unigram_loss"),
+        bigram_loss=facts.get("bigram_loss"),
+    )
+
+
+def judgement(verdict: Verdict | None, cause: str, evidence: Sequence[Evidence]) -> Record:
+    """The part of result.json that the rest of a sweep can change."""
+    return {
+        "verdict": verdict and verdict.name,
+        "verdict_step": verdict and verdict.step,
+        "reason": verdict and verdict.reason,
+        "notes": list(verdict.notes) if verdict else [],
+        "cause": cause,
+        "evidence": [dataclasses.asdict(item) for item in evidence],
+    }
 
 
 def last_probe_extremes(logs: Logs) -> tuple[float | None, float | None]:
@@ -39,15 +58,12 @@ def make_result(logs: Logs, status: str, final_loss: float | None = None) -> Rec
     max_logit, min_entropy = last_probe_extremes(logs)
     return {
         "status": status,
-        "verdict": verdict and verdict.name,
-        "verdict_step": verdict and verdict.step,
-        "reason": verdict and verdict.reason,
-        "cause": cause,
-        "evidence": [dataclasses.asdict(item) for item in evidence],
+        **judgement(verdict, cause, evidence),
         "norm": settings["norm.name"],
         "lr": float(settings["optim.lr"]),
         "seed": settings["seed"],
         "steps_done": logs.metrics[-1]["step"] if logs.metrics else 0,
+        "probes_done": len(logs.probes),
         "init_loss": logs.header.get("init_loss"),
         "final_loss": final_loss,
         "max_attn_logit": max_logit,

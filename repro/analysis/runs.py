@@ -1,17 +1,21 @@
 """Runs as the report sees them: read from folders, and judged afresh from their logs."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from repro.analysis.diagnosis import Evidence, diagnose
+from repro.analysis.diagnosis import Evidence, Logs, diagnose
 from repro.analysis.outcome import judge, last_probe_extremes, read_logs
-from repro.analysis.series import number, series
-from repro.analysis.verdict import LONG_WINDOW, Verdict
+from repro.analysis.series import number, series, stays_above
+from repro.analysis.verdict import Verdict
+from repro.config.identity import curve_settings
 from repro.errors import UserError
-from repro.store.run_folder import METRICS, RunFolder, find_runs
+from repro.store.run_folder import LOGS, PROBES, Record, RunFolder, find_runs
+
+# Parsed logs take several times their size. Past this, they are read again where they are needed.
+MAX_KEPT_LOG_BYTES = 2**26
 
 
 @dataclass
@@ -33,25 +37,30 @@ class Run:
     min_attn_entropy: float | None = None
     facts: dict[str, Any] = field(default_factory=dict)
     folder: RunFolder | None = None
+    kept_logs: Logs | None = field(default=None, repr=False, compare=False)
+    is_damaged: bool = False
+    """Whether part of a log is lost, so that the cause is the stored one."""
+
+    @property
+    def logs(self) -> Logs | None:
+        return self.kept_logs or (read_logs(self.folder) if self.folder else None)
 
     def set_verdict(self, verdict: Verdict) -> None:
         self.verdict = verdict
-        if self.folder is not None:
-            self.cause, self.evidence = diagnose(read_logs(self.folder), verdict)
+        if self.is_damaged:
+            self.cause = self.cause or "unknown"
+            if verdict.name == "stable" and self.cause == "unknown":
+                self.cause = ""
+        elif logs := self.logs:
+            self.cause, self.evidence = diagnose(logs, verdict)
 
 
 def departure_step(run: Run, better: Run, gap: float) -> int | None:
     """From when the training loss stays `gap` above another run's, on the same batches."""
-    if run.folder is None or better.folder is None:
+    own, other = run.logs, better.logs
+    if own is None or other is None:
         return None
-    (steps, own), (other_steps, other) = (
-        series(f.read(METRICS), "loss") for f in (run.folder, better.folder)
-    )
-    if len(steps) < LONG_WINDOW or not np.array_equal(steps, other_steps):
-        return None
-    smoothed = np.convolve(own - other, np.ones(LONG_WINDOW) / LONG_WINDOW, "valid")
-    start = np.flatnonzero(~(smoothed > gap)).max(initial=-1) + 1
-    return int(steps[start + LONG_WINDOW - 1]) if start < len(smoothed) else None
+    return stays_above(series(own.metrics, "loss"), series(other.metrics, "loss"), gap)
 
 
 def grid_lr(lr: float) -> float:
@@ -64,12 +73,24 @@ def read_folder(source: Path) -> tuple[list[Run], list[str]]:
     folders = find_runs(source)
     if not folders:
         raise UserError(f"{source} holds no runs. Name a sweep's out_dir, or a CSV file.")
-    runs, notes = [], []
+    return read_runs(folders, str(source))
+
+
+def read_runs(folders: Iterable[RunFolder], source: str) -> tuple[list[Run], list[str]]:
+    runs, log_bytes = [], 0
+    notes: list[str] = []
     for folder in folders:
         if folder.header() is None:
-            notes.append(f"{folder.path.name} is left out: its run.json is damaged.")
-        else:
-            runs.append(read_run(folder, str(source), notes))
+            notes.append(
+                f"{folder.path.name} is left out, because its run.json is lost or damaged, so "
+                "its curve's figures may have moved. The command that trained it repairs it."
+            )
+            continue
+        run = read_run(folder, source, notes)
+        log_bytes += _log_bytes(folder)
+        if log_bytes > MAX_KEPT_LOG_BYTES:
+            run.kept_logs = None
+        runs.append(run)
     return runs, notes
 
 
@@ -77,27 +98,45 @@ def read_run(folder: RunFolder, source: str, notes: list[str]) -> Run:
     # The result comes first: once it says finished, the logs are whole.
     result = folder.result() or {"status": "unfinished"}
     logs = read_logs(folder)
-    settings = dict(logs.header["settings"])
-    lr, seed = grid_lr(settings.pop("optim.lr")), settings.pop("seed")
-    run = Run(folder.path.name, source, settings, lr, seed, result["status"])
-    run.init_loss, run.facts, run.folder = (
-        logs.header.get("init_loss"),
-        logs.header["facts"],
-        folder,
-    )
+    stored = logs.header["settings"]
+    run = Run(
+        folder.path.name, source, curve_settings(stored), grid_lr(stored["optim.lr"]),
+        stored["seed"], result["status"], logs.header.get("init_loss"),
+        facts=logs.header["facts"], folder=folder, kept_logs=logs,
+    )  # fmt: skip
     run.max_attn_logit, run.min_attn_entropy = last_probe_extremes(logs)
     if run.status != "finished":
         return run
     run.final_loss = number(result["final_loss"])
     if logs.metrics and logs.metrics[-1]["step"] == result["steps_done"]:
-        run.verdict = judge(logs, run.final_loss)
-        run.cause, run.evidence = diagnose(logs, run.verdict)
+        verdict = judge(logs, run.final_loss)
+        if _lost_probes(run, logs, result):
+            notes.append(f"{run.name} has lost part of its {PROBES}, so its stored cause is shown.")
+            _restore_diagnosis(run, result)
     else:
         notes.append(f"{run.name} has lost part of its log, so its stored verdict is shown.")
-        run.verdict = Verdict(result["verdict"], result["verdict_step"], result["reason"])
-        run.cause, run.evidence = result["cause"], [Evidence(**e) for e in result["evidence"]]
-        run.max_attn_logit, run.min_attn_entropy = (
-            result["max_attn_logit"],
-            result["min_attn_entropy"],
-        )
+        said = tuple(result.get("notes", ()))
+        verdict = Verdict(result["verdict"], result["verdict_step"], result["reason"], said)
+        _restore_diagnosis(run, result)
+    run.set_verdict(verdict)
+    notes += [f"{run.name}: {note}." for note in verdict.notes]
     return run
+
+
+def _lost_probes(run: Run, logs: Logs, result: Record) -> bool:
+    if "probes_done" in result:
+        return bool(len(logs.probes) < result["probes_done"])
+    # Earlier results hold no count, but do hold the last probe's largest logit.
+    if (logit := result.get("max_attn_logit")) is not None:
+        return not math.isclose(logit, number(run.max_attn_logit), rel_tol=1e-6)
+    return bool(result.get("evidence")) and not logs.probes
+
+
+def _restore_diagnosis(run: Run, result: Record) -> None:
+    run.is_damaged = True
+    run.cause, run.evidence = result["cause"], [Evidence(**e) for e in result["evidence"]]
+    run.max_attn_logit, run.min_attn_entropy = result["max_attn_logit"], result["min_attn_entropy"]
+
+
+def _log_bytes(folder: RunFolder) -> int:
+    return sum(path.stat().st_size for name in LOGS if (path := folder.path / name).exists())

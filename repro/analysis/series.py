@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from repro.analysis.jumps import LONG_WINDOW
 from repro.store.run_folder import Record
 
 
@@ -19,8 +20,20 @@ def series(records: Sequence[Record], *keys: str) -> tuple[np.ndarray, ...]:
     return np.array([record["step"] for record in having], dtype=int), *columns
 
 
+def stays_above(own: Sequence[np.ndarray], other: Sequence[np.ndarray], gap: float) -> int | None:
+    """From which step one smoothed loss stays `gap` above another. Each is (steps, losses)."""
+    steps = own[0]
+    if len(steps) < LONG_WINDOW or not np.array_equal(steps, other[0]):
+        return None
+    # A masked batch has no loss, and is no sign that the runs have met again.
+    difference = np.nan_to_num(own[1] - other[1], nan=gap)
+    smoothed = np.convolve(difference, np.ones(LONG_WINDOW) / LONG_WINDOW, "valid")
+    start = np.flatnonzero(~(smoothed > gap)).max(initial=-1) + 1
+    return int(steps[start + LONG_WINDOW - 1]) if start < len(smoothed) else None
+
+
 def losses(metrics: Sequence[Record]) -> Iterator[tuple[int, float]]:
-    """A step with a non-finite gradient counts as a non-finite loss: it ends the run."""
+    """A step with a non-finite gradient counts as a non-finite loss: it ends our runs."""
     for row in metrics:
         usable = math.isfinite(number(row.get("grad_norm", 0.0)))
         yield row["step"], number(row["loss"]) if usable else math.nan

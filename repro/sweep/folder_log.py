@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -55,7 +56,7 @@ class FolderLog:
             log.warning("%s: heads are collapsing: %s.", self.folder.path.name, sign)
 
     def loss_jumped_after(self, step: int) -> bool:
-        return any(jump.start > step for jump in self.monitor.jumps[-1:])
+        return any(jump.seen > step for jump in self.monitor.jumps[-1:])
 
     def is_hopeless(self) -> bool:
         return self.monitor.is_hopeless(self.cell.config.train.steps)
@@ -72,8 +73,18 @@ class FolderLog:
         self.folder.write_result({**result, "provenance": {**provenance(), **self.execution}})
         remove_checkpoints(self.folder, keep=int(keep))
         self.on_progress(self.folder.path.name, self.cell.config.train.steps)
-        cause = f", {result['cause']}" if result["cause"] else ""
-        log.info("%s: loss %.3f, %s%s", self.folder.path.name, final_loss, result["verdict"], cause)
+        log.info("%s: loss %.3f, %s", self.folder.path.name, final_loss, self._so_far(result))
+
+    def _so_far(self, result: Record) -> str:
+        """Only the whole sweep can tell whether a calm loss is stable or degraded."""
+        verdict, cause = result["verdict"], result["cause"]
+        if verdict != "stable":
+            return f"{verdict}, {cause}"
+        if cause:
+            return f"no jump, but {cause}"
+        if result["final_loss"] >= (self.header["facts"].get("bigram_loss") or math.inf):
+            return "no jump, but no better than a bigram model"
+        return "stable"
 
 
 def record_early_end(cell: Cell, status: str, traceback: str | None = None) -> None:
