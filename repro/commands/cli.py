@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import sys
+from typing import Any, TextIO
 
 from repro.errors import Interrupted, RunsFailed, UserError
 
@@ -69,11 +70,34 @@ def run(arguments: list[str]) -> int:
     return 0
 
 
+class _OutlivesReader(io.FileIO):
+    """Once `| head` has closed the pipe, output goes nowhere and the work goes on."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            # By descriptor, so that libraries and later child processes are covered too.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self.fileno())
+            return super().write(data)
+
+
+def _sturdy(stream: TextIO) -> TextIO:
+    if stream not in (sys.__stdout__, sys.__stderr__) or not isinstance(stream, io.TextIOWrapper):
+        return stream
+    # A label must not crash an ASCII terminal.
+    stream.reconfigure(errors="backslashreplace")
+    if stream.isatty():
+        return stream
+    raw = _OutlivesReader(stream.fileno(), "w", closefd=False)
+    return io.TextIOWrapper(
+        io.BufferedWriter(raw), stream.encoding, stream.errors, line_buffering=True
+    )
+
+
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(
-            errors="backslashreplace"
-        )  # a label must not crash an ASCII terminal
+    sys.stdout, sys.stderr = _sturdy(sys.stdout), _sturdy(sys.stderr)
     code = run(sys.argv[1:])
     if "datasets" in sys.modules:
         # An abandoned stream's threads can keep the interpreter from exiting.

@@ -1,25 +1,52 @@
-"""How a sweep ends: its report, its summary in wandb, and the list of its failures."""
+"""How a sweep ends: its final verdicts, its report, wandb, and the list of its failures."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from repro.analysis.outcome import judgement
+from repro.analysis.study import Study
 from repro.commands.report import load_study, publish
 from repro.errors import RunsFailed, UserError
+from repro.store.files import strict
+from repro.store.run_folder import RunFolder
 from repro.sweep.cells import Cell
 from repro.tracking.launch import send
+
+log = logging.getLogger(__name__)
 
 
 def conclude(cells: Sequence[Cell], out_dirs: Iterable[Path]) -> None:
     for out_dir in sorted(out_dirs):
         try:
-            publish(load_study([out_dir]), out_dir / "report")
+            study = load_study([out_dir])
+            changed = settle_verdicts(study)
+            publish(study, out_dir / "report")
         except UserError:
             raise_failures(cells)  # a full disk fails both, and the runs matter more
             raise
         tracking = next((c.config.wandb for c in cells if c.out_dir == out_dir), None)
         if tracking and tracking.mode != "disabled":
-            send(out_dir, [], tracking, tracking.timeout_seconds)
+            send(out_dir, changed, tracking, tracking.timeout_seconds)
     raise_failures(cells)
+
+
+def settle_verdicts(study: Study) -> list[RunFolder]:
+    """Gives each result.json the report's verdict and cause. Returns the runs that changed."""
+    changed = []
+    for run in study.runs:
+        stored = run.folder and run.folder.result()
+        if not (run.folder and run.verdict and stored) or stored["status"] != "finished":
+            continue
+        final = strict(judgement(run.verdict, run.cause, run.evidence))
+        is_new = any(stored.get(key) != final[key] for key in ("verdict", "verdict_step", "cause"))
+        if is_new or stored.get("reason") != final["reason"]:
+            run.folder.write_result({**stored, **final})
+            changed.append(run.folder)
+        if is_new or run.verdict.name != "stable":
+            said = ", ".join(filter(None, [run.verdict.name, run.cause]))
+            log.info("%s: %s: %s.", run.name, said, run.verdict.reason)
+    return changed
 
 
 def raise_failures(cells: Sequence[Cell]) -> None:
