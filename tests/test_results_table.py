@@ -34,6 +34,7 @@ FORMS = {
     "scientific": EUROPEAN.replace("0,001", "1,00E-03").encode(),
     "fp32": CLEAN.replace("none,0.001", "none,0.0010000000474974513").encode(),
     "label-case": CLEAN.replace("none,0.1", "None ,0.1").replace("NaN", "inf").encode(),
+    "label-typing": CLEAN.replace("none,0.1", "\uff4eone.,0.1").encode(),
     "empty-columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()).encode(),
 }
 

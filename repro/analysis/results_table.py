@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -127,13 +128,17 @@ def _text(cell: str, exact: bool) -> str:
     return unescape_cell(cell if exact else " ".join(cell.split()))
 
 
+def _word(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
+
+
 def _unify_spellings(path: Path, cells: list[dict[str, str]], notes: list[str]) -> None:
     """The first spelling of a label or a size stands for the others."""
     firsts: dict[tuple[str, int | str], str] = {}
     for own in cells:
         for column in ("norm", "size"):
             if text := own.get(column):
-                meaning = (column == "size" and parse_size(text)) or text.casefold()
+                meaning = (column == "size" and parse_size(text)) or _word(text)
                 own[column] = firsts.setdefault((column, meaning), text)
                 if own[column] != text:
                     notes.append(f"{path.name}: {text!r} is taken to be {own[column]!r}.")
@@ -148,7 +153,7 @@ def _run(path: Path, line: int, cells: dict[str, str], numbers: dict[str, float 
         raise UserError(f"{where}: the norm cell is empty. Give every row its label.")
     if init_loss is not None and not math.isfinite(init_loss):
         init_loss = None
-    status = (cells.get("status") or cells.get("state", "")).lower()
+    status = _word(cells.get("status") or cells.get("state", ""))
     run = Run(
         f"line {line}", str(path), {"norm.name": norm}, grid_lr(lr), _seed(cells), status, init_loss
     )
