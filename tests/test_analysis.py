@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from repro.analysis.forecast import forecast
-from repro.analysis.measures import Estimate, largest_usable_lr, sensitivity
+from repro.analysis.measures import Estimate, largest_usable_lr, sensitivity, sides
 from repro.analysis.runs import read_folder
 from repro.analysis.study import make_study
 from repro.errors import UserError
-from repro.report.tables import summary
+from repro.report.tables import panel_table, summary
 from repro.store.run_folder import METRICS, PROBES
 
 GRID = [3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1]
@@ -41,6 +41,19 @@ def test_sensitivity_equals_the_published_table(tmp_path):
         0.03 * (0.1 / 0.03) ** ((4.036 - 3.857) / (4.269 - 3.857))
     )
     assert (b["max_usable_lr"], b["max_usable_lr_at_least"]) == (0.3, True)
+
+
+def test_the_two_sides_split_each_seed_at_its_own_best_lr(tmp_path):
+    write_curve(tmp_path, "a", [4.0, 2.0, 2.5, 3.0], seed=0)
+    write_curve(tmp_path, "a", [4.5, 3.0, 2.0, 2.5], seed=1)
+    write_curve(tmp_path, "b", [2.5, 2.0, 2.5, math.nan])
+    study = study_of(tmp_path)
+    a, b = summary(study)["curves"]
+    assert (a["sensitivity_low"], a["sensitivity_high"]) == ((2 + 3.5) / 8, (1.5 + 0.5) / 8)
+    assert (b["sensitivity_low"], b["sensitivity_high"]) == (0.5 / 4, 4.5 / 4)
+    assert panel_table(study.panels[0])[2][1:4] == ["1.250", "0.125", "1.125"]
+    (warning,) = study.notes
+    assert "low side dominates the sensitivity of a (73%)" in warning
 
 
 def test_non_finite_and_worse_than_initial_runs_count_at_the_initial_loss(tmp_path):
@@ -116,6 +129,7 @@ def test_measures_obey_their_definitions(losses, margin):
     assert sensitivity([loss + 1 for loss in losses]) == pytest.approx(
         np.mean(losses) - min(losses), abs=1e-9
     )
+    assert sum(sides(losses)) == pytest.approx(sensitivity(losses))
     usable = largest_usable_lr(GRID, losses, min(losses) + margin)
     assert usable.lr >= GRID[np.argmin(losses)]
     height = np.interp(math.log(usable.lr), np.log(GRID), losses) - min(losses)

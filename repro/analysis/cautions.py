@@ -24,6 +24,18 @@ def about_panel(title: str, curves: Sequence[Curve]) -> Iterator[str]:
     where = f" in {title}" if title else ""
     for curve in curves:
         yield from _about_curve(f"{curve.name}{where}", curve)
+    shares = [
+        f"{curve.name} ({low.mean / (low.mean + high.mean):.0%})"
+        for curve in curves
+        for low, high in filter(None, [curve.sides])
+        if low.mean > high.mean
+    ]
+    if shares:
+        yield (
+            f"The low side dominates the sensitivity of {listed(shares)}{where}. That part comes "
+            "from LRs below the best, so it measures under-training, not instability. Compare the "
+            "high sides, or train for longer."
+        )
     scored = [curve for curve in curves if curve.has_sensitivity]
     if len({tuple(curve.lrs) for curve in scored}) < 2:
         return

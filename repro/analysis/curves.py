@@ -133,6 +133,17 @@ class Curve:
     def sensitivity(self) -> Estimate | None:
         return self.sensitivity_on(self.sensitivity_lrs)
 
+    def parts_on(self, lrs: list[float] | None) -> tuple[Estimate, Estimate, Estimate]:
+        """The sensitivity, its low side and its high side. Each seed splits at its own best LR."""
+        curves = [self.losses(seed, lrs) for seed in self.whole_seeds]
+        each = [(measures.sensitivity(losses), *measures.sides(losses)) for losses in curves]
+        whole, low, high = map(Estimate.of, zip(*each, strict=True))
+        return whole, low, high
+
+    @cached_property
+    def sides(self) -> tuple[Estimate, Estimate] | None:
+        return self.parts_on(self.sensitivity_lrs)[1:] if self.has_sensitivity else None
+
     def usable_lr(self, ceiling: float) -> UsableLR | None:
         if not self.has_sensitivity:
             return None

@@ -52,6 +52,13 @@ def sensitivity(capped_losses: Sequence[float]) -> float:
     return fmean(loss - best for loss in capped_losses)
 
 
+def sides(capped_losses: Sequence[float]) -> tuple[float, float]:
+    """The parts of the sensitivity from below and above the best LR. Losses are by rising LR."""
+    best = min(capped_losses)
+    at, excess = capped_losses.index(best), [loss - best for loss in capped_losses]
+    return math.fsum(excess[:at]) / len(excess), math.fsum(excess[at:]) / len(excess)
+
+
 def largest_usable_lr(
     lrs: Sequence[float], losses: Sequence[float], ceiling: float, diverged: Collection[float] = ()
 ) -> UsableLR | None:

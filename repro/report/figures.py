@@ -12,13 +12,14 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from repro.analysis.curves import Curve
 from repro.analysis.grouping import group
 from repro.analysis.study import Panel, Study, size_label
 from repro.report.ownership import FIGURE, FIGURE_DPI, replace_files
-from repro.report.style import Style, curve_styles
+from repro.report.style import PARTS, Style, curve_styles
 from repro.report.traces import read_trace
 
 Styles = dict[Curve, Style]
@@ -45,6 +46,7 @@ UNSTABLE_MARKS: dict[str, dict[str, Any]] = {
     "diverged": {"marker": "x", "markersize": 10},
     "degraded": {"marker": "o", "markersize": 10, "fillstyle": "none", "markeredgewidth": 0.7},
 }
+PALE = 0.35
 PLAIN_NUMBER = FuncFormatter(lambda value, _: f"{value:g}")
 
 
@@ -71,8 +73,10 @@ def _figures(study: Study, styles: Styles) -> Iterator[tuple[str, Figure]]:
     if len(panels) < len(study.panels):
         figure.suptitle(f"The first {len(panels)} of {len(study.panels):,} panels")
     yield "lr_sensitivity", figure
-    if lines := study.size_lines:
-        yield "sensitivity_vs_size", _sensitivity_against_size(lines, study.size_lrs, styles)
+    if study.size_lines:
+        yield "sensitivity_vs_size", _sensitivity_against_size(study, styles)
+    elif any(c.sides and not c.all_diverged for panel in panels for c in panel.curves):
+        yield "sensitivity_sides", _sides(panels, styles)
     for index, panel in enumerate(panels[:MAX_ATTENTION_FIGURES], start=1):
         if any(run.max_attn_logit is not None for curve in panel.curves for run in curve.runs):
             name = "attention" if len(study.panels) == 1 else f"attention_{index}"
@@ -90,9 +94,13 @@ def _line(style: Style) -> dict[str, Any]:
     return {"color": style.colour, "linestyle": style.dash[0], "marker": style.marker[0]}
 
 
+def _short(name: str) -> str:
+    return name if len(name) <= 70 else f"{name[:40]}...{name[-27:]}"
+
+
 def _legend(figure: Figure, curves: list[Curve], styles: Styles, **more: Line2D) -> None:
     entries = {curve.name: Line2D([], [], **_line(styles[curve])) for curve in curves} | more
-    names = [name if len(name) <= 70 else f"{name[:40]}...{name[-27:]}" for name in entries]
+    names = [_short(name) for name in entries]
     columns = max(1, int(figure.get_figwidth() / (0.6 + 0.07 * max(map(len, names)))))
     figure.set_figheight(figure.get_figheight() + 0.2 * -(-len(names) // columns))
     figure.legend(entries.values(), names, loc="outside lower center", ncols=columns)
@@ -128,31 +136,58 @@ def _loss_against_lr(panels: list[Panel], styles: Styles) -> Figure:
         lrs = sorted({lr for curve in panel.curves for lr in curve.lrs})
         _log_x(axes, lrs, [f"{lr:.3g}" for lr in lrs])
         axes.set(xlabel="peak learning rate", ylabel="final validation loss (nats)")
-        axes.set_title(textwrap.fill(panel.title, 55))
+        axes.set_title(textwrap.fill(panel.title, 55, max_lines=3))
     _legend(figure, [curve for panel in panels for curve in panel.curves], styles, **marks)
     return figure
 
 
-def _sensitivity_against_size(
-    lines: list[list[tuple[int, Curve]]], lrs: list[float] | None, styles: Styles
-) -> Figure:
-    figure = Figure((5.5, 3.3), layout="constrained")
-    axes = figure.add_subplot()
+def _sensitivity_against_size(study: Study, styles: Styles) -> Figure:
+    lines, lrs = study.size_lines, study.size_lrs
+    figure = Figure((10, 3.3), layout="constrained")
     if len(lines) > MAX_CURVES:
-        axes.set_title(f"The first {MAX_CURVES} of {len(lines):,} settings")
-        lines = lines[:MAX_CURVES]
-    for line in lines:
-        known = [(size, estimate) for size, c in line if (estimate := c.sensitivity_on(lrs))]
-        errors = [(e.high or e.mean) - e.mean for _, e in known]
+        figure.suptitle(f"The first {MAX_CURVES} of {len(lines):,} settings")
+    sizes = sorted({size for line in lines for size, _ in line})
+    row = figure.subplots(1, len(PARTS), sharey=True)
+    for line in lines[:MAX_CURVES]:
         look = _line(styles[line[0][1]])
         if len(dict(line)) < len(line):  # two shapes of one size lie on no line
             look["linestyle"] = "none"
-        axes.errorbar([s for s, _ in known], [e.mean for _, e in known], errors, capsize=2, **look)
-    sizes = sorted({size for line in lines for size, _ in line})
-    _log_x(axes, [*sizes], [size_label(size) for size in sizes])
-    axes.set(xlabel="parameters, without embedding and head", ylabel="LR sensitivity (nats)")
-    axes.set_ylim(bottom=0)
-    _legend(figure, [line[0][1] for line in lines], styles)
+        parts = zip(*(curve.parts_on(lrs) for _, curve in line), strict=True)
+        for axes, part in zip(row, parts, strict=True):
+            errors = [(e.high or e.mean) - e.mean for e in part]
+            axes.errorbar([s for s, _ in line], [e.mean for e in part], errors, capsize=2, **look)
+    for axes, title in zip(row, PARTS, strict=True):
+        _log_x(axes, [*sizes], [size_label(size) for size in sizes])
+        axes.set(xlabel="parameters, without embedding and head", title=title)
+    row[0].set(ylabel="nats", ylim=(0, None))
+    _legend(figure, [line[0][1] for line in lines[:MAX_CURVES]], styles)
+    return figure
+
+
+def _sides(panels: list[Panel], styles: Styles) -> Figure:
+    """A bar for each curve: its low side, pale, and then its high side."""
+    bars = [(p, c, c.sides) for p in panels for c in p.curves if c.sides and not c.all_diverged]
+    total, bars = len(bars), bars[:MAX_CURVES]
+    names = [
+        _short(f"{panel.title}: {curve.name}" if len(panels) > 1 else curve.name)
+        for panel, curve, _ in bars
+    ]
+    size = (4.8 + 0.07 * max(map(len, names)), 1.3 + 0.26 * len(bars))
+    figure = Figure(size, layout="constrained")
+    axes = figure.add_subplot()
+    low, high = ([sides[side].mean for *_, sides in bars] for side in (0, 1))
+    rows, colours = range(len(bars)), [styles[curve].colour for _, curve, _ in bars]
+    axes.barh(rows, low, 0.65, color=colours, alpha=PALE)
+    ends = axes.barh(rows, high, 0.65, left=low, color=colours)
+    axes.bar_label(ends, [f"{a + b:.3f}" for a, b in zip(low, high, strict=True)], padding=3)
+    axes.set_yticks(rows, names)
+    longest = max(map(sum, zip(low, high, strict=True))) or 1
+    axes.set(xlabel=f"{PARTS[0]} (nats)", xlim=(0, 1.15 * longest), ylim=(len(bars) - 0.5, -0.5))
+    axes.grid(False)
+    title = panels[0].title if len(panels) == 1 else ""
+    axes.set_title(f"The first {len(bars)} curves" if total > len(bars) else _short(title))
+    keys = [Patch(color="0.3", alpha=PALE), Patch(color="0.3")]
+    figure.legend(keys, PARTS[1:], loc="outside lower center", ncols=2)
     return figure
 
 

@@ -20,6 +20,8 @@ VARIANT_COLOURS = {
     "layernorm_softcap": "#999933",
     "kappa": "#777777",
 }
+# Titles for what Curve.parts_on returns.
+PARTS = ("LR sensitivity", "low side: under-training", "high side: instability")
 # Each as matplotlib's name and Plotly's.
 DASHES = [("-", "solid"), ("--", "dash"), (":", "dot"), ("-.", "dashdot")]
 MARKERS = [

@@ -11,6 +11,10 @@ from repro.analysis.study import Panel, Study
 
 SUMMARY_FORMAT = 1
 UNSTABLE = ("diverged", "degraded", "spiked")
+PANEL_HEADER = (
+    "variant", "sensitivity", "low side", "high side", "best LR", "best loss", "largest usable LR",
+    "unstable runs",
+)  # fmt: skip
 MAX_MISSING_LISTED = 100
 MAX_COLUMN_WIDTH = 120
 
@@ -43,6 +47,7 @@ def summary(study: Study) -> dict[str, Any]:
 def _curve_summary(curve: Curve, panel: Panel) -> dict[str, Any]:
     usable, sensitivity, best = curve.usable_lr(panel.ceiling), curve.sensitivity, curve.best_loss
     own = curve.sensitivity_on(curve.lrs)
+    low, high = curve.sides or (None, None)
     gaps = islice(curve.gaps(), MAX_MISSING_LISTED)
     return {
         "labels": curve.labels,
@@ -55,6 +60,10 @@ def _curve_summary(curve: Curve, panel: Panel) -> dict[str, Any]:
         "seeds": list(curve.whole_seeds),
         "sensitivity": sensitivity and sensitivity.mean,
         "sensitivity_interval": sensitivity and sensitivity.interval,
+        "sensitivity_low": low and low.mean,
+        "sensitivity_low_interval": low and low.interval,
+        "sensitivity_high": high and high.mean,
+        "sensitivity_high_interval": high and high.interval,
         "sensitivity_lrs": sensitivity and curve.sensitivity_lrs,
         "sensitivity_own_grid": own and own.mean,
         "best_lr": curve.best_lr,
@@ -97,9 +106,7 @@ def run_rows(study: Study) -> list[dict[str, Any]]:
 
 def panel_table(panel: Panel) -> list[list[str]]:
     """A header and a row for each curve. ± is a 95% interval over seeds."""
-    rows = [
-        ["variant", "sensitivity", "best LR", "best loss", "largest usable LR", "unstable runs"]
-    ]
+    rows = [list(PANEL_HEADER)]
     grids = {tuple(curve.sensitivity_lrs) for curve in panel.curves if curve.sensitivity}
     for curve in panel.curves:
         unknown = "-" if curve.whole_seeds else "incomplete"
@@ -107,8 +114,9 @@ def panel_table(panel: Panel) -> list[list[str]]:
         if (spread := curve.usable_lr_range(panel.ceiling)) and spread[0] != spread[1]:
             usable += f" ({spread[0]:.2g} to {spread[1]:.2g})"
         sensitivity = f"{curve.sensitivity:.3f}" if curve.sensitivity else unknown
+        sides = [f"{side.mean:.3f}" for side in curve.sides] if curve.sides else ["-", "-"]
         if curve.all_diverged:  # its 0 would look like the best
-            sensitivity, usable = "all diverged", "none"
+            sensitivity, sides, usable = "all diverged", ["-", "-"], "none"
         elif curve.sensitivity and len(grids) > 1:
             sensitivity += " (own grid)"
         verdicts = [run.verdict.name for run in curve.runs if run.verdict]
@@ -116,6 +124,7 @@ def panel_table(panel: Panel) -> list[list[str]]:
             [
                 curve.name + (" (incomplete)" if curve.missing_count else ""),
                 sensitivity,
+                *sides,
                 f"{curve.best_lr:g}" if curve.best_lr else "-",
                 f"{curve.best_loss:.3f}" if curve.best_loss else "-",
                 usable,
@@ -160,7 +169,10 @@ def printed(study: Study) -> str:
 
 
 def legend(study: Study) -> str:
-    text = f"Usable means within {study.margin:g} nats of the table's best loss."
+    text = (
+        f"Usable means within {study.margin:g} nats of the table's best loss. The low and high "
+        "sides are the parts of the sensitivity from below and above the best LR."
+    )
     if any(len(curve.whole_seeds) > 1 for curve in study.curves):
         text += " ± is a 95% interval over seeds; brackets give the range over seeds."
     return text
