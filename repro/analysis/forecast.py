@@ -9,7 +9,6 @@ from repro.analysis.curves import Curve
 from repro.analysis.runs import Run
 from repro.analysis.series import series
 from repro.errors import UserError
-from repro.store.run_folder import PROBES
 
 EARLY_SHARE = 0.1
 DRAWS = 4000
@@ -44,9 +43,9 @@ class Forecast:
 
 def early_logit(run: Run) -> float:
     """Block 0's largest logit at the first probe from a tenth of the way through the run."""
-    if run.folder is None or run.status != "finished":
+    if run.status != "finished" or (logs := run.logs) is None:
         return math.nan
-    steps, logits = series(run.folder.read(PROBES), "max_logit")
+    steps, logits = series(logs.probes, "max_logit")
     later = logits[steps >= EARLY_SHARE * run.settings.get("train.steps", steps.max(initial=0))]
     return float(later[0, 0].max()) if len(later) else math.nan
 

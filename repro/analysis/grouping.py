@@ -39,11 +39,10 @@ def by_curve(runs: Iterable[Run]) -> list[list[Run]]:
 
 
 def align(runs: Sequence[Run], panel_keys: Sequence[str], notes: list[str]) -> list[Run]:
-    """Copies of the runs that count, with equal settings where they share a curve."""
+    """The runs that count, with equal settings where they share a curve."""
+    # A runs.csv of the first release can have probe settings among its labels.
     runs = [
-        replace(run, settings=curve_settings(run.settings))
-        if run.folder or run.facts.get("own_table")
-        else replace(run)
+        replace(run, settings=curve_settings(run.settings)) if run.facts.get("own_table") else run
         for run in runs
     ]
     runs = _join_rounded_lrs(runs, notes)

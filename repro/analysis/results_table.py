@@ -15,7 +15,7 @@ from repro.analysis import own_table
 from repro.analysis.naming import listed, parse_size
 from repro.analysis.own_table import OWN_COLUMNS
 from repro.analysis.runs import Run, grid_lr
-from repro.analysis.verdict import Verdict
+from repro.analysis.verdict import Verdict, decide
 from repro.data.tables import Row, column_key, read_table
 from repro.errors import UserError
 from repro.store.tables import unescape_cell
@@ -258,11 +258,3 @@ def _fill_init_losses(path: Path, runs: list[Run], given: float | None) -> list[
     return [
         f"{path.name}: {len(lacking)} row(s) have no init_loss. Assumed {assumed:.4g}, {basis}."
     ]
-
-
-def decide(*, init_loss: float | None, final_loss: float) -> Verdict:
-    if not math.isfinite(final_loss):
-        return Verdict("diverged", None, "the final loss is not finite")
-    if init_loss is not None and final_loss > init_loss:
-        return Verdict("diverged", None, "the final loss is above the initial one")
-    return Verdict("stable", None, "judged by the final loss alone")

@@ -8,6 +8,7 @@ from typing import Any
 
 from repro.analysis import cautions
 from repro.analysis.curves import Curve, Difference, paired_difference, shared_lrs
+from repro.analysis.degradation import with_degraded
 from repro.analysis.grouping import align, by_curve, group, identity
 from repro.analysis.naming import NAME_KEYS, SHAPE_KEYS, curve_name, listed, panel_title
 from repro.analysis.naming import size_label as size_label
@@ -136,10 +137,8 @@ def _panel(
 def _curve(runs: list[Run], swept: list[str], own_keys: list[str], margin: float) -> Curve:
     settings = runs[0].settings
     labels = {key: settings.get(key) for key in swept if key not in NAME_KEYS}
-    runs = sorted(runs, key=lambda run: (run.lr, _order(run.seed)))
-    curve = Curve(curve_name(runs[0], own_keys), {"norm": settings["norm.name"], **labels}, runs)
-    curve.mark_degraded(margin)
-    return curve
+    runs = with_degraded(sorted(runs, key=lambda run: (run.lr, _order(run.seed))), margin)
+    return Curve(curve_name(runs[0], own_keys), {"norm": settings["norm.name"], **labels}, runs)
 
 
 def _order(value: Any) -> tuple[int, float, str]:
