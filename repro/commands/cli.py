@@ -16,12 +16,14 @@ COMMANDS = {
     "plan": "check a sweep and estimate its time, memory and disk",
     "prepare": "tokenise the data into the cache",
     "report": "build the report from sweep folders or a CSV of results",
+    "diagnose": "explain run folders, or judge anyone's loss logs",
     "forecast": "predict the largest safe LR of a size that was not trained",
     "sync": "send a sweep folder to wandb",
     "dashboard": "create the wandb workspace",
 }
 EXIT_RUNS_FAILED, EXIT_BAD_INPUT = 1, 2
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
+PASSING_ERRORS = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT)
 
 
 class _AboveProgressBar(logging.Handler):
@@ -57,12 +59,12 @@ def run(arguments: list[str]) -> int:
         print(f"error: {error}", file=sys.stderr)
         return EXIT_BAD_INPUT if isinstance(error, UserError) else EXIT_RUNS_FAILED
     except OSError as error:
-        if error.errno not in DISK_ERRORS:
+        if error.errno not in (*DISK_ERRORS, *PASSING_ERRORS):
             raise
-        print(
-            f"error: {error}. Free space or choose another folder, then run it again.",
-            file=sys.stderr,
-        )
+        advice = "Free space or choose another folder, then run it again."
+        if error.errno in PASSING_ERRORS:
+            advice = "The file system did not answer, and nothing was removed. Run it again."
+        print(f"error: {error}. {advice}", file=sys.stderr)
         return EXIT_BAD_INPUT
     except (Interrupted, KeyboardInterrupt) as stop:
         print("Interrupted. The same command resumes.", file=sys.stderr)
