@@ -122,7 +122,8 @@ class JumpFinder:
 
     def _is_far(self, usual: float) -> bool:
         """A single step may be just a hard batch. Between sparse points, a whole spike can pass."""
-        excess, before = (self._losses[min(i, self.points - 1)] - usual for i in (0, 1))
+        excess = self._losses[0] - usual
+        before = self._losses[1] - usual if self.points > 1 else 0.0
         small, large = 2 * least_rise(usual), max(abs(usual), LONE_NATS)
         if self.points < MIN_POINTS:  # the noise is not known yet
             return min(excess, before) > large

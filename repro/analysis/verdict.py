@@ -141,7 +141,10 @@ class LossMonitor:
         ending, last = self._ending(final_loss), self.open_jump
         if last and _is_still_up(last, min(ending, self._finder.recent_loss())):
             return Verdict("diverged", last.start, f"{_describe(last)} and ended at {ending:.3g}")
-        first, story = self.jumps[0], _describe(max(self.jumps, key=lambda jump: jump.peak))
+        first, highest = self.jumps[0], max(self.jumps, key=lambda jump: jump.peak)
+        story = _describe(highest)
+        if len(self.jumps) > 1:
+            story += f" at step {highest.start}, the highest of {len(self.jumps)} jumps,"
         for model, loss, share in (
             ("bigram", bigram_loss, 1),
             ("unigram", unigram_loss, NEAR_UNIGRAM),
