@@ -32,6 +32,7 @@ BAD_INPUT = {
     "norm=l2 +norm.colour=red": "colour",
     "optim.lrr=1": r"optim.lrr. Did you mean optim.lr\?[^+]*$",
     "+optim.lrr=1": r"no setting optim.lrr. Did you mean optim.lr\?",
+    "norm=l2 norm.gian=false": r"Did you mean norm.gain\?",
     "norm=layernorm norm.gain=no": "norm.gain must be true or false",
     "train.precision=fp16": "one of auto, fp32, bf16",
     "train.batch_size=1e9": "GB.*train.accumulation",

@@ -90,7 +90,7 @@ def test_a_variants_other_arguments_follow_its_signature():
 @pytest.mark.parametrize(
     "sweep",
     [
-        "norm=softcap,layernorm_softcap norm.cap=5 optim.min_lr=${optim.lr} optim.lr=1,2",
+        "norm=softcap,layernorm_softcap ++norm.cap=5 optim.min_lr=${optim.lr} optim.lr=1,2",
         "out_dir=${hydra:job.override_dirname} optim.clip=null,2 seed=${hydra:job.num}",
         "optim.lr=1,2 ++optim={lr:3} ++seed=4",
     ],

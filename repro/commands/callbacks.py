@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
-from repro.config.grid import compose_jobs
+from repro.config.grid import compose_jobs, make_current
 
 
 @contextmanager
@@ -27,7 +26,7 @@ def job_callbacks(
     shared = compose_jobs(context.config_loader, master, jobs, first_number)
     started = [(copy.deepcopy(config), job) for config, job in zip(shared, returns, strict=False)]
     for config, job in started:
-        HydraConfig.instance().cfg = config
+        make_current(config)
         output_dir = Path(config.hydra.sweep.dir, str(config.hydra.sweep.subdir)).absolute()
         output_dir.mkdir(parents=True, exist_ok=True)
         config.hydra.runtime.output_dir = str(output_dir)
@@ -37,5 +36,5 @@ def job_callbacks(
         context.callbacks.on_job_start(config=config, task_function=task)
     yield
     for config, job in started:
-        HydraConfig.instance().cfg = config
+        make_current(config)
         context.callbacks.on_job_end(config=config, job_return=job)

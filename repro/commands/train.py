@@ -10,7 +10,7 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf, read_write
 
 from hydra_plugins.repro_stack import StackLauncher, UncheckedBasicSweeper
 from repro.commands.cli import show_logs
@@ -72,13 +72,17 @@ def _sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) -> No
     from repro.commands.conclusion import conclude
     from repro.sweep.cells import OUT_DIR_FIX, make_cells, register
 
-    master.hydra.job.num = master.hydra.job.id = 0
     HydraConfig.instance().set_config(master)  # out_dir may refer to ${hydra:...}
+    hydras_dir = OmegaConf.select(master, "hydra.sweep.dir", throw_on_resolution_failure=False)
+    with read_write(master.hydra):
+        master.hydra.job.num = master.hydra.job.id = 0
+    HydraConfig.instance().set_config(master)
     with compose.clear_errors():
         out_dir = Path(str(master.out_dir)).expanduser()
         sweep_dir = Path(str(master.hydra.sweep.dir)).expanduser()
     ensure_writable(out_dir, OUT_DIR_FIX)
-    pinned = [f"hydra.sweep.dir={quote(str(sweep_dir))}"]  # Hydra would take `~` literally
+    # Hydra would take a `~` in out_dir literally, and has no job number outside a job.
+    pinned = [] if hydras_dir == str(sweep_dir) else [f"hydra.sweep.dir={quote(str(sweep_dir))}"]
     stacks = master.hydra.launcher._target_ == STACK_LAUNCHER
     if stacks and is_grid(master):
         _run_hydra(*pinned, f"hydra.sweeper._target_={UNCHECKED_SWEEPER}")

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from repro.config.grid import compose_jobs, grid_jobs
+from repro.config.grid import compose_jobs, grid_jobs, make_current
 from repro.config.parse import parse_config, unknown_setting
 from repro.config.schema import Config
 from repro.errors import UserError
@@ -47,7 +48,13 @@ def clear_errors() -> Iterator[None]:
             if not key.startswith("norm."):
                 raise unknown_setting(key) from error
             listed = [f"norm.{name}" for name in getattr(error.__cause__, "parent_node", ())]
-            message = f"{unknown_setting(key, listed)} For another argument of its class, add a +."
+            hint = "".join(
+                f" Did you mean {near}?" for near in get_close_matches(key, listed, 1, 0.8)
+            )
+            message = (
+                f"{key} is not in the variant's YAML file.{hint} If its class takes it, or norm "
+                f"is swept, write ++{key}=..."
+            )
         raise UserError(message) from error
 
 
@@ -106,6 +113,6 @@ def job_configs(
     configs = []
     with clear_errors():
         for composed in compose_jobs(loader, master, jobs, first_number):
-            HydraConfig.instance().cfg = composed  # `set_config` would copy it for each job
+            make_current(composed)
             configs.append(to_config(composed, composed.hydra))
     return configs

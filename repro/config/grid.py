@@ -7,6 +7,7 @@ from functools import cache
 from hydra._internal.config_loader_impl import get_overrides_dirname
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_loader import ConfigLoader
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, RangeSweep
 from omegaconf import DictConfig, OmegaConf
@@ -48,6 +49,7 @@ def compose_jobs(
     """
     parse = cache(OverridesParser.create().parse_override)
     shared: dict[tuple[str, ...], DictConfig] = {}
+    previous: dict[tuple[str, ...], Sequence[str]] = {}
     for number, job in enumerate(jobs, first_number):
         overrides = [parse(text) for text in job]
         values = _plain_values(overrides)
@@ -56,7 +58,9 @@ def compose_jobs(
             shared[shape] = loader.load_sweep_config(master, list(job))
         composed = shared[shape]
         for override in values:
-            OmegaConf.update(composed, override.key_or_group, override.value())
+            if override.input_line not in previous.get(shape, job):
+                OmegaConf.update(composed, override.key_or_group, override.value())
+        previous[shape] = job
         hydra_job, style = composed.hydra.job, composed.hydra.job.config.override_dirname
         hydra_job.num = hydra_job.id = number
         hydra_job.override_dirname = get_overrides_dirname(
@@ -64,6 +68,11 @@ def compose_jobs(
         )
         composed.hydra.overrides.task = list(job)
         yield composed
+
+
+def make_current(composed: DictConfig) -> None:
+    """For `${hydra:...}`. Hydra's `set_config` would copy the config for each job."""
+    HydraConfig.instance().cfg = composed  # type: ignore[assignment]
 
 
 def _plain_values(overrides: list[Override]) -> list[Override]:
@@ -91,6 +100,7 @@ def _axes(loader: ConfigLoader, master: DictConfig) -> list[Override]:
 
 def _length(axis: Override) -> int:
     if isinstance(sweep := axis.value(), RangeSweep):
+        assert sweep.start is not None and sweep.stop is not None
         steps = (sweep.stop - sweep.start) / sweep.step if sweep.step else math.inf
         if not math.isfinite(steps):
             raise UserError(f"{axis.input_line} never ends. Give it a finite end and a step.")

@@ -54,6 +54,8 @@ def _roles(section: Any, prefix: str = "", *inherited: Role) -> Iterator[tuple[s
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in values.items():
+        if dataclasses.is_dataclass(value):
+            value = vars(value)
         if isinstance(value, Mapping):
             flat.update(flatten(value, f"{prefix}{key}."))
         else:
@@ -62,7 +64,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _hashed(config: Config) -> dict[str, Any]:
-    flat, unhashed = flatten(dataclasses.asdict(config)), keys_with(Role.UNHASHED)
+    flat, unhashed = flatten(vars(config)), keys_with(Role.UNHASHED)
     return {key: _by_value(value) for key, value in flat.items() if key not in unhashed}
 
 

@@ -45,7 +45,7 @@ def parse_value(hint: Any, value: Any, key: str = "") -> Any:
 
 
 def unknown_setting(key: str, known: Iterable[str] = ()) -> UserError:
-    known = list(known) or [*flatten(dataclasses.asdict(Config()))]
+    known = list(known) or [*flatten(vars(Config()))]
     section, _, name = key.rpartition(".")
     siblings = [other for other in known if other.rpartition(".")[0] == section]
     elsewhere = [other for other in known if other.rpartition(".")[2] == name]

@@ -121,7 +121,8 @@ def _without_default_arguments(config: Config) -> Config:
 
     if not str(config.norm["_target_"]).startswith("repro."):
         return config
-    known = signature(variant_class(config))[0]
+    target: type = variant_class(config)
+    known = signature(target)[0]
     norm = {k: v for k, v in config.norm.items() if k not in known or v != known[k].default}
     return config if norm == config.norm else replace(config, norm=norm)
 
