@@ -1,13 +1,23 @@
+import logging
 import math
+import os
+import subprocess
+import sys
+from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import write_run
+from helpers import ROOT, results, write_run
 
+from repro.analysis.degradation import with_degraded
+from repro.analysis.outcome import make_result, read_logs
 from repro.analysis.runs import read_folder
-from repro.analysis.verdict import LossMonitor
+from repro.analysis.study import make_study
+from repro.analysis.verdict import LossMonitor, decide
+from repro.commands.conclusion import settle_verdicts
 from repro.errors import UserError
-from repro.store.run_folder import METRICS
+from repro.store.run_folder import METRICS, PROBES, RunFolder
+from studies.peers import olmo_alarms, zclip_alarms
 
 
 def verdict_of(curve, unigram=3.11, noise=0.1, seed=0):
@@ -49,6 +59,187 @@ def test_a_violent_start_does_not_pass_for_noise():
 def test_a_slow_climb_and_a_nan_have_diverged():
     assert verdict_of(HEALTHY + np.linspace(0, 1, 600) ** 4).name == "diverged"
     assert verdict_of([5, 4, math.nan, 3]).step == 3
+
+
+STEPS = np.arange(600)
+
+
+def names_over_seeds(curve, noise, seeds=20, **known):
+    noisy = np.random.default_rng(1).normal(curve, noise, (seeds, len(curve)))
+    return Counter(decide(enumerate(row, 1), **known).name for row in noisy.tolist())
+
+
+@pytest.mark.parametrize(
+    ("curve", "noise", "name"),
+    [
+        (np.full(200, 2.0), 0.45, "stable"),
+        (HEALTHY + 1.3 + 1.6 * (STEPS == 400), 0.1, "stable"),
+        (3 + 7.8 / (1 + np.exp((STEPS - 300) / 20)), 0.05, "stable"),
+        (HEALTHY + (abs(STEPS - 300) < 3), 0.1, "spiked"),
+        (HEALTHY / 10 + 0.5 * (abs(STEPS - 300) < 10), 0.03, "spiked"),
+        (HEALTHY + 5 + 15 * (STEPS == 3), 0.05, "spiked"),
+        (HEALTHY + 0.5 + 0.65 * (STEPS > 350), 0.27, "diverged"),
+        (HEALTHY + STEPS / 750, 0.1, "diverged"),
+        (np.full(600, 10.8), 0.05, "degraded"),
+        (np.full(600, 4.17), 0.005, "degraded"),
+        (10.8 + STEPS / 1200, 0.05, "diverged"),
+    ],
+    ids=[
+        "flat and noisy", "hard batch", "plateau first", "spike", "spike under 1 nat",
+        "first steps", "shift within the noise", "slow rise", "never learns",
+        "never learns few tokens", "drifts up",
+    ],
+)  # fmt: skip
+def test_each_shape_gets_its_verdict_under_any_noise(curve, noise, name):
+    assert names_over_seeds(curve, noise) == {name: 20}
+
+
+def test_a_measured_initial_loss_shows_that_a_flat_run_never_learned():
+    known = {"init_loss": 2.0, "final_loss": 2.0}
+    assert names_over_seeds(np.full(200, 2.0), 0.1, **known) == {"degraded": 20}
+
+
+@pytest.mark.parametrize(
+    ("losses", "name", "step"),
+    [
+        ([3, 2, 1.5, 1.3, 1.2, 1.22, 1.15, 1.1, 1.12, 1.05], "stable", None),
+        ([3, 2, 1.5, 1.3, 1.2, 1.15, 1.1, 1.08, 1.05, 2.2, 1.2, 1.1, 1.0], "spiked", 5000),
+        ([3, 2, 1.5, 1.3, 1.2, 1.15, 1.1, 3, 4, 5], "diverged", 4000),
+        ([2, 1.5, 7, 7], "diverged", 1500),
+    ],
+)
+def test_sparse_logs(losses, name, step):
+    verdict = decide((500 * i, loss) for i, loss in enumerate(losses, 1))
+    assert (verdict.name, verdict.step) == (name, step)
+
+
+@pytest.mark.parametrize(("bigram", "name"), [(1.9, "diverged"), (2.4, "spiked")])
+def test_a_return_to_what_a_bigram_model_beats_is_no_recovery(bigram, name):
+    points = list(enumerate((HEALTHY + 2 * (abs(STEPS - 300) < 10)).tolist()))
+    assert decide(points, final_loss=2.0, unigram_loss=3.3, bigram_loss=bigram).name == name
+    # A memorised corpus has a bad validation loss, which says nothing of the spike.
+    assert decide(points, final_loss=9.0, unigram_loss=3.3, bigram_loss=2.4).name == "spiked"
+
+
+@pytest.mark.parametrize(
+    ("masked", "final_loss", "name", "step"),
+    [
+        ([40], None, "stable", None),
+        ([0, 1, 599], 2.0, "stable", None),
+        ([40, 599], None, "diverged", 599),
+        (range(500, 600), 2.0, "diverged", 500),
+        (range(100, 600, 2), 2.0, "diverged", 100),
+    ],
+)
+def test_a_masked_batch_is_a_note_and_broken_weights_are_not(masked, final_loss, name, step):
+    curve = HEALTHY.copy()
+    curve[list(masked)] = math.nan
+    verdict = decide(enumerate(curve.tolist()), final_loss=final_loss)
+    assert (verdict.name, verdict.step, len(verdict.notes)) == (name, step, name == "stable")
+
+
+def test_a_row_of_a_table_is_judged_by_its_two_losses():
+    names = [decide(init_loss=10, final_loss=x).name for x in (3, 9.99, 10.01, math.nan)]
+    assert names == ["stable", "degraded", "diverged", "diverged"]
+
+
+@pytest.mark.parametrize(("length", "gives_up"), [(55, False), (200, True)])
+def test_the_monitor_sees_a_jump_within_steps_and_gives_up_only_on_a_long_one(length, gives_up):
+    curve = HEALTHY + 1.0 * ((STEPS >= 300) & (300 + length > STEPS))
+    monitor = LossMonitor(6.0)
+    hopeless = [monitor.feed([point]).is_hopeless(600) for point in enumerate(curve.tolist())]
+    (jump,) = monitor.jumps
+    assert (jump.start, any(hopeless)) == (300, gives_up)
+    assert 300 <= jump.seen <= 302
+
+
+def finished_run(root, lr, final_loss, logit=5.0):
+    folder = write_run(root, "none", lr, final_loss)
+    facts = {"head_dim": 16, "seq_len": 32}
+    folder.write_header({**folder.header(), "facts": facts})
+    for step, value in (0, 1.0), (10, logit), (20, 2 * logit):
+        heads = {"max_logit": value, "max_logit_capped": value, "saturated": 0.9, "entropy": 0.1}
+        folder.append(PROBES, [{"step": step, **{key: [[x]] for key, x in heads.items()}}])
+    folder.write_result(make_result(read_logs(folder), "finished", final_loss))
+    return folder
+
+
+def test_the_end_of_a_sweep_gives_result_json_the_reports_verdict(tmp_path, caplog):
+    def settle():
+        changed = settle_verdicts(make_study(*read_folder(tmp_path)))
+        return changed, [(r["verdict"], r["cause"]) for r in results(tmp_path).values()]
+
+    high = finished_run(tmp_path, 0.3, 4.2, logit=1e6)
+    assert settle() == ([], [("stable", "attention_logit_growth")])
+    low = finished_run(tmp_path, 0.01, 3.9)
+    with caplog.at_level(logging.INFO, "repro"):
+        assert settle() == ([high], [("degraded", "attention_logit_growth"), ("stable", "")])
+    assert "0000: degraded, attention_logit_growth" in caplog.text
+    assert settle()[0] == []
+    low.write_result({**low.result(), "final_loss": 4.1})
+    assert settle() == ([high], [("stable", "attention_logit_growth"), ("stable", "")])
+
+
+def test_judging_a_curve_reads_each_log_once_and_changes_no_run(tmp_path, monkeypatch):
+    finished_run(tmp_path, 0.3, 4.2)
+    finished_run(tmp_path, 0.01, 3.9)
+    reads, read = Counter(), RunFolder.read
+    monkeypatch.setattr(RunFolder, "read", lambda *args: reads.update([args]) or read(*args))
+    runs, _ = read_folder(tmp_path)
+    assert [run.verdict.name for run in with_degraded(runs, 0.2)] == ["degraded", "stable"]
+    assert [run.verdict.name for run in runs] == ["stable", "stable"]
+    assert list(reads.values()) == [1] * 4
+
+
+@pytest.mark.parametrize("has_count", [True, False])
+@pytest.mark.parametrize("kept_bytes", [None, 0, -7])
+def test_lost_probes_give_the_stored_cause_and_a_note(tmp_path, kept_bytes, has_count):
+    folder = finished_run(tmp_path, 0.3, 4.2, logit=1e6)
+    finished_run(tmp_path, 0.01, 3.9)
+    if not has_count:
+        folder.write_result({k: v for k, v in folder.result().items() if k != "probes_done"})
+    log = folder.path / PROBES
+    log.unlink() if kept_bytes is None else log.write_bytes(log.read_bytes()[:kept_bytes])
+    runs, (note,) = read_folder(tmp_path)
+    run = with_degraded(runs, 0.2)[0]
+    assert (run.verdict.name, run.cause) == ("degraded", "attention_logit_growth")
+    assert run.max_attn_logit == 2e6
+    assert "0000 has lost part of its attention.jsonl" in note
+
+
+def test_a_run_without_its_header_is_named(tmp_path):
+    finished_run(tmp_path, 0.01, 3.9)
+    (finished_run(tmp_path, 0.3, 4.2).path / "run.json").unlink()
+    (_,), (note,) = read_folder(tmp_path)
+    assert note.startswith("0001 is left out")
+
+
+def test_a_command_finishes_after_its_reader_has_gone(tmp_path):
+    work = "print('x' * 10**5); print('y', file=sys.stderr); open('done', 'w').close()"
+    code = f"import sys, repro.commands.cli as c; c.run = lambda _: exec({work!r}) or 0; c.main()"
+    reader, writer = os.pipe()
+    os.close(reader)
+    env = {**os.environ, "PYTHONPATH": str(ROOT)}
+    with open(writer, "wb") as pipe:
+        done = subprocess.run(
+            [sys.executable, "-c", code], stdout=pipe, stderr=pipe, cwd=tmp_path, env=env
+        )
+    assert done.returncode == 0
+    assert (tmp_path / "done").exists()
+
+
+def test_the_peers_rules_fire_just_past_their_thresholds():
+    # Mean 2. The deviation is 1 for ZClip, and sqrt(128 / 127) = 1.004 for OLMo-core.
+    calm = [1.0, 3.0] * 64
+    assert (olmo_alarms([*calm, 8.02]), olmo_alarms([*calm, 8.03])) == ([], [128])
+    assert olmo_alarms([*calm, 2], [*calm, 8.03]) == [128]
+    assert olmo_alarms([*calm, -50]) == olmo_alarms([*calm[:62], 50]) == []
+    assert (zclip_alarms([*calm, 4.49], warmup=128), zclip_alarms([*calm, 4.51], warmup=128)) == (
+        [],
+        [128],
+    )
+    # Clipped norms enter its averages, so a spike does not hide the next.
+    assert zclip_alarms([*calm, 1e3, 6]) == [128, 129]
 
 
 def test_a_finished_run_with_a_torn_log_keeps_its_stored_verdict(tmp_path):

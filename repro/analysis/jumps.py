@@ -125,8 +125,8 @@ class JumpFinder:
         excess = self._losses[0] - usual
         before = self._losses[1] - usual if self.points > 1 else 0.0
         small, large = 2 * least_rise(usual), max(abs(usual), LONE_NATS)
-        if self.points < MIN_POINTS:  # the noise is not known yet
-            return min(excess, before) > large
+        if self.points < MIN_POINTS:  # the noise is not known yet, unless the model is untrained
+            return (excess if usual >= UNTRAINED_NATS else min(excess, before)) > large
         may_last = before > small or self._steps[0] - self._steps[1] > 1
         return excess > (small if may_last else large)
 
