@@ -105,6 +105,7 @@ class RunConfig:
     keep_checkpoints: bool = False
     cache_dir: str | None = None
     stack_file: str | None = None
+    attention: Literal["auto", "fused", "written_out"] = "auto"
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from repro.model.folded import backend_for, causal_attention
 from repro.model.layers import soft_cap
 from repro.model.variants import Variant
+
+# Below this length the logits are smaller than the MLP's activations, and fusing saves little.
+SHORTEST_FUSED = 128
 
 Attended = tuple[Tensor, Tensor | None]
 Kernel = Callable[[Tensor, Tensor, Tensor, Variant], Attended]
@@ -39,8 +42,7 @@ def _wide_product(a: Tensor, b: Tensor) -> Tensor:
 
 def fused(q: Tensor, k: Tensor, v: Tensor, variant: Variant) -> Attended:
     """PyTorch's fused attention, which can neither cap the logits nor report them."""
-    q, k = q.to(v.dtype), k.to(v.dtype)
-    return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=variant.scale), None
+    return causal_attention(q.to(v.dtype), k.to(v.dtype), v, variant.scale), None
 
 
 def make_flex(seq_len: int, device: torch.device) -> Kernel:
@@ -62,12 +64,20 @@ def make_flex(seq_len: int, device: torch.device) -> Kernel:
     return flex
 
 
-def choose_kernel(variant: Variant, runs: int, compiled: bool, device: torch.device) -> Kernel:
-    if device.type != "cuda":
+def choose_kernel(
+    variant: Variant, runs: int, compiled: bool, device: torch.device, wanted: str = "auto"
+) -> Kernel:
+    """`wanted` is `run.attention`."""
+    pays = device.type == "cuda" and variant.shape.seq_len >= SHORTEST_FUSED
+    if wanted == "written_out" or (wanted == "auto" and not pays):
         return written_out
     if variant.cap is None and not variant.needs_max_logit:
         return fused
-    # FlexAttention is fused only when compiled, and needs 16 channels a head.
-    if runs == 1 and compiled and variant.shape.head_dim >= 16:
+    # FlexAttention has no rule for vmap, is fused only when compiled, and needs 16 channels.
+    if device.type == "cuda" and runs == 1 and compiled and variant.shape.head_dim >= 16:
         return make_flex(variant.shape.seq_len, device)
     return written_out
+
+
+def kernel_name(kernel: Kernel, dtype: torch.dtype, device: torch.device) -> str:
+    return backend_for(dtype, device).name.lower() if kernel is fused else kernel.__name__

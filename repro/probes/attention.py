@@ -35,8 +35,12 @@ def measure_attention(
     cap: float | None = None,
     v_BHSD: Tensor | None = None,
     max_logits: int = MAX_LOGITS_AT_ONCE,
+    score_mod: Callable[[Tensor, slice], Tensor] | None = None,
 ) -> tuple[dict[str, Tensor], Tensor | None]:
-    """Statistics as [H] tensors and, given v, the attention's output. NaN in gives NaN out."""
+    """Statistics as [H] tensors and, given v, the attention's output. NaN in gives NaN out.
+
+    `score_mod` takes the given query rows' logits, and stands in for the cap.
+    """
     with torch._C._DisableAutocast():
         q, k = upcast(q_BHTD), upcast(k_BHSD)
         batch, heads, queries, _ = q.shape
@@ -47,6 +51,7 @@ def measure_attention(
         )
         key_seen_BHS = torch.zeros_like(k_norm_BHS, dtype=torch.bool)
         received_BHS = torch.zeros_like(k_norm_BHS)
+        top_score_H = q.new_full((heads,), -math.inf)
         output = None if v_BHSD is None else v_BHSD.new_empty(*q.shape[:3], v_BHSD.shape[-1])
 
         step = max(1, max_logits // (batch * heads * k.shape[2]))
@@ -55,7 +60,11 @@ def measure_attention(
             offsets = bias(rows)
             hidden = offsets == -math.inf
             logits = q[:, :, rows] @ k.mT * scale
-            weights = (soft_cap(logits, cap) + offsets).masked_fill_(hidden, -math.inf).softmax(-1)
+            scores = score_mod(logits, rows) if score_mod else soft_cap(logits, cap)
+            if score_mod:
+                top_scores = scores.masked_fill(hidden, -math.inf).amax((0, 2, 3))
+                top_score_H = top_score_H.maximum(top_scores)
+            weights = (scores + offsets).masked_fill_(hidden, -math.inf).softmax(-1)
             top_BHT[..., rows], top_key = logits.masked_fill_(hidden, -math.inf).max(-1)
             top_key_norm_BHT[..., rows] = k_norm_BHS.gather(-1, top_key)
             entropy_BHT[..., rows] = torch.special.entr(weights).sum(-1)
@@ -76,7 +85,7 @@ def measure_attention(
         on_first_BH1 = received_BHS.gather(-1, key_seen_BHS.byte().argmax(-1, keepdim=True))
         return {
             "max_logit": max_logit,
-            "max_logit_capped": soft_cap(max_logit, cap),
+            "max_logit_capped": top_score_H if score_mod else soft_cap(max_logit, cap),
             "entropy": _head_mean(entropy_BHT, counted),
             "uniform_entropy": _head_mean(visible_BHT.log(), counted),
             "saturated": _head_mean(saturated, chooses),

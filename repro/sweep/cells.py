@@ -103,11 +103,13 @@ def _resolve(config: Config, machine: Machine) -> Config:
         run = replace(run, device="cuda" if machine.gpus else "cpu")
     if run.device == "cuda" and not machine.gpus:
         raise UserError("run.device=cuda, but PyTorch sees no GPU. Use run.device=cpu.")
-    if run.compile and not machine.has_compiler:
-        _warn_once(
-            "There is no C++ compiler (or no Python.h), so training runs eagerly, at about half "
-            "the speed."
+    if train.precision == "bf16" and run.device == "cuda" and not machine.gpu_has_bf16:
+        raise UserError(
+            "train.precision=bf16, but a GPU here has no bf16. Add train.precision=fp32, or hide "
+            "that GPU with CUDA_VISIBLE_DEVICES."
         )
+    if run.compile and (lacking := machine.lacks_to_compile(run.device)):
+        _warn_once(f"There is no {lacking}, so training runs eagerly, which is slower.")
         run = replace(run, compile=False)
     if train.precision == "auto":
         fast = machine.gpu_has_bf16 if run.device == "cuda" else machine.cpu_has_bf16

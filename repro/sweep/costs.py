@@ -5,6 +5,8 @@ from repro.config.schema import Config
 FP32 = 4
 # Weights, gradient, two moments and the optimiser's temporaries.
 COPIES_OF_WEIGHTS = 7
+# The weights and moments that a stack on a fused kernel can go back to.
+COPIES_IN_SNAPSHOT = 3
 ACTIVATIONS_PER_CHANNEL = 20
 COPIES_OF_LOGITS = 3
 PROCESS_BYTES = 600 * 2**20
@@ -27,22 +29,23 @@ def activation_bytes(config: Config, vocab_size: int) -> int:
 
     model, train = config.model, config.train
     tokens = train.micro_batch * train.seq_len
+    # Attention counts as written out on any device, since every fused kernel may fall back to it.
     per_layer = ACTIVATIONS_PER_CHANNEL * model.width
-    if config.run.device != "cuda":
-        per_layer += COPIES_OF_LOGITS * model.heads * train.seq_len
+    per_layer += COPIES_OF_LOGITS * model.heads * train.seq_len
     output = COPIES_OF_LOGITS * min(tokens * vocab_size, MAX_LOGITS_PER_RUN)
     return FP32 * (tokens * model.depth * per_layer + output)
 
 
 def run_bytes(config: Config, vocab_size: int) -> int:
-    weights = FP32 * COPIES_OF_WEIGHTS * parameter_count(config, vocab_size)
+    copies = COPIES_OF_WEIGHTS + COPIES_IN_SNAPSHOT * (config.run.device == "cuda")
+    weights = FP32 * copies * parameter_count(config, vocab_size)
     return weights + activation_bytes(config, vocab_size)
 
 
 def log_bytes(config: Config) -> int:
     probes = config.probe.enabled * (config.train.steps // config.probe_every + 2)
-    probe = 400 + 11 * config.model.depth * (10 * config.model.heads + 8)
-    return 8_000 + 115 * config.train.steps + probes * probe
+    probe = 600 + 11 * config.model.depth * (13 * config.model.heads + 55)
+    return 8_000 + 180 * config.train.steps + probes * probe
 
 
 def checkpoint_bytes(config: Config, vocab_size: int) -> int:

@@ -80,7 +80,7 @@ def _time_stack(cells: Sequence[Cell]) -> Pace:
     stack = Stack(configs, cells[0].corpus)
     stack.train_step().tolist()
     step = _seconds_per_call(lambda: stack.train_step().tolist(), TIMING_SECONDS)
-    probe = len(cells) * _seconds_per_call(lambda: stack.probe(0), TIMING_SECONDS / 10)
+    probe = _seconds_per_call(stack.probe_all, TIMING_SECONDS / 10)
     if cells[0].config.run.compile and cells[0].config.run.device == "cpu":
         step -= FUSED_SHARE * max(0.0, step - matmul_seconds(stack))
     return Pace(step, probe)

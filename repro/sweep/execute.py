@@ -10,6 +10,7 @@ from repro.sweep.costs import step_flops
 from repro.sweep.pool import run_in_pool
 from repro.sweep.signals import stop_signals
 from repro.sweep.stacking import Worker
+from repro.sweep.throughput import log_speeds
 from repro.tracking.launch import mirrored
 
 log = logging.getLogger(__name__)
@@ -45,9 +46,10 @@ def execute(stacks: Sequence[Sequence[Cell]], workers: Sequence[Worker]) -> None
 
         if min(len(workers), len(queue)) > 1:
             run_in_pool(queue, workers[: len(queue)], stop, on_progress)
-            return
-        from repro.sweep.runner import run_stack
+        else:
+            from repro.sweep.runner import run_stack
 
-        while queue:
-            if busy := run_stack(queue.pop(0), workers[0], stop, on_progress):
-                queue.append(busy)
+            while queue:
+                if busy := run_stack(queue.pop(0), workers[0], stop, on_progress):
+                    queue.append(busy)
+    log_speeds(list(left.values()))

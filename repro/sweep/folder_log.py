@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +32,8 @@ class FolderLog:
         self, cell: Cell, resumed: Checkpoint | None, execution: Record, on_progress: OnProgress
     ) -> None:
         self.cell, self.folder, self.on_progress = cell, cell.folder, on_progress
-        self.execution = {**execution, "resumed_at": resumed and resumed.step}
+        # Not a copy: the stack keeps `execution` up to date.
+        self.execution = ChainMap({"resumed_at": resumed and resumed.step}, execution)
         self.folder.rewind(resumed.log_sizes if resumed else {})
         self.folder.write_config(dataclasses.asdict(cell.config))
         logs = read_logs(self.folder)

@@ -2,12 +2,15 @@
 
 import os
 import shutil
+import sys
 import sysconfig
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import psutil
+
+from repro.sweep.gpus import find_gpus
 
 # For a cluster's GPUs, which the submitting machine cannot see. A stack too wide for one splits.
 ASSUMED_GPU_MEMORY = 40 * 2**30
@@ -21,31 +24,48 @@ class Machine:
     has_compiler: bool
     gpus: int = 0
     gpu_memory: int = 0
-    """Free on the fullest GPU."""
+    """Free on the emptiest GPU."""
     gpu_has_bf16: bool = False
     is_remote: bool = False
+    gpu_free: tuple[int, ...] = ()
+    """On each GPU, where that is known."""
+    gpu_can_compile: bool = True
+
+    def lacks_to_compile(self, device: str) -> str | None:
+        if device == "cuda":
+            return None if self.gpu_can_compile else "Triton for this GPU (or no gcc or Python.h)"
+        return None if self.has_compiler else "C++ compiler (or no Python.h)"
 
 
 @cache
 def this_machine() -> Machine:
     import torch
 
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = find_gpus()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # Slurm does not always confine a job to the cores that it gave it.
     allotted = float(os.environ.get("SLURM_CPUS_PER_TASK") or "inf")
     memory = psutil.virtual_memory().total
-    compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
-    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    # Inductor tries this one alone. Triton builds its launchers with a C compiler.
+    cxx = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    has_cc = _can_build("CC", "gcc", "clang")
     return Machine(
         cores=max(1, round(min(cores or 1, _container_limit("cpu.max"), allotted))),
         memory=int(min(memory, _container_limit("memory.max"))),
         cpu_has_bf16=torch.cpu._is_avx512_bf16_supported(),
-        has_compiler=has_headers and any(shutil.which(name) for name in compilers),
-        gpus=gpus,
-        gpu_memory=min((torch.cuda.mem_get_info(gpu)[0] for gpu in range(gpus)), default=0),
-        gpu_has_bf16=gpus > 0 and torch.cuda.is_bf16_supported(including_emulation=False),
+        has_compiler=_can_build("CXX", cxx),
+        gpus=len(gpus),
+        gpu_memory=max((gpu.free_memory for gpu in gpus), default=0),
+        gpu_has_bf16=bool(gpus) and all(gpu.has_bf16 for gpu in gpus),
+        gpu_free=tuple(gpu.free_memory for gpu in gpus),
+        gpu_can_compile=has_cc and all(gpu.has_triton for gpu in gpus),
     )
+
+
+def _can_build(variable: str, *defaults: str) -> bool:
+    names = [os.environ[variable]] if variable in os.environ else defaults
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    return has_headers and any(shutil.which(name) for name in names)
 
 
 def thread_limit() -> float:

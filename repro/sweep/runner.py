@@ -53,14 +53,18 @@ def run_stack(
 
 
 def _train_or_split(
-    cells: Sequence[Cell], worker: Worker, stop: StopSignal, on_progress: OnProgress
+    cells: Sequence[Cell],
+    worker: Worker,
+    stop: StopSignal,
+    on_progress: OnProgress,
+    splits: Sequence[str] = (),
 ) -> None:
     """Halving a stack that crashed both frees memory and isolates the run at fault."""
     cells = [cell for cell in cells if cell.folder.status() != "finished"]
     if not cells:
         return
     try:
-        _train(cells, worker, stop, on_progress)
+        _train(cells, worker, stop, on_progress, splits)
         return
     except Exception as error:
         report = traceback.format_exc()
@@ -74,14 +78,19 @@ def _train_or_split(
     if len(cells) == 1:
         record_early_end(cells[0], "failed", report)
         return
-    log.warning("Splitting a stack of %d: %s", len(cells), report.strip().splitlines()[-1])
+    split = f"A stack of {len(cells)} had to split. {report.strip().splitlines()[-1]}"
+    log.warning(split)
     middle = len(cells) // 2
     for half in (cells[:middle], cells[middle:]):
-        _train_or_split(as_stack(half), worker, stop, on_progress)
+        _train_or_split(as_stack(half), worker, stop, on_progress, [*splits, split])
 
 
 def _train(
-    cells: Sequence[Cell], worker: Worker, stop: StopSignal, on_progress: OnProgress
+    cells: Sequence[Cell],
+    worker: Worker,
+    stop: StopSignal,
+    on_progress: OnProgress,
+    splits: Sequence[str],
 ) -> None:
     config = cells[0].config
     # A kill between two runs' checkpoints leaves them at different steps.
@@ -93,14 +102,15 @@ def _train(
     while by_step:
         step, group = by_step.popitem()
         width = width_for(config, len(group), cells[0].stack_width)
-        execution = {
+        stack = Stack([cell.config for cell, _ in group], cells[0].corpus, width)
+        stack.execution["fallbacks"][:0] = splits
+        stack.execution |= {
             "device": "cpu" if config.run.device == "cpu" else torch.cuda.get_device_name(),
             "threads": worker.threads,
             "compiled": config.run.compile,
             "stack_size": width,
         }
-        logs = [FolderLog(cell, saved, execution, on_progress) for cell, saved in group]
-        stack = Stack([cell.config for cell, _ in group], cells[0].corpus, width)
+        logs = [FolderLog(cell, saved, stack.execution, on_progress) for cell, saved in group]
         if step:
             stack.restore(step, [saved.arrays for _, saved in group if saved])
         del group

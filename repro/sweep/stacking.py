@@ -69,7 +69,15 @@ def lease_workers(stacks: Sequence[Sequence[Cell]], machine: Machine) -> list[Wo
     on_gpu = any(stack[0].config.run.device == "cuda" for stack in stacks)
     largest = max(len(s) * run_bytes(s[0].config, s[0].corpus.vocab_size) for s in stacks)
     fits = int(MEMORY_SHARE * machine.memory // (PROCESS_BYTES + largest))
-    automatic = machine.gpus if on_gpu else min(machine.cores, fits)
+    gpus = _roomy_gpus(machine, largest) if on_gpu else []
+    automatic = len(gpus) if on_gpu else min(machine.cores, fits)
     count = max(1, min(run.workers or automatic, len(stacks)))
     threads = max(1, int(min(machine.cores // count, thread_limit())))
-    return [Worker(threads, index % machine.gpus if on_gpu else None) for index in range(count)]
+    return [Worker(threads, gpus[index % len(gpus)] if gpus else None) for index in range(count)]
+
+
+def _roomy_gpus(machine: Machine, needed: int) -> list[int]:
+    """Emptiest first. Stacks are sized for that one, and a GPU too busy to hold them sits out."""
+    free = machine.gpu_free or (machine.gpu_memory,) * machine.gpus
+    order = sorted(range(machine.gpus), key=lambda gpu: -free[gpu])
+    return [gpu for gpu in order if free[gpu] >= needed] or order[:1]

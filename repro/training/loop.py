@@ -5,11 +5,10 @@ import time
 from collections.abc import Callable, Container, Sequence
 from typing import Any, Protocol
 
-import torch
-
 from repro.training.optimizer import STEP_SIGNALS
 from repro.training.schedule import learning_rate
 from repro.training.stack import Arrays, Stack, width_for
+from repro.training.stepper import Stepper
 
 # Decisions fall on these steps alone, so that an interruption never changes one.
 CHECK_EVERY = 10
@@ -25,11 +24,28 @@ class RunLog(Protocol):
     def finish(self, final_loss: float, arrays: Callable[[], Arrays]) -> None: ...
 
 
+class _Pace:
+    """Tokens a second from the first wait for the device on, which leaves out compiling."""
+
+    def __init__(self, tokens_per_step: int) -> None:
+        self.tokens_per_step, self.tokens = tokens_per_step, 0
+        self.start: float | None = None
+        self.created = time.perf_counter()
+
+    def after(self, run_steps: int) -> float:
+        now, tokens = time.perf_counter(), run_steps * self.tokens_per_step
+        if self.start is None:
+            self.start = now
+            return tokens / (now - self.created)  # all that a very short run has
+        self.tokens += tokens
+        return self.tokens / (now - self.start)
+
+
 def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], bool]) -> None:
     """Trains until every run has ended, or until a stop is requested and checkpointed."""
     config = stack.configs[0]
     live = dict(enumerate(logs))
-    pending: list[torch.Tensor] = []
+    stepper, pace = Stepper(stack), _Pace(config.train.batch_size * config.train.seq_len)
     last_checkpoint = time.monotonic()
 
     def probe(steps: dict[int, int], frozen: Container[int] = ()) -> None:
@@ -42,13 +58,13 @@ def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], boo
         live.pop(run).finish(final_loss, lambda: stack.export(run))
 
     if stack.step == 0:
-        init_losses = stack.evaluate()
+        init_losses = stepper.evaluate()
         for run, log in live.items():
             log.start(init_losses[run])
         probe(dict.fromkeys(live, 0))
 
     while live:
-        pending.append(torch.cat([stack.train_step(), stack.stalest()], 1))
+        stepper.step()
         step = stack.step
         at_end = step == config.train.steps
         at_probe = at_end or (config.probe.enabled and step % config.probe_every == 0)
@@ -58,8 +74,8 @@ def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], boo
         if not (at_probe or at_check or saving):
             continue
 
-        signals = torch.stack(pending, dim=1).tolist()
-        pending.clear()
+        signals = stepper.read()
+        stack.execution["tokens_per_second"] = pace.after(len(live) * len(signals[0]))
         ending, frozen, probed = [], [], {}
         for run, log in live.items():
             rows = _rows(stack, run, signals[run])
@@ -78,7 +94,7 @@ def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], boo
         for run in frozen:
             finish(run, math.nan)
         if ending:
-            final_losses = stack.evaluate()
+            final_losses = stepper.evaluate()
             for run in ending:
                 finish(run, final_losses[run])
 

@@ -10,9 +10,10 @@ from torch.func import functional_call, vmap
 from repro.config.schema import Config
 from repro.model.build import build_model
 from repro.model.gpt import GPT
-from repro.model.kernels import choose_kernel
+from repro.model.kernels import choose_kernel, fused, kernel_name, written_out
 from repro.model.loss import token_losses
 from repro.probes.gpt import probe_gpt
+from repro.training.kernel_check import find_fault
 from repro.training.layout import Layout
 from repro.training.optimizer import Optimizer
 from repro.training.schedule import Hyper
@@ -21,6 +22,8 @@ Tensors = dict[str, Tensor]
 
 # Below this many activations per layer, launching kernels costs more than running them.
 CUDA_GRAPH_LIMIT = 2**23
+# Triton would fuse a multiply and an add, and so round a huge logit unlike its row's maximum.
+EXACT_ROUNDING = {"cuda": {"emulate_precision_casts": True}}
 
 
 class Program:
@@ -34,7 +37,12 @@ class Program:
         self.layout = Layout(dict(self.model.named_parameters()))
         self.optimizer = Optimizer(config, self.model, self.layout, device)
         self.dtype = torch.bfloat16 if config.train.precision == "bf16" else torch.float32
-        self.kernel = choose_kernel(self.model.variants[0], runs, config.run.compile, device)
+        self.fallbacks: list[str] = []
+        self.kernel = choose_kernel(
+            self.model.variants[0], runs, config.run.compile, device, config.run.attention
+        )
+        if self.is_fused and device.type != "meta":
+            self._check_kernel()
         self._matrices = [f"{name}.weight" for name in self.model.linears()]
         self._after_step = _AfterStep(self.model)
         has_buffers = any(True for _ in self.model.buffers())
@@ -48,10 +56,29 @@ class Program:
         if config.run.compile:
             # Earlier programs' code would count toward the limit at which dynamo turns eager.
             torch.compiler.reset()
-            mode = "reduce-overhead" if self.cuda_graphs else None
-            self.losses = torch.compile(self.losses, dynamic=False, mode=mode)
+            options = {"triton.cudagraphs": self.cuda_graphs, **EXACT_ROUNDING.get(device.type, {})}
+            self.losses = torch.compile(self.losses, dynamic=False, options=options)
             if not self.optimizer.muon_names:
                 self.update = torch.compile(self.update, dynamic=False)
+
+    @property
+    def is_fused(self) -> bool:
+        return self.kernel is not written_out
+
+    @property
+    def kernel_name(self) -> str:
+        return kernel_name(self.kernel, self.dtype, self.device)
+
+    def fallback(self, fault: str) -> str:
+        return f"The {self.kernel_name} kernel {fault}, so attention was written out."
+
+    def _check_kernel(self) -> None:
+        # PyTorch's fused call is the same kernel whether compiled or not.
+        compiled = self.config.run.compile and self.kernel is not fused
+        variant, stacked = self.model.variants[0], self.runs > 1
+        if fault := find_fault(self.kernel, variant, self.dtype, self.device, stacked, compiled):
+            self.fallbacks.append(self.fallback(fault))
+            self.kernel = written_out
 
     def initial_weights(self, seed: int) -> tuple[Tensor, Tensors]:
         """One run's flat parameters and its buffers, drawn on the CPU for every device."""

@@ -1,6 +1,8 @@
 """The state of N runs that train together. A single run is a stack of one."""
 
+import logging
 from collections.abc import Container, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -17,7 +19,10 @@ from repro.training.optimizer import MATRIX_SIGNALS, State
 from repro.training.program import Program, Tensors
 from repro.training.schedule import Hyper, hyper_row
 
+log = logging.getLogger(__name__)
+
 Arrays = dict[str, np.ndarray]
+Snapshot = tuple[int, list[Tensor]]
 SAVED_STATE = ("params", "first_moment", "second_moment")
 
 
@@ -59,7 +64,9 @@ class Stack:
         """Copies of the first run fill the stack up to `width`."""
         configs = [*configs, *[configs[0]] * (width - len(configs))]
         self.configs, self.corpus = configs, corpus
-        self.program = _program(configs[0], corpus, len(configs))
+        self.execution: dict[str, Any] = {"fallbacks": []}
+        """How the stack is training, kept up to date for the runs' provenance."""
+        self._load_program()
         self.step = 0
         device = self.program.device
         by_seed = {seed: self.program.initial_weights(seed) for seed in {c.seed for c in configs}}
@@ -70,6 +77,25 @@ class Stack:
         self.buffers = {n: torch.stack([b[n] for b in buffers]).to(device) for n in buffers[0]}
         self._last_step: tuple[Tensor, Hyper] | None = None
         self._prefetched: tuple[Tensor, Hyper] | None = None
+        self._adopt_params()
+
+    def _load_program(self) -> None:
+        self.program = _program(self.configs[0], self.corpus, len(self.configs))
+        self.execution["attention"] = self.program.kernel_name
+        for note in self.program.fallbacks:
+            self._note(note)
+
+    def _note(self, fallback: str) -> None:
+        if fallback not in self.execution["fallbacks"]:
+            self.execution["fallbacks"].append(fallback)
+            log.warning(fallback)
+
+    def write_out_attention(self, fault: str) -> None:
+        """From here on."""
+        self._note(self.program.fallback(fault))
+        run = replace(self.configs[0].run, attention="written_out")
+        self.configs = [replace(config, run=run) for config in self.configs]
+        self._load_program()
         self._adopt_params()
 
     def _adopt_params(self) -> None:
@@ -185,10 +211,20 @@ class Stack:
             for run, arrays in enumerate(runs):
                 tensor[run] = torch.from_numpy(arrays[name])
 
+    def snapshot(self) -> Snapshot:
+        """A copy that stays on the device."""
+        return self.step, [tensor.clone() for tensor in (*self.state, *self.buffers.values())]
+
+    def go_back(self, snapshot: Snapshot) -> None:
+        self.step, saved = snapshot
+        self._last_step = self._prefetched = None
+        for tensor, copy in zip((*self.state, *self.buffers.values()), saved, strict=True):
+            tensor.copy_(copy)
+
     def keep(self, runs: list[int]) -> None:
         """Drops all other runs."""
         self.configs = [self.configs[run] for run in runs]
-        self.program = _program(self.configs[0], self.corpus, len(runs))
+        self._load_program()
         self.state = State(*(tensor[runs] for tensor in self.state))
         self.buffers = {name: buffer[runs] for name, buffer in self.buffers.items()}
         self._last_step = self._prefetched = None
