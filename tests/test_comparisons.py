@@ -12,20 +12,23 @@ from repro.analysis.measures import largest_usable_lr
 from repro.analysis.results_table import TableOptions
 from repro.analysis.runs import Run
 from repro.analysis.study import make_study
+from repro.analysis.verdict import decide
 from repro.commands.report import load_study
 from repro.errors import UserError
-from repro.report.findings import recommendation
+from repro.report.findings import advice, recommendation
+from repro.report.style import curve_styles, line_looks
 from repro.report.tables import panel_table, run_rows, summary
 from repro.store.run_folder import PROBES
 
 
-def curve(norm, losses, size=None, **settings):
+def curve(norm, losses, size=None, /, **settings):
     """`losses` by LR. A setting may be a function of the LR."""
     runs = []
     for lr, loss in losses.items():
         values = {k.replace("__", "."): v(lr) if callable(v) else v for k, v in settings.items()}
         run = Run(f"{norm}{lr}", "here", {"norm.name": norm, **values}, lr, 0, "finished", 9, loss)
         run.facts = {"size": size}
+        run.verdict = decide(init_loss=9, final_loss=loss)
         runs.append(run)
     return runs
 
@@ -81,7 +84,30 @@ def test_curves_without_shared_lrs_are_not_ranked():
     study = make_study(curve("a", TWO) + curve("b", {0.02: 2.0, 0.2: 2.2}))
     assert panel_table(study.panels[0])[2][1] == "0.100 (own grid)"
     assert "cannot be ranked" in study.notes[-1]
+    assert recommendation(study.panels[0]).startswith("Use a with")
     assert "sensitive" not in recommendation(study.panels[0])
+
+
+def test_the_advice_comes_from_the_largest_size_and_passes_over_a_model_that_never_learns():
+    small = curve("a", TWO, 1, size=1) + curve("b", {0.01: 2.1, 0.1: 2.1}, 1, size=1)
+    large = curve("a", TWO, 2, size=2) + curve("b", {0.01: 8.0, 0.1: 8.0}, 2, size=2)
+    headline, _, scope = advice(make_study(large + small))
+    assert headline == "Use a with a learning rate of 0.01. It stays usable up to about 0.016."
+    assert scope == "This holds for size=2. Elsewhere the choice differs: b in size=1."
+
+
+def test_the_advice_avoids_an_lr_at_which_a_seed_failed():
+    runs = curve("a", {0.01: 2.1, 0.1: 2.0}) + curve("a", {0.01: 2.1, 0.1: 2.0})
+    runs[2].seed = runs[3].seed = 1
+    runs[3].verdict = decide(final_loss=math.nan)
+    assert advice(make_study(runs))[0].startswith("Use a with a learning rate of 0.01.")
+
+
+def test_size_lines_that_differ_in_budget_look_different():
+    runs = [r for n in (1, 2) for s in (5, 9) for r in curve("a", TWO, n, size=n, train__steps=s)]
+    study = make_study(runs)
+    names, styles = zip(*line_looks(study, curve_styles(study)), strict=True)
+    assert (names, len(set(styles))) == (("a, train.steps=5", "a, train.steps=9"), 2)
 
 
 def test_sizes_are_compared_on_the_lrs_that_they_share():

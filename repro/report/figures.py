@@ -3,7 +3,7 @@
 import io
 import textwrap
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from repro.analysis.curves import Curve
 from repro.analysis.grouping import group
 from repro.analysis.study import Panel, Study, size_label
 from repro.report.ownership import FIGURE, FIGURE_DPI, replace_files
-from repro.report.style import PARTS, Style, curve_styles
+from repro.report.style import PARTS, Style, curve_styles, line_looks
 from repro.report.traces import read_trace
 
 Styles = dict[Curve, Style]
@@ -98,8 +98,8 @@ def _short(name: str) -> str:
     return name if len(name) <= 70 else f"{name[:40]}...{name[-27:]}"
 
 
-def _legend(figure: Figure, curves: list[Curve], styles: Styles, **more: Line2D) -> None:
-    entries = {curve.name: Line2D([], [], **_line(styles[curve])) for curve in curves} | more
+def _legend(figure: Figure, looks: Iterable[tuple[str, Style]], **more: Line2D) -> None:
+    entries = {name: Line2D([], [], **_line(style)) for name, style in looks} | more
     names = [_short(name) for name in entries]
     columns = max(1, int(figure.get_figwidth() / (0.6 + 0.07 * max(map(len, names)))))
     figure.set_figheight(figure.get_figheight() + 0.2 * -(-len(names) // columns))
@@ -137,7 +137,7 @@ def _loss_against_lr(panels: list[Panel], styles: Styles) -> Figure:
         _log_x(axes, lrs, [f"{lr:.3g}" for lr in lrs])
         axes.set(xlabel="peak learning rate", ylabel="final validation loss (nats)")
         axes.set_title(textwrap.fill(panel.title, 55, max_lines=3))
-    _legend(figure, [curve for panel in panels for curve in panel.curves], styles, **marks)
+    _legend(figure, [(c.name, styles[c]) for panel in panels for c in panel.curves], **marks)
     return figure
 
 
@@ -148,8 +148,9 @@ def _sensitivity_against_size(study: Study, styles: Styles) -> Figure:
         figure.suptitle(f"The first {MAX_CURVES} of {len(lines):,} settings")
     sizes = sorted({size for line in lines for size, _ in line})
     row = figure.subplots(1, len(PARTS), sharey=True)
-    for line in lines[:MAX_CURVES]:
-        look = _line(styles[line[0][1]])
+    looks = line_looks(study, styles)[:MAX_CURVES]
+    for line, (_, style) in zip(lines, looks, strict=False):
+        look = _line(style)
         if len(dict(line)) < len(line):  # two shapes of one size lie on no line
             look["linestyle"] = "none"
         parts = zip(*(curve.parts_on(lrs) for _, curve in line), strict=True)
@@ -160,7 +161,7 @@ def _sensitivity_against_size(study: Study, styles: Styles) -> Figure:
         _log_x(axes, [*sizes], [size_label(size) for size in sizes])
         axes.set(xlabel="parameters, without embedding and head", title=title)
     row[0].set(ylabel="nats", ylim=(0, None))
-    _legend(figure, [line[0][1] for line in lines[:MAX_CURVES]], styles)
+    _legend(figure, looks)
     return figure
 
 
@@ -212,5 +213,5 @@ def _attention_over_training(panel: Panel, styles: Styles) -> Figure:
     top[0].yaxis.set(major_formatter=PLAIN_NUMBER, minor_formatter=NullFormatter())
     bottom[0].set(ylabel="lowest head entropy (nats)", ylim=(-0.05, None))
     figure.suptitle(panel.title, fontsize=9)
-    _legend(figure, panel.curves, styles)
+    _legend(figure, [(curve.name, styles[curve]) for curve in panel.curves])
     return figure

@@ -1,19 +1,21 @@
 """The report as one page that needs no network. Its text travels as JSON and never as markup."""
 
 import json
+from collections import Counter
 from importlib import resources
-from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from repro.analysis.curves import Curve
 from repro.analysis.runs import Run
-from repro.analysis.study import Study, size_label
+from repro.analysis.study import Panel, Study, size_label
 from repro.report import findings, tables
-from repro.report.style import Style, curve_styles
-from repro.report.traces import read_trace
+from repro.report.style import PARTS, Style, curve_styles, line_looks
+from repro.report.traces import collapsed_heads, read_trace
 from repro.store.files import strict
+
+SCRIPTS = ("elements.js", "plots.js", "run.js", "report.js")
 
 
 def render_page(study: Study) -> str:
@@ -25,71 +27,103 @@ def render_page(study: Study) -> str:
         "style": (files / "report.css").read_text(encoding="utf-8"),
         "plotly": get_plotlyjs(),
         "data": data,
-        "script": (files / "report.js").read_text(encoding="utf-8"),
+        "script": "\n".join((files / name).read_text(encoding="utf-8") for name in SCRIPTS),
+        "margin": f"{study.margin:g}",
     }
     return (files / "index.html").read_text(encoding="utf-8").format(**parts)
 
 
 def _page_data(study: Study) -> dict[str, Any]:
-    styles, lrs = curve_styles(study), study.size_lrs
+    styles, lrs, addresses = curve_styles(study), study.size_lrs, _addresses(study)
     finished = sum(run.status == "finished" for run in study.runs)
     return {
-        "progress": f"{finished} of {len(study.runs)} runs have finished. {tables.legend(study)}",
+        "progress": f"{finished:,} of {len(study.runs):,} runs have finished.",
+        "advice": findings.advice(study),
+        "advisedPanel": max(
+            (at for at, p in enumerate(study.panels) if findings.choice(p)), default=0
+        ),
+        "tally": findings.tally(study.runs),
         "notes": study.notes,
-        "causes": findings.CAUSE_WORDS,
-        "panels": [
-            {
-                "title": panel.title,
-                "recommendation": findings.recommendation(panel),
-                "troubles": findings.troubles(panel),
-                "table": tables.panel_table(panel),
-                "differences": tables.difference_table(panel),
-                "curves": [_curve(curve, styles[curve]) for curve in panel.curves],
-            }
-            for panel in study.panels
-        ],
+        "causes": {
+            cause: findings.cause_words(cause)
+            for run in study.runs
+            for cause in (run.cause, *(item.cause for item in run.evidence))
+        },
+        "parts": PARTS,
+        "panels": [_panel(panel, styles, addresses) for panel in study.panels],
         "sizeLines": [
             {
-                **_look(line[0][1], styles[line[0][1]]),
+                **_look(*look),
                 "points": [
-                    {"size": size, "label": size_label(size), **vars(curve.sensitivity_on(lrs))}
+                    {
+                        "size": size,
+                        "label": size_label(size),
+                        "parts": [vars(part) for part in curve.parts_on(lrs)],
+                    }
                     for size, curve in line
                 ],
             }
-            for line in study.size_lines
+            for line, look in zip(study.size_lines, line_looks(study, styles), strict=True)
         ],
     }
 
 
-def _look(curve: Curve, style: Style) -> dict[str, str]:
+def _addresses(study: Study) -> dict[int, str]:
+    """By the run's id(). Its name, so that a link still leads to it after a refresh."""
+    seen: Counter[str] = Counter()
+    addresses = {}
+    for run in study.runs:
+        seen[run.name] += 1
+        addresses[id(run)] = run.name if seen[run.name] == 1 else f"{run.name}/{seen[run.name]}"
+    return addresses
+
+
+def _panel(panel: Panel, styles: dict[Curve, Style], addresses: dict[int, str]) -> dict[str, Any]:
     return {
-        "name": curve.name,
+        "title": panel.title,
+        "budget": findings.budget(panel),
+        "tally": findings.tally([run for curve in panel.curves for run in curve.runs]),
+        "table": tables.panel_table(panel),
+        "differences": tables.difference_table(panel),
+        "curves": [_curve(curve, styles[curve], addresses) for curve in panel.curves],
+    }
+
+
+def _look(name: str, style: Style) -> dict[str, str]:
+    return {
+        "name": name,
         "colour": style.colour,
         "dash": style.dash[1],
         "marker": style.marker[1],
     }
 
 
-def _curve(curve: Curve, style: Style) -> dict[str, Any]:
+def _curve(curve: Curve, style: Style, addresses: dict[int, str]) -> dict[str, Any]:
     worst = curve.worst_verdicts
     return {
-        **_look(curve, style),
+        **_look(curve.name, style),
+        "bestLr": curve.best_lr,
         "points": [
             {
                 "lr": lr,
-                "mean": fmean(each),
+                "mean": curve.means[lr],
                 "low": min(each),
                 "high": max(each),
                 "mark": worst.get(lr),
             }
             for lr, each in curve.points.items()
         ],
-        "runs": [_run(run) for run in curve.runs],
+        "runs": [{"id": addresses[id(run)], **_run(run)} for run in curve.runs],
+        "failures": [
+            {"heading": heading, "runs": [addresses[id(run)] for run in runs]}
+            for heading, runs in findings.failures(curve)
+        ],
     }
 
 
 def _run(run: Run) -> dict[str, Any]:
     trace = read_trace(run)
+    result = run.folder.result() if run.folder and run.status == "failed" else None
     return {
         "name": run.name,
         "lr": run.lr,
@@ -98,12 +132,21 @@ def _run(run: Run) -> dict[str, Any]:
         "finished": run.verdict is not None,
         "reason": run.verdict and run.verdict.reason,
         "step": run.verdict and run.verdict.step,
+        "notes": run.verdict.notes if run.verdict else (),
         "loss": run.final_loss,
         "cause": run.cause,
         "evidence": [
-            {"cause": item.cause, "text": str(item), "cure": item.cure, "step": item.step}
+            {
+                "cause": item.cause,
+                "text": str(item),
+                "cure": None if item.doubt else item.cure,
+                "step": item.step,
+            }
             for item in run.evidence
         ],
+        "error": result and result.get("error"),
+        "inTable": run.folder is None,
+        "collapsed": collapsed_heads(run),
         "trace": trace and {name: _rounded(array) for name, array in vars(trace).items()},
     }
 

@@ -4,7 +4,9 @@ import zlib
 from typing import NamedTuple
 
 from repro.analysis.curves import Curve
-from repro.analysis.study import Study
+from repro.analysis.grouping import group
+from repro.analysis.naming import describe
+from repro.analysis.study import SIZE_KEYS, Study
 
 # From the colour-blind-safe schemes of Okabe and Ito, and of Paul Tol.
 VARIANT_COLOURS = {
@@ -56,3 +58,17 @@ def curve_styles(study: Study) -> dict[Curve, Style]:
         marker = MARKERS[(index + norms[norm]) % len(MARKERS)]
         styles[curve] = Style(colour, DASHES[index % len(DASHES)], marker)
     return styles
+
+
+def line_looks(study: Study, styles: dict[Curve, Style]) -> list[tuple[str, Style]]:
+    """A name and a style for each of `size_lines`, which can differ in a panel's setting."""
+    firsts, looks = [line[0][1] for line in study.size_lines], {}
+    for same in group(firsts, lambda curve: curve.name):
+        keys = [key for key in same[0].labels if key not in SIZE_KEYS]
+        keys = [key for key in keys if any(c.labels[key] != same[0].labels[key] for c in same)]
+        for index, curve in enumerate(same):
+            style = styles[curve]
+            dash = DASHES[(DASHES.index(style.dash) + index) % len(DASHES)]
+            name = ", ".join([curve.name, *(describe(key, curve.labels[key]) for key in keys)])
+            looks[curve] = name, style._replace(dash=dash)
+    return [looks[curve] for curve in firsts]

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from repro.analysis.diagnosis import SATURATED_SHARE
+from repro.analysis.naming import listed
 from repro.analysis.runs import Run
 from repro.analysis.series import series
-from repro.store.run_folder import METRICS, PROBES
 
 MAX_LOSS_POINTS = 200
 MAX_PROBES = 50
@@ -25,14 +26,14 @@ class Trace:
 
 
 def read_trace(run: Run) -> Trace | None:
-    if run.folder is None:
+    if (logs := run.logs) is None:
         return None
-    steps, loss = series(run.folder.read(METRICS), "loss")
+    steps, loss = series(logs.metrics, "loss")
     if not len(steps):
         return None
     starts = np.arange(0, len(steps), -(-len(steps) // MAX_LOSS_POINTS))
     ends = np.append(starts[1:], len(steps))
-    probe_steps, max_logit, entropy = series(run.folder.read(PROBES), "max_logit", "entropy")
+    probe_steps, max_logit, entropy = series(logs.probes, "max_logit", "entropy")
     kept = (
         np.linspace(0, len(probe_steps) - 1, min(len(probe_steps), MAX_PROBES)).round().astype(int)
     )
@@ -40,3 +41,17 @@ def read_trace(run: Run) -> Trace | None:
         steps[ends - 1], np.add.reduceat(loss, starts) / (ends - starts),
         np.maximum.reduceat(loss, starts), probe_steps[kept], max_logit[kept], entropy[kept],
     )  # fmt: skip
+
+
+def collapsed_heads(run: Run) -> str:
+    """Says which heads had collapsed at the probe where most had. Empty if none did."""
+    steps, saturated = series(logs.probes if (logs := run.logs) else [], "saturated")
+    collapsed = saturated > SATURATED_SHARE
+    if not collapsed.any():
+        return ""
+    at = int(collapsed.sum(axis=(1, 2)).argmax())
+    heads = [f"L{layer} H{head}" for layer, head in np.argwhere(collapsed[at])]
+    count = collapsed[at].size
+    which = f"All {count}" if len(heads) == count else f"{len(heads)} of {count}"
+    names = "" if len(heads) == count else f": {listed(heads)}"
+    return f"{which} heads had collapsed at step {steps[at]}{names}."

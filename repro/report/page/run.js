@@ -1,0 +1,125 @@
+// One run's view, alone or beside another. The address alone decides what it shows.
+
+const MAX_CHOICES = 500;
+const causeOf = (run) => data.causes[run.cause];
+
+function outcome(run) {
+  if (!run.finished) {
+    return [
+      element("p", {}, `This run has no result. Its status is: ${run.verdict}.`),
+      run.error && element("p", {}, "It crashed with ", element("code", {}, run.error), ". Its folder has the rest in traceback.txt."),
+    ];
+  }
+  const loss = run.loss === null ? "not finite" : run.loss.toFixed(3);
+  const when = run.step === null ? "" : ` at step ${run.step}`;
+  const cure = (text) => (/^\S+=/.test(text) ? element("code", {}, text) : text);
+  const signs = run.evidence.map((item) => element("li", {},
+    element("strong", {}, data.causes[item.cause]), `. First sign: ${item.text}.`, item.cure && [" Try: ", cure(item.cure)]));
+  const isUnexplained = !run.evidence.some((item) => item.cure) && (run.cause || run.verdict !== "stable");
+  return [
+    element("p", {}, element("strong", {}, run.verdict), `${when}: ${run.reason}. Final loss: ${loss}.`),
+    run.notes.map((note) => element("p", {}, `Note: ${note}.`)),
+    signs.length > 0 && element("ol", {}, signs),
+    isUnexplained && element("p", {}, `Diagnosis: ${causeOf(run)}.`),
+  ];
+}
+
+function missingLogs(run) {
+  if (run.inTable) return "This run has no logs: it is a row of a table.";
+  if (!run.trace) return `This run has no logs${run.finished ? ": they are missing from its folder" : ""}.`;
+  return isProbed(run) ? "" : "This run has no attention logs: its probes were off, or their file is missing.";
+}
+
+function story(run) {
+  return element("div", {},
+    quiet([run.panel.title, run.name].filter(Boolean).join(" · ")),
+    outcome(run),
+    [run.collapsed, missingLogs(run)].filter(Boolean).map((text) => element("p", {}, text)));
+}
+
+function neighbours(run) {
+  const line = (label, others, name, href = address) => others.length > 0 && element("div", {}, label,
+    joined(others.slice(0, MAX_LINES).map((other) => link(href(other), `${name(other)} (${other.verdict})`))));
+  const here = run.panel.runs.filter((other) => other.lr === run.lr && other !== run);
+  const rivals = here.filter((other) => other.curve !== run.curve && other.seed === run.seed);
+  const best = run.curve.runs.filter((other) => other !== run && other.seed === run.seed && other.lr === run.curve.bestLr);
+  return element("div", {},
+    line("Other seeds: ", here.filter((other) => other.curve === run.curve), (other) => `seed ${other.seed}`),
+    line("See it beside: ", [...best, ...rivals], (other) => (other.curve === run.curve ? `its best LR, ${other.lr}` : shortened(other.curve.name, 60)), (other) => address(run, other)));
+}
+
+function offerComparisons(run, chosen) {
+  const all = new Set([...(chosen ? [chosen] : []), ...run.panel.runs, ...runs.values()]);
+  const choices = [...all].filter((other) => other !== run).slice(0, MAX_CHOICES);
+  const option = (other) => element("option", { value: other.id, selected: other === chosen },
+    `${shortened(runTitle(other), 80)}: ${other.verdict}`);
+  const groups = [...new Set(pick(choices, "panel"))].map((panel) =>
+    element("optgroup", { label: shortened(panel.title, 80) || "Runs" }, choices.filter((other) => other.panel === panel).map(option)));
+  byId("compare").replaceChildren(element("option", { value: "" }, "no other run"), ...groups);
+  byId("compare").onchange = ({ target }) => { location.hash = address(run, runs.get(target.value)); };
+}
+
+// A line at each verdict's step and, for a run alone, at each sign's onset.
+function stepMarks(lines) {
+  const marks = lines.flatMap(([run, look]) => [
+    ...(run.step === null ? [] : [{ step: run.step, text: run.verdict, colour: look.colour, dash: "solid" }]),
+    ...(lines.length > 1 ? [] : run.evidence.map(({ step }) => ({ step, text: "first sign", colour: "#595959", dash: "dot" }))),
+  ]);
+  return {
+    shapes: marks.map(({ step, colour, dash }) => ({
+      type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line: { color: colour, dash, width: 1 },
+    })),
+    annotations: marks.map(({ step, text, colour }, index) => ({
+      x: step, yref: "paper", y: 1, yshift: -16 * index, xanchor: "left", yanchor: "top",
+      text: plain(text), showarrow: false, font: { color: colour, size: 12 }, bgcolor: "#ffffffcc",
+    })),
+  };
+}
+
+function runPlots(shown) {
+  const letter = (run) => (shown.length > 1 ? `${"AB"[shown.indexOf(run)]}: ` : "");
+  const lines = shown.filter((run) => run.trace).map((run) => {
+    const isSecondOfAColour = run !== shown[0] && run.curve.colour === shown[0].curve.colour;
+    const spare = run.curve.colour === "#000000" ? "#999999" : "#000000";
+    return [run, { name: letter(run) + runTitle(run), colour: isSecondOfAColour ? spare : run.curve.colour, dash: "solid" }];
+  });
+  if (!lines.length) return [];
+  const losses = ([{ trace }, look]) => [
+    { ...lineLook(look), mode: "lines", x: trace.loss_steps, y: trace.loss_max, name: "highest", line: { color: `${look.colour}55`, width: 1 } },
+    { ...lineLook(look), mode: "lines", x: trace.loss_steps, y: trace.loss_mean },
+  ];
+  const probed = lines.filter(([run]) => isProbed(run));
+  const maps = (key) => element("div", { className: "row" }, probed.map(([run]) => headMap(run, key, letter(run))));
+  return [
+    shown.length > 1 && legend(pick(lines, 1)),
+    plot(() => [lines.flatMap(losses), { xaxis: axis("step"), yaxis: axis("training loss (nats)"), ...stepMarks(lines) }], "short training-loss"),
+    probed.length > 0 && [attentionOverTraining(() => probed, stepMarks(probed)), Object.keys(HEAD_MAPS).map(maps)],
+  ];
+}
+
+function followAddress() {
+  const wanted = new URLSearchParams(location.hash.slice(1));
+  const [run, other] = ["run", "vs"].map((key) => runs.get(wanted.get(key)));
+  const dialog = byId("run");
+  for (const node of dialog.querySelectorAll(".plot")) Plotly.purge(node);
+  for (const id of ["diagnosis", "siblings", "other", "run-plots"]) byId(id).replaceChildren();
+  if (!wanted.has("run")) return dialog.close();
+
+  if (!dialog.open) dialog.showModal();
+  dialog.scrollTop = 0;
+  byId("compare").closest("p").hidden = !run;
+  byId("run-title").textContent = run ? (other ? "A: " : "") + runTitle(run) : `This report has no run named ${wanted.get("run")}.`;
+  if (!run) return;
+  byId("diagnosis").append(story(run));
+  byId("siblings").append(neighbours(run));
+  offerComparisons(run, other);
+  if (other) byId("other").append(element("h2", {}, `B: ${runTitle(other)}`), story(other));
+  byId("run-plots").append(element("section", {}, runPlots(other ? [run, other] : [run])));
+  drawAll(dialog);
+}
+
+addEventListener("hashchange", followAddress);
+byId("run").addEventListener("close", ({ target }) => {
+  // Unlike setting the hash, this does not scroll the page.
+  if (!target.open && location.hash.startsWith("#run=")) history.pushState(null, "", "#");
+});
