@@ -1,5 +1,6 @@
 import bz2
 import csv
+import errno
 import gzip
 import io
 import json
@@ -11,6 +12,7 @@ import zipfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pyarrow
@@ -205,6 +207,7 @@ def test_options_settle_what_is_ambiguous(tmp_path):
     table = 'id\ttext\n1\t"Up\n2\tdown"\n'
     assert read("a.tsv", table, quoted=False) == ['"Up', 'down"']
     assert read("a.tsv", table, quoted=True) == ["Up\n2\tdown"]
+    assert read("a.tsv", table + '3\t"only\nquoted"\n') == ["Up\n2\tdown", "only\nquoted"]
     lists = '{"test": [{"text": "a"}], "train": [{"text": "b"}, "c"], "about": {"text": "d"}}'
     assert read("a.json", lists, json_key="train") == ["b", "c"]
     with pytest.raises(UserError, match=r"no list of records under data\.json_key=about"):
@@ -294,6 +297,17 @@ def test_the_cache_is_reused_until_a_file_changes_or_it_is_damaged(prepare, tmp_
     (tmp_path / "a.txt").write_text("abd " * 99)
     os.utime(tmp_path / "a.txt", ns=(times.st_atime_ns, times.st_mtime_ns))
     assert prepare("a.txt").fingerprint != first.fingerprint
+
+
+def test_a_passing_error_does_not_delete_the_cache(prepare, monkeypatch):
+    def stale(*arguments, **options):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    first = prepare("a.txt", "abc " * 99)
+    monkeypatch.setattr(Path, "read_text", stale)
+    with pytest.raises(UserError, match="Stale file handle"):
+        prepare("a.txt")
+    assert (first.folder / "meta.json").exists()
 
 
 def test_concurrent_callers_get_one_whole_corpus(prepare, tmp_path):

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from repro.errors import UserError
+
 CACHE_FORMAT = 1
 
 
@@ -33,8 +35,13 @@ class Corpus:
             corpus = cls(folder, **meta)
             width = np.dtype(corpus.dtype).itemsize
             sizes = [(folder / f"{side}.bin").stat().st_size for side in ("train", "val")]
-        except (OSError, ValueError, KeyError, TypeError):
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             return None
+        except OSError as error:  # it may pass, and is no reason to tokenise again
+            raise UserError(
+                f"Cannot read the token cache {folder}: {error.strerror}. Try again, or choose "
+                "another folder with run.cache_dir=..."
+            ) from error
         return corpus if sizes == [corpus.train_tokens * width, corpus.val_tokens * width] else None
 
     @cached_property

@@ -23,9 +23,8 @@ def is_misread(corpus: Corpus, data: DataConfig, files: list[Path]) -> bool:
         return bool(json.loads((corpus.folder / CHECK_FILE).read_bytes())["misread"])
     try:
         reason = _find_misreading(corpus, data, files)
-    except UserError as error:
+    except UserError:
         log.warning("Not using the tokens that an older repro cached in %s.", corpus.folder)
-        log.debug("%s", error)
         return True  # not recorded, as the cause may pass; reading again reports it
     if reason:
         log.warning(

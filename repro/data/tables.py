@@ -73,19 +73,27 @@ def read_table(
             quoting=csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL,
         )
         line, rows = skipped + 2, 0
+        may_be_unquoted = quoted is None and delimiter == "\t" and width > 1
         try:
             for cells in reader:
+                if not cells:
+                    line += 1
+                    continue
                 filled = _width(cells)
                 if filled > width:
                     raise UserError(
                         f"{path}, line {line}: {len(cells)} cells under a header of {width}. "
                         f"Put quotes around cells that contain {delimiter!r}."
                     )
-                if filled and quoted is None and delimiter == "\t" and _is_many_rows(cells, width):
-                    raise UserError(
-                        f"{path}, line {line}: the quotes here may enclose a cell of several "
-                        f"lines, or be text in several rows. {QUOTE_HINT}"
-                    )
+                if may_be_unquoted and _is_many_rows(cells, width):
+                    with open_text(path, encoding, encoding_option) as again:
+                        body = islice(bounded_lines(again, path), skipped, None)
+                        may_be_unquoted = all(_is_row(row, width) for row in body if row.strip())
+                    if may_be_unquoted:
+                        raise UserError(
+                            f"{path}, line {line}: the quotes here may enclose a cell of several "
+                            f"lines, or be text in several rows. {QUOTE_HINT}"
+                        )
                 is_header = width > 1 and len(cells) == len(keys)
                 if filled and not (is_header and all(map(eq, map(column_key, cells), keys))):
                     rows += 1
@@ -117,8 +125,11 @@ def _width(cells: list[str]) -> int:
 def _is_many_rows(cells: list[str], width: int) -> bool:
     """Whether the lines of a record would each be a whole row, were its quotes only text."""
     lines = "\t".join(cells).split("\n")
-    whole = (line.count("\t") == width - 1 and line.strip() for line in lines)
-    return width > 1 and len(lines) > 1 and all(whole)
+    return len(lines) > 1 and all(_is_row(line, width) for line in lines)
+
+
+def _is_row(line: str, width: int) -> bool:
+    return line.count("\t") >= width - 1 and 0 < _width(line.split("\t")) <= width
 
 
 def _find_header(
