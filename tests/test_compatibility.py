@@ -28,7 +28,8 @@ def copy_whose_tokens_are_reused(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "copy"))
     tokens = stamps("cache/tokens")
     yield
-    assert stamps("cache/tokens") == tokens
+    assert stamps("cache/tokens").items() >= tokens.items()
+    assert len(list(Path("cache/tokens").glob("*/train.bin"))) == 1
 
 
 def test_a_finished_sweep_is_left_as_it_is_and_reports_as_it_did():

@@ -129,3 +129,11 @@ def test_a_large_grid_is_composed_once_for_each_choice_of_files(monkeypatch):
 def test_a_grid_beyond_the_limits_is_refused(command, message, capsys):
     assert run(command.split()) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_broken_yaml_file_or_choice_gets_one_message(tmp_path, capsys):
+    (tmp_path / "norm").mkdir()
+    (tmp_path / "norm/mine.yaml").write_text("cap: [1\n")
+    for choice, message in [("norm=mine", "mine.yaml"), ("norm=null", "Config group")]:
+        assert run(["plan", "--config-dir", str(tmp_path), choice]) == 2
+        assert message in capsys.readouterr().err

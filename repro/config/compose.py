@@ -20,6 +20,7 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
 
 from repro.config.grid import compose_jobs, grid_jobs, make_current
 from repro.config.parse import parse_config, unknown_setting
@@ -37,10 +38,10 @@ ConfigStore.instance().store("schema", {**dataclasses.asdict(Config()), "norm": 
 
 
 @contextmanager
-def clear_errors() -> Iterator[None]:
+def clear_errors(*others: type[Exception]) -> Iterator[None]:
     try:
         yield
-    except (HydraException, OmegaConfBaseException) as error:
+    except (HydraException, OmegaConfBaseException, YAMLError, *others) as error:
         message = str(error).split("Config search path:")[0].strip()
         # Hydra advises a `+`, which only a variant's argument or Hydra's own keys can take.
         if found := re.match(r"Could not override '(?!hydra)(.*)'.\nTo append", message):
@@ -94,7 +95,7 @@ def make_loader(config_dir: str | None = None) -> ConfigLoader:
 
 
 def compose(loader: ConfigLoader, overrides: Sequence[str], multirun: bool = False) -> DictConfig:
-    with clear_errors():
+    with clear_errors(ValueError):  # as for norm=null, or a file that is not UTF-8
         mode = RunMode.MULTIRUN if multirun else RunMode.RUN
         return loader.load_configuration(CONFIG_NAME, list(overrides), mode)
 
@@ -111,7 +112,7 @@ def job_configs(
     loader: ConfigLoader, master: DictConfig, jobs: Sequence[Sequence[str]], first_number: int = 0
 ) -> list[Config]:
     configs = []
-    with clear_errors():
+    with clear_errors(UnicodeDecodeError):
         for composed in compose_jobs(loader, master, jobs, first_number):
             make_current(composed)
             configs.append(to_config(composed, composed.hydra))
