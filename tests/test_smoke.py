@@ -67,6 +67,9 @@ def test_the_smoke_sweep_shows_the_effect_and_mirrors_it_to_wandb(tmp_path):
         assert [row["loss"] for row in sent["history"][1:]] == [
             json.loads(line)["loss"] for line in lines
         ]
+        assert ("alert" in sent) >= (result["cause"] == "attention_logit_growth")
+    assert "degraded" in {sent["summary"].get("verdict") for sent in mirrored.values()}
+    assert len(list(out_dir.glob("wandb/offline-run-*"))) == len(mirrored)
     assert_every_panel_has_data(mirrored.values())
 
     before = (out_dir / "report/summary.json").read_bytes()

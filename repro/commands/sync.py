@@ -18,13 +18,21 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--project", default=WandbConfig.project)
     parser.add_argument("--entity")
     parser.add_argument("--group", help="default: the folder's name")
+    parser.add_argument(
+        "--force", action="store_true", help="ignore the receipts, as after deleting runs in wandb"
+    )
     args = parser.parse_args(arguments)
 
     folder = args.folder.resolve()
     if not (folder / "runs").is_dir():
         raise UserError(f"{args.folder} has no runs/ folder. Name a sweep's out_dir.")
     write_report(load_study([folder]), folder / "report")
-    runs = find_runs(folder)
-    if not send(folder, runs, WandbConfig(args.mode, args.project, args.entity, args.group), None):
-        raise UserError("wandb refused some runs. Check the connection and `wandb login`.")
-    print(f"wandb has the report and {len(runs)} run(s).")
+    runs = [run for run in find_runs(folder) if run.header()]
+    config = WandbConfig(args.mode, args.project, args.entity, args.group)
+    if not send(folder, runs, config, None, args.force):
+        raise UserError(
+            "wandb refused some runs. Check the connection, `wandb login` and that you may write "
+            "to the project. The same command tries again."
+        )
+    holder = "wandb" if args.mode == "online" else folder / "wandb"
+    print(f"{holder} has the report and {len(runs)} run(s).")

@@ -22,12 +22,19 @@ Tracked = tuple[RunFolder, WandbConfig]
 
 
 class _Mirror:
-    def __init__(self, out_dir: Path, runs: Sequence[Tracked], report: WandbConfig | None) -> None:
+    def __init__(
+        self,
+        out_dir: Path,
+        runs: Sequence[Tracked],
+        report: WandbConfig | None,
+        force: bool = False,
+    ) -> None:
         self.out_dir = out_dir
         order = {
             "out_dir": str(out_dir),
             "runs": [(str(folder.path), dataclasses.asdict(config)) for folder, config in runs],
             "report": report and dataclasses.asdict(report),
+            "force": force,
         }
         self.process = None
         # Any failure here shows in `close`.
@@ -74,7 +81,14 @@ def mirrored(runs: Sequence[Tracked]) -> Iterator[None]:
 
 
 def send(
-    out_dir: Path, runs: Sequence[RunFolder], config: WandbConfig, timeout: float | None
+    out_dir: Path,
+    runs: Sequence[RunFolder],
+    config: WandbConfig,
+    timeout: float | None,
+    force: bool = False,
 ) -> bool:
-    """Sends runs that have ended, and then the folder's report. Returns whether all arrived."""
-    return _Mirror(out_dir, [(run, config) for run in runs], config).close(timeout)
+    """Sends runs that have ended, and then the folder's report. Returns whether all arrived.
+
+    A run with a receipt is skipped, unless its verdict has changed or `force` is set.
+    """
+    return _Mirror(out_dir, [(run, config) for run in runs], config, force).close(timeout)

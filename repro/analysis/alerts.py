@@ -1,0 +1,96 @@
+"""Warnings about a run that is still training, at a constant cost for each record."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from repro.analysis.diagnosis import Evidence, Logs, diagnose
+from repro.analysis.series import losses, number
+from repro.analysis.verdict import LossMonitor, Verdict
+from repro.store.run_folder import Record
+
+RECENT_STEPS = 250
+RECENT_PROBES = 8
+STEPS_BETWEEN_JUMP_ALERTS = 100
+# Fewer can be batches in which every target is masked.
+NON_FINITE_IN_A_ROW = 3
+
+
+@dataclass(frozen=True)
+class Alert:
+    step: int
+    kind: str
+    """`sign` for a probe's, `loss_jump` or `non_finite`."""
+    message: str
+    evidence: Evidence | None = None
+
+    @property
+    def cause(self) -> str:
+        return self.evidence.cause if self.evidence else ""
+
+    @property
+    def title(self) -> str:
+        return f"repro: {self.cause if self.kind == 'sign' else self.kind}"
+
+    def __str__(self) -> str:
+        advice = f" Try: {self.evidence.cure}" if self.evidence else ""
+        return f"step {self.step}: {self.message}.{advice}"
+
+
+class Alarm:
+    """Takes a run's records in order. Each sign raises one alert."""
+
+    def __init__(self, header: Record) -> None:
+        self.header = header
+        self._monitor = LossMonitor(header.get("init_loss"))
+        self._metrics: deque[Record] = deque(maxlen=RECENT_STEPS)
+        self._probes: deque[Record] = deque(maxlen=RECENT_PROBES)
+        self._causes: set[str] = set()
+        self._last_jump = -math.inf
+        self._non_finite = 0
+
+    def after(self, metrics: Sequence[Record], probes: Sequence[Record]) -> "Alarm":
+        """Takes in a resumed run's past. Its jumps are old news, but a lasting sign is not."""
+        self._metrics.extend(metrics)
+        self._probes.extend(probes)
+        for jump in self._monitor.feed(losses(metrics)).jumps[-1:]:
+            self._last_jump = jump.start
+        return self
+
+    def on_step(self, row: Record) -> Alert | None:
+        self._metrics.append(row)
+        ((step, loss),) = losses([row])
+        self._monitor.feed([(step, loss)])
+        if math.isfinite(loss):
+            self._non_finite = 0
+        elif self._non_finite < NON_FINITE_IN_A_ROW:
+            self._non_finite += 1
+            if not math.isfinite(number(row.get("grad_norm", 0.0))):
+                self._non_finite = NON_FINITE_IN_A_ROW
+            if self._non_finite == NON_FINITE_IN_A_ROW:
+                verdict = Verdict("diverged", step, "the loss or its gradient is not finite")
+                return self._explained(step, "non_finite", verdict)
+        for jump in self._monitor.jumps[-1:]:
+            if jump.start >= self._last_jump + STEPS_BETWEEN_JUMP_ALERTS:
+                self._last_jump = jump.start
+                reason = f"the loss jumped from {jump.level:.3g} to {jump.peak:.3g}"
+                return self._explained(step, "loss_jump", Verdict("spiked", jump.start, reason))
+        return None
+
+    def on_probe(self, record: Record) -> Alert | None:
+        self._probes.append(record)
+        for evidence in self._evidence(Verdict("stable", None, "")):
+            if evidence.cause not in self._causes:
+                self._causes.add(evidence.cause)
+                return Alert(record["step"], "sign", f"{evidence.cause}: {evidence}", evidence)
+        return None
+
+    def _evidence(self, verdict: Verdict) -> list[Evidence]:
+        _, found = diagnose(Logs(self.header, [*self._metrics], [*self._probes]), verdict)
+        return [item for item in found if not item.doubt]
+
+    def _explained(self, step: int, kind: str, verdict: Verdict) -> Alert:
+        evidence = next(iter(self._evidence(verdict)), None)
+        cause = f", with the signs of {evidence.cause}" if evidence else ""
+        return Alert(step, kind, verdict.reason + cause, evidence)

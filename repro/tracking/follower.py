@@ -1,0 +1,145 @@
+"""Copies one run folder to one wandb run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import yaml
+
+from repro.analysis.alerts import Alarm
+from repro.analysis.series import number
+from repro.config.schema import WandbConfig
+from repro.store.files import strict
+from repro.store.keys import flatten_probe
+from repro.store.run_folder import LOGS, METRICS, PROBES, Record, RunFolder
+from repro.store.wandb_files import mark_rejected, read_receipt, was_rejected, write_receipt
+from repro.tracking.client import finish_run, start_run
+
+EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255, "unfinished": 255}
+RESULT_KEYS = (
+    "status",
+    "verdict",
+    "verdict_step",
+    "reason",
+    "cause",
+    "max_attn_logit",
+    "min_attn_entropy",
+)
+
+FinalVerdict = Callable[[RunFolder], Record | None]
+"""The fields of a finished run's result that its curve settles. None while that must wait."""
+
+
+class Follower:
+    """One cell's wandb run, with one row for each step. A `live` one sends alerts too."""
+
+    def __init__(
+        self, folder: RunFolder, config: WandbConfig, force: bool = False, live: bool = False
+    ) -> None:
+        self.folder, self.config, self.force, self.live = folder, config, force, live
+        self.offsets = dict.fromkeys(LOGS, 0)
+        self.run: Any = None
+        self.receipt = None if force else read_receipt(folder.path, config)
+        self.done = False
+        if self.receipt and "summary" not in self.receipt:
+            # Format 1 does not say which verdict was sent, but it was never `degraded`.
+            self.done = (folder.result() or {}).get("verdict") != "degraded"
+        elif self.receipt and live:
+            self.done = self._has_arrived(_summary(folder.result() or {}))
+        self._untouched = self._log_state()
+        self._waiting: dict[int, dict[str, Record]] = {}
+        self._sent_step = self._arrived_step = -1
+
+    def _has_arrived(self, summary: Record) -> bool:
+        return self.receipt is not None and self.receipt.get("summary") == strict(summary)
+
+    def _log_state(self) -> tuple[int, int] | None:
+        path = self.folder.path / METRICS
+        return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
+
+    def poll(self, last_call: bool, final_verdict: FinalVerdict = lambda _: {}) -> None:
+        # The result comes first: once it says finished, the logs are whole.
+        result = self.folder.result() or {"status": "unfinished"}
+        ending = last_call
+        if result["status"] == "finished" and (final := final_verdict(self.folder)) is not None:
+            result, ending = result | final, True
+        summary = _summary(result)
+        if self._has_arrived(summary):
+            self.done = ending
+            return
+        # An earlier attempt's logs are about to be rewound, so they wait until they change.
+        if self.run is None and not ending and self._log_state() == self._untouched:
+            return
+        if self.run is None and result["status"] == "unfinished" and self._log_state() is None:
+            return
+        self.run = self.run or self._start()
+        self._send_new_records(ending)
+        if ending:
+            self._finish(summary)
+
+    def _finish(self, summary: Record) -> None:
+        self.run.summary.update(summary)
+        self.done, run_id = True, self.run.id
+        try:
+            finish_run(self.run, EXIT_CODES[summary["status"]])
+        except ConnectionError:
+            # With a receipt the rows had arrived, and only the verdict was to change.
+            mark_rejected(self.folder.path, run_id, not (self.receipt and self._arrived_step >= 0))
+            raise
+        if summary["status"] == "finished":
+            write_receipt(self.folder.path, self.config, summary)
+
+    def _start(self) -> Any:
+        path, header = self.folder.path, self.folder.header() or {}
+        values = yaml.safe_load((path / "config.yaml").read_bytes())
+        settings = header["settings"]
+        # Flat copies, for grouping in the workspace.
+        values |= {"variant": settings["norm.name"], "peak_lr": float(settings["optim.lr"])}
+        run = start_run(path.parents[1], self.config, path.name, "train", self.force, config=values)
+        run.define_metric("*", step_metric="step")
+        # A summary can arrive ahead of rows that are then rejected.
+        if was_rejected(path, run.id):
+            mark_rejected(path, run.id, False)
+        elif run.resumed:
+            self._arrived_step = run.summary.get("step", -1)
+        self._alarm = Alarm(header)
+        return run
+
+    def _send_new_records(self, ending: bool) -> None:
+        for log in LOGS:
+            records, offset = self.folder.read_from(log, self.offsets[log])
+            # If nothing follows, the log may have been rewound: look again from its start.
+            self.offsets[log] = offset if records or self._ends_at(log, offset) else 0
+            for record in records:
+                if record["step"] > self._sent_step:
+                    self._waiting.setdefault(record["step"], {})[log] = record
+        # The newest step may yet get a probe.
+        newest = max((step for step, row in self._waiting.items() if METRICS in row), default=-1)
+        for step in sorted(step for step in self._waiting if ending or step < newest):
+            self._send(step, self._waiting.pop(step))
+
+    def _send(self, step: int, records: dict[str, Record]) -> None:
+        self._sent_step = step
+        row, alerts = {}, []
+        if METRICS in records:
+            numbers = {k: v for k, v in records[METRICS].items() if not isinstance(v, str)}
+            row |= {key: number(value) for key, value in numbers.items()}
+            alerts.append(self.live and self._alarm.on_step(records[METRICS]))
+        if PROBES in records:
+            row |= flatten_probe(records[PROBES])
+            alerts.append(self.live and self._alarm.on_probe(records[PROBES]))
+        if step > self._arrived_step:
+            self.run.log({**row, "step": step})
+            for alert in alerts:
+                if alert:
+                    self.run.alert(alert.title, str(alert), "WARN")
+
+    def _ends_at(self, log: str, offset: int) -> bool:
+        path = self.folder.path / log
+        return path.exists() and path.stat().st_size == offset
+
+
+def _summary(result: Record) -> Record:
+    summary = {key: result.get(key) for key in (*RESULT_KEYS, "init_loss")}
+    if summary["status"] == "finished":
+        summary["final_loss"] = number(result["final_loss"])
+    return summary
