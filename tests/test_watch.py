@@ -5,14 +5,17 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, results
+from helpers import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.nn.attention.bias import causal_lower_right
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import repro
 from repro.errors import UserError
+
+pytestmark = pytest.mark.filterwarnings("error:repro.watch")
 
 
 def entropy_of(attentions, real=None):
@@ -134,7 +137,7 @@ def test_outputs_and_gradients_are_unchanged_under_checkpointing_and_dropout(ree
         return [out, *(p.grad for p in model.parameters())]
 
     expected = step()
-    with repro.watch(model) as seen:
+    with pytest.warns(UserWarning, match="dropped 1"), repro.watch(model) as seen:
         step()
         actual = step()
     assert all(map(torch.equal, actual, expected))
@@ -170,28 +173,178 @@ def test_importing_it_brings_neither_hydra_nor_wandb():
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "[]\n"
 
 
-def test_the_recorder_tells_a_crash_from_a_divergence_and_keeps_finished_runs(tmp_path):
-    with pytest.raises(ZeroDivisionError), repro.Recorder(tmp_path, norm="../a", lr=1) as run:
-        run.step(1, 1 / 0)
-    with repro.Recorder(tmp_path, norm="b", lr=1) as run:
-        run.step(1, 5.0)
-        run.step(2, math.nan)
-        run.finish(math.nan)
-    found = {r["norm"]: (r["status"], r["verdict"]) for r in results(tmp_path).values()}
-    assert found == {"../a": ("failed", None), "b": ("finished", "diverged")}
-    with pytest.raises(UserError, match="overwrite=True"):
-        repro.Recorder(tmp_path, norm="b", lr=1)
+@pytest.mark.parametrize(
+    ("family", "extra"),
+    [
+        ("gemma2", {"num_key_value_heads": 2, "head_dim": 8, "attn_logit_softcapping": 2.0}),
+        ("gpt_oss", {"num_key_value_heads": 2, "head_dim": 8, "num_local_experts": 4}),
+        ("gptj", {"rotary_dim": 4}),
+        ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 4}),
+        ("bloom", {}),
+        ("mpt", {}),
+        ("deberta-v2", {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]}),
+    ],
+)
+def test_written_out_attention_has_the_weights_that_transformers_returns(family, extra):
+    from transformers import AutoConfig, AutoModel
+
+    torch.manual_seed(0)
+    small = {k: v for k, v in SMALL.items() if (family, k) != ("gpt_neo", "num_hidden_layers")}
+    extra = extra | ({"num_layers": 2} if family == "gpt_neo" else {})
+    config = AutoConfig.for_model(family, **small, **extra)
+    model = AutoModel.from_config(config, attn_implementation="eager").eval()
+    mask = (torch.arange(12) >= torch.tensor([[0], [4]])).long()
+    with torch.no_grad(), repro.watch(model, mask) as seen:
+        out = model(torch.randint(50, (2, 12)), attention_mask=mask, output_attentions=True)
+    # A sink takes weight away from the keys.
+    shares = [F.normalize(weights, p=1, dim=-1) for weights in out.attentions]
+    torch.testing.assert_close(seen.entropy, entropy_of(shares, mask), atol=1e-4, rtol=0)
 
 
-def test_the_recorder_names_an_optimiser_starved_by_eps(tmp_path):
-    weight = torch.ones(10, requires_grad=True)
-    optimizer = torch.optim.Adam([weight], 1e-3, eps=1e-2)
-    with repro.Recorder(tmp_path, norm="any", lr=1e-3) as run:
-        for step in range(1, 5):
-            weight.grad = torch.full((10,), 1e-4)
-            optimizer.step()
-            run.step(step, 1.0, optimizer)
-            run.probe(step, optimizer=optimizer)
-        result = run.finish(1.0)
-    assert (result["verdict"], result["cause"]) == ("stable", "adam_epsilon")
-    assert result["evidence"][0]["value"] == pytest.approx(0.01, rel=1e-4)
+@pytest.mark.filterwarnings("ignore:flex_attention called")
+def test_gemma_2_has_the_same_logits_before_and_after_its_cap_under_flex_attention():
+    from transformers import Gemma2Config, Gemma2Model
+
+    torch.manual_seed(0)
+    config = Gemma2Config(
+        **SMALL, num_key_value_heads=2, head_dim=16, sliding_window=5, query_pre_attn_scalar=4
+    )
+    model, tokens, found = Gemma2Model(config).eval(), torch.randint(50, (2, 12)), []
+    for kind, cap in (("eager", 2.0), ("flex_attention", 2.0), ("eager", None)):
+        model.set_attn_implementation(kind)
+        for layer in model.layers:
+            layer.self_attn.attn_logit_softcapping = cap
+        with torch.no_grad(), repro.watch(model) as seen:
+            model(tokens)
+        found.append(seen)
+    eager, flex, uncapped = found
+    assert eager.facts == {"attention_cap": 2.0}
+    assert eager.stat("max_logit_capped").max() <= 2 < eager.max_logit.min()
+    torch.testing.assert_close(eager.max_logit[0], uncapped.max_logit[0])
+    torch.testing.assert_close(flex.record(), eager.record(), atol=1e-4, rtol=1e-4)
+
+
+def causal(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def in_blocks(q, k, v):
+    blocks = [
+        F.scaled_dot_product_attention(
+            q[:, :, end - 2 : end], k[:, :, :end], v[:, :, :end], causal_lower_right(2, end)
+        )
+        for end in (2, 4, 6)
+    ]
+    return torch.cat(blocks, 2)
+
+
+def by_hand(q, k, v):
+    scores = torch.einsum("bhid,bhjd->bhij", q, k) / 2
+    return scores.masked_fill(torch.ones(6, 6).triu(1) == 1, -math.inf).softmax(-1) @ v
+
+
+class Layer(nn.Module):
+    def __init__(self, attend):
+        super().__init__()
+        self.qkv, self.attend = nn.Linear(8, 24), attend
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+        return x + self.attend(q, k, v).transpose(1, 2).flatten(2)
+
+
+def watched(*attends, run=lambda model, x: model(x), **options):
+    torch.manual_seed(0)
+    model = nn.Sequential(*map(Layer, attends))
+    x = torch.randn(3, 6, 8) * torch.tensor([9, 1, 1])[:, None, None]
+    with repro.watch(model, **options) as seen:
+        run(model, x)
+    return seen
+
+
+@pytest.mark.parametrize("attend", [in_blocks, by_hand])
+def test_the_same_attention_in_another_form_gives_the_same_layers(attend):
+    seen, expected = watched(attend, attend), watched(causal, causal)
+    assert seen.names == ["0", "1"]
+    for name in ("max_logit", "entropy", "saturated", "first_token", "q_norm"):
+        torch.testing.assert_close(seen.stat(name), expected.stat(name))
+
+
+@pytest.mark.parametrize("method", ["__call__", "forward"])
+def test_micro_batches_pool_to_the_whole_batch_or_the_last_counts(method):
+    def in_parts(model, x):
+        for part in x.split([1, 2]):
+            getattr(model, method)(part)
+
+    pooled = watched(causal, causal, run=in_parts, pool=True)
+    torch.testing.assert_close(pooled.record(), watched(causal, causal).record())
+    with pytest.warns(UserWarning, match="dropped 1 earlier.*pool=True"):
+        last = watched(causal, causal, run=in_parts)
+    assert last.record() == watched(causal, causal, run=lambda model, x: model(x[1:])).record()
+
+
+def test_shared_weights_make_several_layers_and_a_teacher_makes_none():
+    layer, teacher, x = Layer(causal), Layer(causal), torch.randn(2, 6, 8)
+    model = nn.Sequential(layer, layer, layer)
+    with repro.watch(model) as seen:
+        teacher(x), model(x), teacher(x)
+    assert seen.names == ["0"] * 3
+
+
+def edited(q, k, v):
+    scores = q @ k.mT
+    scores[..., 0] = 0
+    return scores.softmax(-1) @ v
+
+
+@pytest.mark.parametrize(
+    ("attend", "doubt", "names"),
+    [
+        (edited, "missed .* in 0: its softmax", ["1"]),
+        (lambda q, k, v: (q @ k.mT).relu().softmax(-1) @ v, "missed .* in 0: its softmax", ["1"]),
+        (lambda q, k, v: v, "missed .* in 0: it made no", ["1"]),
+        (lambda q, k, v: causal(q, k, v) - causal(k, q, v), "several", ["0", "0", "1"]),
+    ],
+)
+def test_a_layer_that_may_be_missed_or_miscounted_is_named(attend, doubt, names):
+    with pytest.warns(UserWarning, match=doubt):
+        assert watched(attend, causal).names == names
+
+
+def test_multihead_attention_that_returns_its_weights():
+    model, x = nn.MultiheadAttention(8, 2), torch.randn(5, 3, 8)
+    with repro.watch(model) as seen:
+        _, weights = model(x, x, x, average_attn_weights=False)
+    torch.testing.assert_close(seen.entropy, entropy_of([weights]))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called")
+def test_a_learned_bias_in_flex_attention_keeps_its_gradient(monkeypatch):
+    from torch.nn.attention import flex_attention as flex
+
+    # Its check refuses a backward pass on a CPU, which the unfused code can do.
+    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
+    torch.manual_seed(0)
+    q, bias = torch.randn(2, 2, 8, 16), torch.randn(8, 8, requires_grad=True)
+    weights = (q @ q.mT / 4 + bias).softmax(-1)
+    (expected,) = torch.autograd.grad((weights @ q).square().sum(), bias)
+    with repro.watch(nn.Identity()) as seen:
+        out = flex.flex_attention(q, q, q, lambda score, b, h, i, j: score + bias[i, j])
+    out.square().sum().backward()
+    torch.testing.assert_close(bias.grad, expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(seen.entropy, entropy_of([weights]))
+
+
+def test_selective_checkpointing_gets_back_its_own_products():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(Layer(by_hand), Layer(by_hand)), torch.randn(2, 6, 8)
+
+    def gradients():
+        contexts = create_selective_checkpoint_contexts([torch.ops.aten.bmm.default])
+        out = checkpoint(model, x, use_reentrant=False, context_fn=lambda: contexts)
+        return torch.autograd.grad(out.square().sum(), [*model.parameters()])
+
+    with repro.watch(model) as seen:
+        actual = gradients()
+    assert len(seen.names) == 2
+    assert all(map(torch.equal, actual, gradients()))

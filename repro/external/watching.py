@@ -1,37 +1,49 @@
-"""Probes any model that calls scaled_dot_product_attention, with no edit to it."""
+"""Probes the attention of any model, with no edit to it."""
 
+import inspect
 import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 
 from repro.errors import UserError
-from repro.probes.attention import RowBias, causal_bias, measure_attention
+from repro.external.calls import HIDDEN_BELOW, Call, sdpa_call
+from repro.external.flex import flex_call, is_flex, run_flex
+from repro.external.handwritten import PRODUCTS, SOFTMAXES, Trails, over_last_axis
+from repro.external.layers import Layers, Place
 from repro.store.keys import flatten_probe
 
+__all__ = ["HIDDEN_BELOW", "NOTHING_SEEN", "Seen", "Watcher", "watch"]
+
 NOTHING_SEEN = (
-    "repro.watch saw no call of scaled_dot_product_attention. Run a forward pass inside the `with` "
-    "block. A model with hand-written attention or FlashAttention never makes that call: load a "
-    "transformers model with attn_implementation='sdpa'. Exported or scripted code hides it: "
-    "watch the model from before it was compiled."
+    "repro.watch saw no attention that it can measure. Run a forward pass inside the `with` block. "
+    "FlashAttention and other custom kernels are hidden from it: load a transformers model with "
+    "attn_implementation='sdpa', or 'eager' where that is refused. So is exported or scripted "
+    "code: watch the model from before it was compiled."
 )
-# Models write "hidden" as a large finite number, from BERT's -10,000 to the dtype's minimum.
-HIDDEN_BELOW = -9000.0
+QK_NORM_NAMES = ("q_norm", "k_norm", "qk_norm", "q_layernorm", "k_layernorm", "query_norm")
 
 
 class Seen:
-    """What `watch` measured. A layer is one attention call, in the order of the calls."""
+    """What `watch` measured, layer by layer in the order of the calls."""
 
     def __init__(self) -> None:
         self.layers: list[dict[str, Tensor]] = []
         self.head_dim = self.seq_len = 0
+        self.names: list[str] = []
+        """Each layer's module."""
+        self.doubts: list[str] = []
+        """Why the layers may be incomplete or miscounted."""
+        self.facts: dict[str, Any] = {}
+        """What a cure has to know about the model."""
 
     def stat(self, name: str) -> Tensor:
         """As [layer, head]. Layers with fewer heads than others are filled up with NaN."""
@@ -62,80 +74,97 @@ class Seen:
         return flatten_probe(self.record())
 
 
-class _Watcher(TorchFunctionMode):
-    def __init__(self, seen: Seen, padding_mask: Tensor | None) -> None:
+class Watcher(TorchFunctionMode):
+    """Fills `seen` in each `watching` block. Unless `strict`, a mask applies where it fits."""
+
+    def __init__(
+        self, model: nn.Module, padding_mask: Tensor | None, pool: bool, strict: bool = True
+    ) -> None:
         super().__init__()
-        self.seen, self.padding_mask = seen, padding_mask
+        self.seen, self.padding_mask, self._strict = Seen(), padding_mask, strict
+        self._layers, self._trails = Layers(model, pool), Trails()
+        self._unknown_softmax: Place | None = None
+        modules = model.named_modules() if isinstance(model, nn.Module) else ()
+        if any(n.endswith(QK_NORM_NAMES) and type(m) is not nn.Identity for n, m in modules):
+            self.seen.facts["qk_normed"] = True
+
+    @contextmanager
+    def watching(self) -> Iterator[Seen]:
+        self._layers.start_pass(drops=False)
+        try:
+            with ExitStack() as stack:
+                # Compiled code would hide its calls, or be compiled again with the probes in it.
+                if "torch._dynamo" in sys.modules:
+                    stack.enter_context(torch.compiler.set_stance("force_eager"))
+                stack.enter_context(self)
+                yield self.seen
+        finally:
+            self._trails, self._unknown_softmax = Trails(), None
+            self._layers.release()
+            self.seen.doubts = self._layers.doubts()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is F.multi_head_attention_forward:
-            # Its call of the attention lies inside it, where this mode would be switched off.
-            with self:
-                return _without_dispatch(func)(*args, **kwargs)
-        result = func(*args, **kwargs)
+        result = run_flex(func, args) if is_flex(func) else func(*args, **kwargs)
         # Activation checkpointing repeats the forward pass during the backward one.
-        if func is F.scaled_dot_product_attention and torch._C._current_graph_task_id() == -1:
-            self._measure(*args, **kwargs)
+        if torch._C._current_graph_task_id() == -1:
+            try:
+                # Selective checkpointing would take our products for the model's, and replay them.
+                with _disable_current_modes() if is_in_torch_dispatch_mode() else nullcontext():
+                    self._observe(func, args, kwargs, result)
+            except UserError:
+                raise
+            except Exception as error:
+                self._miss(self._layers.place(), f"{type(error).__name__}: {error}")
         return result
 
-    @torch.no_grad()
-    def _measure(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-    ) -> None:
-        if query.is_nested:
-            raise UserError("repro.watch cannot read nested tensors. Pass a padded batch.")
-        if query.ndim > 3 and key.ndim > 3 and 1 < key.shape[-3] < query.shape[-3]:
-            key = key.repeat_interleave(query.shape[-3] // key.shape[-3], dim=-3)
-        leading = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2])
-        q, k = (_as_bhtd(x.expand(*leading, *x.shape[-2:])) for x in (query, key))
-        bias = self._bias(attn_mask, is_causal, leading, q, k.shape[2])
-        stats, _ = measure_attention(q, k, q.shape[-1] ** -0.5 if scale is None else scale, bias)
-        self.seen.layers.append(stats)
-        self.seen.head_dim = max(self.seen.head_dim, q.shape[-1])
-        self.seen.seq_len = max(self.seen.seq_len, k.shape[2])
+    def _observe(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        name = getattr(func, "__name__", "").strip("_")
+        if func is F.scaled_dot_product_attention:
+            self._measure(sdpa_call(*args, **kwargs))
+        elif is_flex(func):
+            self._measure(flex_call(*args))
+        elif func is F.multi_head_attention_forward:
+            self._repeat_through_sdpa(func, args, kwargs)
+        elif call := self._trails.follow(name, args, kwargs, result):
+            self._measure(call)
+        elif name in SOFTMAXES and result.ndim > 2 and over_last_axis(args, kwargs):
+            self._unknown_softmax = self._layers.place()
+        elif name in PRODUCTS and (place := self._unknown_softmax):
+            self._unknown_softmax = None
+            if place.frame is self._layers.place().frame:
+                self._miss(place, "its softmax takes scores that could not be followed")
 
-    def _bias(
-        self, mask: Tensor | None, is_causal: bool, leading: torch.Size, q: Tensor, keys: int
-    ) -> RowBias:
-        causal = causal_bias(keys, q.device)
-        real_queries = self.padding_mask
-        if real_queries is not None and real_queries.shape != (q.shape[0], q.shape[2]):
-            raise UserError(
-                f"padding_mask has shape {tuple(real_queries.shape)}, but a layer attends from "
-                f"{q.shape[0]} sequences of {q.shape[2]} tokens. Leave it out for this model."
-            )
+    def _repeat_through_sdpa(self, func: Any, args: Any, kwargs: Any) -> None:
+        """This mode is off inside the function, which by default writes the attention out."""
+        given = inspect.signature(func).bind(*args, **kwargs).arguments
+        with torch.no_grad(), self:
+            _without_dispatch(func)(**given | {"need_weights": False, "training": False})
 
-        def bias(rows: slice) -> Tensor:
-            total = causal(rows) if is_causal else q.new_zeros(1, keys, dtype=torch.float32)
-            if mask is not None:
-                part = _as_bhtd(mask.expand(*leading, q.shape[2], keys)[..., rows, :])
-                if part.dtype == torch.bool:
-                    total = torch.where(part, total, -math.inf)
-                else:
-                    total = torch.where(part <= HIDDEN_BELOW, -math.inf, total + part)
-            if real_queries is not None:
-                is_real = real_queries[:, None, rows, None].to(q.device, torch.bool)
-                total = torch.where(is_real, total, -math.inf)
-            return total
+    def _measure(self, call: Call) -> None:
+        seen, layers = self.seen, self._layers
+        place = layers.place()
+        if not layers.takes(place):
+            return
+        try:
+            measured = call.measure(self.padding_mask)
+        except UserError:
+            if self._strict:
+                raise
+            measured = call.measure(None)
+        layers.add(place, call, measured)
+        seen.layers = [measured.stats for measured in layers.found.values()]
+        seen.names = [name for name, _ in layers.found]
+        seen.head_dim = max(seen.head_dim, call.query.shape[-1])
+        seen.seq_len = max(seen.seq_len, call.key.shape[-2])
+        if call.cap is not None:
+            seen.facts["attention_cap"] = call.cap
 
-        return bias
-
-
-def _as_bhtd(x: Tensor) -> Tensor:
-    """Three dimensions are a batch of single heads; more than four hold groups of heads."""
-    x = x[None] if x.ndim == 2 else x
-    return x[:, None] if x.ndim == 3 else x.flatten(1, -3)
+    def _miss(self, place: Place, reason: str) -> None:
+        if self._layers.takes(place):
+            self._layers.missed[place.name] = reason
 
 
 def _without_dispatch(function: Any) -> Callable[..., Any]:
@@ -147,26 +176,16 @@ def _without_dispatch(function: Any) -> Callable[..., Any]:
 
 
 @contextmanager
-def watch(model: nn.Module, padding_mask: Tensor | None = None) -> Iterator[Seen]:
+def watch(
+    model: nn.Module, padding_mask: Tensor | None = None, pool: bool = False
+) -> Iterator[Seen]:
     """Measures the attention of the forward pass inside the block.
 
     Padded keys are hidden by the model's own mask. To leave padded queries out as well, pass
     `padding_mask`: [batch, tokens], true or 1 for real tokens. If `model` is called several
-    times, the last call counts.
+    times, the last call counts; with `pool`, they count as one batch.
     """
-    seen = Seen()
-    with ExitStack() as stack:
-        if isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule):
-            stack.enter_context(model.register_forward_pre_hook(lambda *_: _restart(seen)))
-        # Compiled code would hide its calls, or be compiled again with the probes inside it.
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(_Watcher(seen, padding_mask))
+    with Watcher(model, padding_mask, pool).watching() as seen:
         yield seen
-    if not seen.layers:
-        warnings.warn(NOTHING_SEEN, stacklevel=3)
-
-
-def _restart(seen: Seen) -> None:
-    if torch._C._current_graph_task_id() == -1:
-        seen.layers.clear()
+    for doubt in seen.doubts if seen.layers else [*seen.doubts, NOTHING_SEEN]:
+        warnings.warn(doubt, stacklevel=3)
