@@ -45,7 +45,8 @@ def train(out_dir: str, lr: float) -> None:
     def loss_on(batch: Tensor) -> Tensor:
         return F.cross_entropy(model(batch[:, :-1]).mT, batch[:, 1:])
 
-    with repro.Recorder(out_dir, norm="stock", lr=lr, init_loss=loss_on(held_out)) as run:
+    init_loss = loss_on(held_out)
+    with repro.Recorder(out_dir, norm="stock", lr=lr, init_loss=init_loss, model=model) as run:
         for step in range(1, STEPS + 1):
             optimizer.zero_grad()
             loss = loss_on(sample(TRAIN, 8))

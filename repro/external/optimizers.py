@@ -1,0 +1,106 @@
+"""Reads what it can from anyone's optimisers, and changes nothing."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from repro.probes.adam import adam_step, relative_step
+from repro.store.run_folder import Record
+
+Optimizers = Optimizer | Sequence[Optimizer]
+
+
+@dataclass
+class Signals:
+    row: Record = field(default_factory=dict)
+    """For metrics.jsonl."""
+    probe: Record = field(default_factory=dict)
+    """For attention.jsonl, with the whole model as one layer."""
+    facts: Record = field(default_factory=dict)
+    lacks: str = ""
+
+
+@torch.no_grad()
+def read_optimizers(given: Optimizers, names: Mapping[int, str], per_matrix: bool) -> Signals:
+    """`names` are by a parameter's id. Waits for the device once."""
+    optimizers = list(given) if isinstance(given, Sequence) else [given]
+    # Accelerate and others wrap the real one.
+    about: Record = {"names": [type(getattr(o, "optimizer", o)).__name__ for o in optimizers]}
+    tensors, sums = [], []
+    for name, parameter, group, state in _with_gradients(optimizers, names):
+        grad = _local(parameter.grad)
+        is_adam = {"exp_avg", "exp_avg_sq"} <= state.keys() and {"betas", "eps"} <= group.keys()
+        values = [_square_sum(grad), *grad.new_zeros(3)]
+        if is_adam:
+            (beta1, beta2), step = group["betas"][:2], state.get("step", group.get("step"))
+            about |= {"beta1": float(beta1), "beta2": float(beta2), "eps": group["eps"]}
+            update, ratio = adam_step(
+                grad, _local(state["exp_avg"]), _local(state["exp_avg_sq"]),
+                1 - beta1**step, 1 - beta2**step, group["eps"],
+            )  # fmt: skip
+            values[1:3] = _square_sum(update), ratio.sum()
+            if per_matrix and grad.ndim == 2:
+                values[3] = group["lr"] * relative_step(update, _local(parameter))
+        tensors.append((name, grad.numel(), grad.ndim == 2, group["eps"] if is_adam else None))
+        sums.append(torch.stack(values))
+    if not sums:
+        return Signals(lacks="it has no gradients. Pass it after step() and before zero_grad()")
+
+    rows = torch.stack([values.to(sums[0].device) for values in sums]).tolist()
+    grad_rms = math.sqrt(sum(row[0] for row in rows) / sum(size for _, size, *_ in tensors))
+    if not math.isfinite(grad_rms):
+        # GradScaler skips such a step, and the state is that of an earlier one.
+        return Signals()
+    signals = Signals({"grad_rms": grad_rms}, {"grad_rms": [grad_rms]}, {"optimizer": about})
+    count = updates = ratios = over_eps = 0.0
+    stale, steps = {}, {}
+    for (name, size, is_matrix, eps), (grads, update_sum, ratio_sum, moved) in zip(
+        tensors, rows, strict=True
+    ):
+        if eps is not None:
+            count, updates, ratios = count + size, updates + update_sum, ratios + ratio_sum
+            over_eps += grads / eps**2 if eps else math.inf
+            if is_matrix:
+                stale[name], steps[name] = ratio_sum / size, moved
+    if not count:
+        signals.lacks = "it has no Adam state, so only the size of the gradient is recorded"
+        return signals
+    update_rms = math.sqrt(updates / count)
+    signals.row |= {"update_rms": update_rms, "grad_over_v": ratios / count}
+    signals.probe |= {"grad_over_eps": [math.sqrt(over_eps / count)], "update_rms": [update_rms]}
+    if stale:
+        stalest = max(stale, key=stale.__getitem__)
+        signals.row |= {"max_grad_over_v": stale[stalest], "stalest": stalest}
+        signals.probe |= {"matrix_grad_over_v": stale, "relative_step": steps}
+    return signals
+
+
+def _with_gradients(
+    optimizers: Sequence[Optimizer], names: Mapping[int, str]
+) -> Iterator[tuple[str, Any, Record, Record]]:
+    groups = [(optimizer, group) for optimizer in optimizers for group in optimizer.param_groups]
+    for number, (optimizer, group) in enumerate(groups):
+        for index, parameter in enumerate(group["params"]):
+            grad = parameter.grad
+            if grad is not None and not grad.is_sparse and _shard(grad).numel():
+                given = group["param_names"][index] if "param_names" in group else None
+                name = names.get(id(parameter), given or f"group{number}.{index}")
+                yield name, parameter, group, optimizer.state.get(parameter, {})
+
+
+def _shard(tensor: Any) -> Tensor:
+    """This rank's part. A collective would hang when only one rank records."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return _shard(tensor).float()
+
+
+def _square_sum(tensor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tensor).square()
