@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from repro.analysis.alerts import NON_FINITE_IN_A_ROW
 from repro.errors import UserError
 from repro.external.recorder import Recorder
-from repro.external.watching import Watcher
+from repro.external.watching import Seen
+from repro.probes.watcher import Watcher
 
 try:
     from transformers import TrainerCallback as Base
@@ -43,6 +44,7 @@ class TrainerCallback(Base):
         self.recorder: Recorder | None = None
         self._hooks, self._watching = ExitStack(), ExitStack()
         self._watcher: Watcher | None = None
+        self._seen = Seen()
         self._logits: Tensor | None = None
         self._losses: list[Tensor] = []
         self._is_share_of_step = False
@@ -74,7 +76,8 @@ class TrainerCallback(Base):
         step = state.global_step + 1
         # DataParallel runs the model in threads, which a watcher does not reach.
         if (step % max(1, every) == 0 or step in (1, state.max_steps)) and args.n_gpu <= 1:
-            self._watcher = Watcher(model, None, pool=True, strict=False)
+            self._seen = Seen()
+            self._watcher = Watcher(model, self._seen, pool=True, strict=False)
         self.on_substep_end()
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
@@ -96,10 +99,10 @@ class TrainerCallback(Base):
             self._record(step, loss, optimizer)
         watcher, logits, self._watcher, self._logits = self._watcher, self._logits, None, None
         if watcher is not None:
-            for doubt in set(watcher.seen.doubts) - self._doubts:
+            for doubt in set(self._seen.doubts) - self._doubts:
                 self._doubts.add(doubt)
                 warnings.warn(doubt, stacklevel=1)
-            self.recorder.probe(step, watcher.seen, logits, optimizer)
+            self.recorder.probe(step, self._seen, logits, optimizer)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any, **_: Any) -> None:
         """Where the Trainer computes the loss, not the model, its log is all that there is."""

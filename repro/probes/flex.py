@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from repro.external.calls import HIDDEN_BELOW, Call
+from repro.probes.calls import HIDDEN_BELOW, Call
 
 
 def is_flex(func: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from repro.external.calls import HIDDEN_BELOW, Call, with_mask
+from repro.probes.calls import HIDDEN_BELOW, Call, with_mask
 
 PRODUCTS = ("matmul", "bmm", "baddbmm", "einsum")
 SOFTMAXES = ("softmax", "special_softmax")

@@ -7,7 +7,7 @@ from types import FrameType
 
 from torch import Tensor, nn
 
-from repro.external.calls import Call, Measured
+from repro.probes.calls import Call, Measured
 
 
 @dataclass(frozen=True)
