@@ -106,6 +106,8 @@ def test_a_measured_initial_loss_shows_that_a_flat_run_never_learned():
         ([3, 2, 1.5, 1.3, 1.2, 1.15, 1.1, 1.08, 1.05, 2.2, 1.2, 1.1, 1.0], "spiked", 5000),
         ([3, 2, 1.5, 1.3, 1.2, 1.15, 1.1, 3, 4, 5], "diverged", 4000),
         ([2, 1.5, 7, 7], "diverged", 1500),
+        ([1.5, 12, 15, 9, 8, *[7] * 30], "diverged", 1000),
+        ([0, 3.1, 3, 2.9, 2.8], "stable", None),
     ],
 )
 def test_sparse_logs(losses, name, step):

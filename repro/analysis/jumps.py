@@ -54,6 +54,10 @@ class _Window:
     lowest: float = math.inf
     is_up: bool = False
 
+    def __post_init__(self) -> None:
+        least_luck = LUCK * math.sqrt(math.log(MIN_POINTS) / self.size)
+        self.calm_sigmas = self.factor * MIN_JUMP_LUCKS * least_luck
+
 
 class JumpFinder:
     """Takes finite losses in order of step, at a constant cost for each."""
@@ -64,7 +68,7 @@ class JumpFinder:
         self.noise = Noise()
         self._start = init_loss
         self._is_lone_up = False
-        self._early_low = math.inf
+        self._early_low = self._ceiling = math.inf
         self._calm_until = -math.inf
         self._short, self._long = _Window(SHORT_WINDOW, SHORT_FACTOR), _Window(LONG_WINDOW)
         self._longest = _Window(LONGEST_WINDOW)
@@ -95,7 +99,12 @@ class JumpFinder:
         short, long, longest = self._short, self._long, self._longest
         if not self.points:
             short.median = self._start = loss if self._start is None else self._start
-        usual = min(short.median, long.median)
+            if self._start >= UNTRAINED_NATS:
+                # Far worse than an untrained model: a violent start must not pass for noise.
+                self._ceiling = self._start + 2 * least_rise(self._start)
+        usual = short.median if short.median < long.median else long.median
+        if self.points < SHORT_WINDOW:  # too few for a median to outvote a blow-up
+            usual = min(usual, self._start or usual)
         self._steps.appendleft(step)
         self._losses.appendleft(loss)
         self.points += 1
@@ -133,23 +142,24 @@ class JumpFinder:
     def _update(self, window: _Window) -> None:
         values = sorted(islice(self._losses, window.size))
         now = window.median = values[len(values) // 2]
-        if len(values) == window.size:
-            window.lowest = min(window.lowest, now)
+        if self.points < window.size:
+            return
+        if now < window.lowest:
+            window.lowest = now
         lowest = window.lowest
-        if self.points >= LONG_WINDOW + window.size:
-            lowest = min(lowest, self._early_low)
-        if self.points < max(MIN_POINTS, window.size) or (now <= lowest and not window.is_up):
+        if self._early_low < lowest and self.points >= LONG_WINDOW + window.size:
+            lowest = self._early_low
+        # Most steps end here, under any margin that the lines below could give.
+        calm = window.calm_sigmas * self.noise.sigma
+        is_calm = now - lowest <= calm and now < self._ceiling and not window.is_up
+        if is_calm or self.points < MIN_POINTS:
             return
         luck = self._luck(window)
-        level, margin = (
-            lowest + luck,
-            window.factor * max(least_rise(lowest), MIN_JUMP_LUCKS * luck),
-        )
-        start = self._start or 0.0
-        if start >= UNTRAINED_NATS and lowest + margin > (ceiling := start + 2 * least_rise(start)):
-            # Far worse than an untrained model: a violent start must not pass for noise.
-            level = lowest = min(lowest, start)
-            margin = ceiling - lowest
+        level = lowest + luck
+        margin = window.factor * max(least_rise(lowest), MIN_JUMP_LUCKS * luck)
+        if lowest + margin > self._ceiling:
+            level = lowest = min(lowest, self._start or lowest)
+            margin = self._ceiling - lowest
         window.is_up = now - lowest > (margin / 2 if window.is_up else margin)
         if window.is_up:
             self._open(level, margin, now)

@@ -41,13 +41,15 @@ def read_records(path: Path, encoding: str | None, is_step: Callable[[str], bool
         return _events(path)
     with open_text(path, encoding, ENCODING_OPTION) as stream:
         head = list(islice(bounded_lines(stream, path), MAX_TITLE_LINES))
-    if format_suffix(path) in (".csv", ".tsv") or "".join(head).lstrip()[:1] not in ("{", "["):
+    suffix, opening = format_suffix(path), "".join(head).lstrip()[:1]
+    is_json = "json" in suffix or (opening in ("{", "[") and suffix not in (".csv", ".tsv"))
+    if not (opening and is_json):
         return _table(path, encoding, head, is_step)
     try:
         first = _parse(next(line for line in head if line.strip()), path)
     except json.JSONDecodeError:
-        return _json(path, encoding)
-    is_whole = isinstance(first, list) or "log_history" in first
+        return (_json_lines if suffix in (".jsonl", ".ndjson") else _json)(path, encoding)
+    is_whole = not isinstance(first, dict) or "log_history" in first
     return (_json if is_whole else _json_lines)(path, encoding)
 
 

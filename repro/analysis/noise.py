@@ -33,9 +33,11 @@ class Noise:
         a, b, c, d, e = self._losses
         # An unbroken fall bends too, most of all at the start, but that is no noise.
         bend = 0.0 if a > b > c > d > e else abs(a - 2 * b + c) / MEAN_BEND
-        excess = max(self._excesses[0], 0.0) / MEAN_EXCESS
-        self._points = min(self._points + 1, NOISE_WINDOW)
-        cap = max(CLIP_FACTOR * self.sigma, CLIP_NATS)
-        self._by_bend += (min(bend, cap) - self._by_bend) / self._points
-        self._by_excess += (min(excess, cap) - self._by_excess) / self._points
-        self.sigma = max(self._by_bend, self._by_excess)
+        excess = self._excesses[0] / MEAN_EXCESS if self._excesses[0] > 0 else 0.0
+        self._points += self._points < NOISE_WINDOW
+        if bend > CLIP_NATS or excess > CLIP_NATS:
+            cap = max(CLIP_FACTOR * self.sigma, CLIP_NATS)
+            bend, excess = min(bend, cap), min(excess, cap)
+        self._by_bend += (bend - self._by_bend) / self._points
+        self._by_excess += (excess - self._by_excess) / self._points
+        self.sigma = self._by_bend if self._by_bend > self._by_excess else self._by_excess

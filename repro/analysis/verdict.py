@@ -75,7 +75,7 @@ class LossMonitor:
                     self._opening.append((step, loss))
                 self._finder.add(step, loss)
                 jump = self.open_jump if self.jumps else None
-                if jump and loss > jump.level + BLOW_UP_MARGINS * least_rise(jump.level):
+                if jump and _is_blown_up(jump, loss):
                     self._steps_blown_up += step - self.step
             else:
                 if not self._non_finite_count:
@@ -138,9 +138,13 @@ class LossMonitor:
     def _after_jumps(
         self, final_loss: float | None, unigram_loss: float | None, bigram_loss: float | None
     ) -> Verdict:
-        ending, last = self._ending(final_loss), self.open_jump
-        if last and _is_still_up(last, min(ending, self._finder.recent_loss())):
-            return Verdict("diverged", last.start, f"{_describe(last)} and ended at {ending:.3g}")
+        ending = self._ending(final_loss)
+        lowest = min(ending, self._finder.recent_loss())
+        for jump in reversed(self.jumps):
+            # One that is no longer open may only have become the usual level.
+            if _is_blown_up(jump, lowest) or (jump.end is None and _is_still_up(jump, lowest)):
+                reason = f"{_describe(jump)} and ended at {ending:.3g}"
+                return Verdict("diverged", jump.start, reason)
         first, highest = self.jumps[0], max(self.jumps, key=lambda jump: jump.peak)
         story = _describe(highest)
         if len(self.jumps) > 1:
@@ -190,6 +194,10 @@ class LossMonitor:
 
 def _is_still_up(jump: Jump, loss: float) -> bool:
     return loss >= jump.level + least_rise(jump.level) / 2
+
+
+def _is_blown_up(jump: Jump, loss: float) -> bool:
+    return loss > jump.level + BLOW_UP_MARGINS * least_rise(jump.level)
 
 
 def _describe(jump: Jump) -> str:
