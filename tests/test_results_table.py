@@ -195,6 +195,7 @@ def test_nothing_is_usable_and_nothing_wins_where_all_diverged(study):
     for curve in summary(result)["curves"]:
         assert [curve[key] for key in ("max_usable_lr", "best_lr", "best_loss")] == [None] * 3
     assert recommendation(result.panels[0]).startswith("Nothing is usable")
+    assert result.panels[0].differences == []
 
 
 def test_a_run_marked_diverged_is_neither_best_nor_usable_whatever_its_loss(study):

@@ -13,6 +13,10 @@ from statistics import fmean
 
 from repro.analysis import own_table
 from repro.analysis.naming import listed, parse_size
+from repro.analysis.number_cells import ABSENT as ABSENT
+from repro.analysis.number_cells import NOT_FINITE as NOT_FINITE
+from repro.analysis.number_cells import NUMBER as NUMBER
+from repro.analysis.number_cells import read_numbers
 from repro.analysis.own_table import OWN_COLUMNS
 from repro.analysis.runs import Run, grid_lr
 from repro.analysis.verdict import Verdict, decide
@@ -20,11 +24,10 @@ from repro.data.tables import Row, column_key, read_table
 from repro.errors import UserError
 from repro.store.tables import unescape_cell
 
+_numbers = read_numbers
 MAX_ROWS = 100_000
 REQUIRED = ("lr", "final_loss")
 OPTIONAL = ("norm", "init_loss", "seed", "status", "size")
-NOT_FINITE = {"nan", "inf", "infinity", "∞", "diverged", "#num!"}
-ABSENT = {"", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "null", "none"}
 FINISHED = {
     "", "finished", "complete", "completed", "done", "ok", "success", "successful", "succeeded",
     *own_table.VERDICTS,
@@ -35,7 +38,6 @@ UNFINISHED = {
     "missing",
 }  # fmt: skip
 SUMMARY_LABELS = {"total", "totals", "grand total", "sum", "average", "mean"}
-NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def read_results(path: Path, options: TableOptions) -> tuple[list[Run], list[str
     is_own = _is_own(rows[0])
     names = ["lr", "final_loss", "init_loss"]
     names += ["size", *own_table.DETAIL_COLUMNS[1:]] if is_own else []
-    numbers = {name: _numbers(path, rows, name) for name in names}
+    numbers = {name: read_numbers(path, rows, name) for name in names}
     cells = [{name: _text(cell, is_own) for name, cell in row.cells.items()} for row in rows]
     if is_own:
         others = [{_text(k, True): _text(v, True) for k, v in row.others.items()} for row in rows]
@@ -187,29 +189,6 @@ def _is_summary(row: Row, rows: list[Row]) -> bool:
     label = row.cells[column]
     is_total = label.strip(" :").lower() in SUMMARY_LABELS
     return is_total and sum(other.cells[column] == label for other in rows) == 1
-
-
-def _numbers(path: Path, rows: list[Row], column: str) -> list[float | None]:
-    """A column may use decimal points or decimal commas, but not both: 1,234 could be either."""
-    values: list[float | None] = []
-    first_with: dict[str, str] = {}
-    for row in rows:
-        cell = row.cells.get(column, "")
-        text = cell.strip().lower().replace("\u2212", "-").lstrip("'")
-        where = f"{path}, line {row.line}: {column} is {cell!r}"
-        if text in ABSENT or text.lstrip("+-") in NOT_FINITE:
-            values.append(None if text in ABSENT else math.nan)
-            continue
-        if marks := re.findall(r"[.,]", text):
-            decimal = marks[-1]
-            if other := first_with.get("," if decimal == "." else "."):
-                raise UserError(f"{where}, but {other}. Use one decimal mark throughout.")
-            first_with.setdefault(decimal, f"line {row.line} has {cell!r}")
-            text = re.sub(rf"(?<=\d)[^\d{decimal}e+-](?=\d{{3}}\D)", "", text).replace(",", ".")
-        if not NUMBER.fullmatch(text):
-            raise UserError(f"{where}, which is not a number. Mend or remove that line.")
-        values.append(float(text))
-    return values
 
 
 def _seed(cells: dict[str, str]) -> int | str:

@@ -43,7 +43,9 @@ class Panel:
     @cached_property
     def differences(self) -> list[Difference]:
         pairs = twins(self.curves, _swept_keys([curve.runs[0] for curve in self.curves]))
-        return [difference for pair in pairs if (difference := paired_difference(*pair))]
+        # Where all runs diverged, the sensitivity is 0 and would look like a gain.
+        found = (paired_difference(a, b) for a, b in pairs if a.best_lr and b.best_lr)
+        return [difference for difference in found if difference]
 
 
 @dataclass
@@ -68,7 +70,7 @@ class Study:
             settings = point[1].runs[0].settings
             return identity(settings, sorted(settings.keys() - set(SIZE_KEYS)))
 
-        points = [(c.size, c) for c in self.curves if c.size and c.has_sensitivity]
+        points = [(c.size, c) for c in self.curves if c.size and c.has_sensitivity and c.best_lr]
         lines = group(sorted(points, key=lambda point: point[0]), setting)
         return lines if any(len(dict(line)) > 1 for line in lines) else []
 

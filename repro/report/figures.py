@@ -16,7 +16,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from repro.analysis.curves import Curve
-from repro.analysis.grouping import group
+from repro.analysis.grouping import MAX_LRS_OF_A_GRID, group
 from repro.analysis.study import Panel, Study, size_label
 from repro.report.ownership import FIGURE, FIGURE_DPI, replace_files
 from repro.report.style import PARTS, Style, curve_styles, line_looks
@@ -101,7 +101,9 @@ def _short(name: str) -> str:
 def _legend(figure: Figure, looks: Iterable[tuple[str, Style]], **more: Line2D) -> None:
     entries = {name: Line2D([], [], **_line(style)) for name, style in looks} | more
     names = [_short(name) for name in entries]
-    columns = max(1, int(figure.get_figwidth() / (0.6 + 0.07 * max(map(len, names)))))
+    inches = 0.6 + 0.08 * max(map(len, names))
+    figure.set_figwidth(max(figure.get_figwidth(), inches))
+    columns = max(1, int(figure.get_figwidth() / inches))
     figure.set_figheight(figure.get_figheight() + 0.2 * -(-len(names) // columns))
     figure.legend(entries.values(), names, loc="outside lower center", ncols=columns)
 
@@ -125,7 +127,10 @@ def _loss_against_lr(panels: list[Panel], styles: Styles) -> Figure:
         axes = figure.add_subplot(rows, columns, index + 1)
         for curve in panel.curves:
             style, lrs, losses = styles[curve], list(curve.points), list(curve.points.values())
-            axes.plot(lrs, list(curve.means.values()), **_line(style))
+            (line,) = axes.plot(lrs, list(curve.means.values()), **_line(style))
+            if len(lrs) > MAX_LRS_OF_A_GRID:  # a random search is a cloud
+                line.set(linestyle="none", markersize=2, rasterized=True)
+                continue
             low, high = [min(each) for each in losses], [max(each) for each in losses]
             axes.fill_between(lrs, low, high, color=style.colour, alpha=0.18, linewidth=0)
             for marked in group(curve.worst_verdicts.items(), lambda point: point[1]):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from repro.analysis.curves import Curve
+from repro.analysis.grouping import MAX_LRS_OF_A_GRID
 from repro.analysis.runs import Run
 from repro.analysis.study import Panel, Study, size_label
 from repro.report import findings, tables
@@ -102,6 +103,7 @@ def _curve(curve: Curve, style: Style, addresses: dict[int, str]) -> dict[str, A
     worst = curve.worst_verdicts
     return {
         **_look(curve.name, style),
+        "isCloud": len(curve.lrs) > MAX_LRS_OF_A_GRID,
         "bestLr": curve.best_lr,
         "points": [
             {

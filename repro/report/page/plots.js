@@ -15,7 +15,7 @@ const heading = (text) => ({ text, font: { size: 14 } });
 const lineLook = (curve) => ({
   name: plain(curve.name),
   visible: !curve.hidden,
-  mode: "lines+markers",
+  mode: curve.isCloud ? "markers" : "lines+markers",
   line: { color: curve.colour, dash: curve.dash },
   marker: { symbol: curve.marker, size: 7 },
   hoverlabel: { namelength: -1 },
@@ -101,7 +101,7 @@ function lossAgainstLr(panel) {
     const silent = { visible: !curve.hidden, hoverinfo: "skip" };
     const marked = points.filter((point) => point.mark);
     const band = {
-      ...silent, mode: "none", fill: "toself", fillcolor: `${curve.colour}2e`,
+      ...silent, visible: silent.visible && !curve.isCloud, mode: "none", fill: "toself", fillcolor: `${curve.colour}2e`,
       x: [...x, ...[...x].reverse()], y: [...pick(points, "low"), ...pick(points, "high").reverse()],
     };
     const marks = {
