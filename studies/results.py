@@ -18,7 +18,15 @@ from repro.store.files import write_text
 from repro.store.run_folder import Record
 from repro.store.tables import write_csv
 from repro.sweep.cells import Cell
-from studies import benchmark, benchmark_tables, claims, diagnosis
+from studies import (
+    benchmark,
+    benchmark_tables,
+    claims,
+    diagnosis,
+    diagnosis_tables,
+    natural_failures,
+    normed_failures,
+)
 from studies.markdown import fill_blocks, table
 from studies.sweeps import RESULTS, ROOT, cells_of, study_of
 
@@ -154,60 +162,25 @@ def league() -> Blocks:
 
 
 def diagnosis_benchmark() -> Blocks:
-    rows, cells = run_trials()
     (RESULTS / "diagnosis").mkdir(exist_ok=True)
-    write_csv(RESULTS / "diagnosis" / "trials.csv", rows)
-    causes = list(diagnosis.PLANTS)
-
-    def arm(name: str, cause: str | None = None) -> list[Record]:
-        return [row for row in rows if row["arm"] == name and cause in (None, row["planted"])]
-
-    def showing(trials: list[Record]) -> str:
-        shown = sum(row["planted"] in row["signs"].split() for row in trials)
-        return f"{shown} of {len(trials)}" if trials else ""
-
-    def mean_loss(trials: list[Record]) -> str:
-        return f"{fmean(row['final_loss'] for row in trials):.2f}"
-
-    named = Counter((row["planted"], row["cause"]) for row in arm("planted") + arm("healthy"))
-    columns = [*causes, "unknown", ""]
-    confusion = [["planted \\ named", *(f"`{c}`" if c else "nothing" for c in columns)]]
-    confusion += [
-        [f"`{p}`" if p else "healthy", *(str(named[p, c]) for c in columns)] for p in [*causes, ""]
-    ]
-    right, alarms = sum(named[c, c] for c in causes), len(arm("healthy")) - named["", ""]
-    cures = [
-        [
-            "cause",
-            "planted with",
-            "sign with the suggested cure",
-            "sign with QK-norm",
-            "mean loss, planted and cured",
-        ]
-    ]
-    cures += [
-        [
-            f"`{c}`",
-            f"`{diagnosis.PLANTS[c]}`",
-            showing(arm("cured", c)),
-            showing(arm("qk_norm", c)) or "(the cure)",
-            f"{mean_loss(arm('planted', c))}, {mean_loss(arm('cured', c))}",
-        ]
-        for c in causes
-    ]
-    score = (
-        f"The diagnosis names the right cause in {right} of {len(arm('planted'))} planted runs, "
-        f"and raises {alarms} false alarm(s) in {len(arm('healthy'))} healthy ones."
-    )
+    blocks: Blocks = {}
+    cells: list[Cell] = []
+    for file, run, render in (
+        ("natural.csv", natural_failures.run_trials, diagnosis_tables.natural),
+        ("trials.csv", run_trials, diagnosis_tables.planted),
+        ("normed.csv", normed_failures.run_trials, diagnosis_tables.normed),
+    ):
+        rows, trained = run()
+        write_csv(RESULTS / "diagnosis" / file, rows)
+        blocks |= render(rows)
+        cells += trained
     body = (
-        "Every run is a row of trials.csv. The method and tables are in [the "
-        "manual](../../docs/diagnosis.md)."
+        "Every run is a row of natural.csv (failures that arise by themselves), trials.csv "
+        "(planted faults) or normed.csv (cures tried on normed runs). The method and tables are in "
+        "[the manual](../../docs/diagnosis.md)."
     )
     write_page("diagnosis", "The diagnosis benchmark", body, [], cells)
-    return {
-        "diagnosis": f"{score}\n\n{table(confusion)}\n\n{table(cures)}",
-        "diagnosis-score": score,
-    }
+    return blocks
 
 
 def material() -> claims.Material:

@@ -1,10 +1,14 @@
 import dataclasses
+import math
 import random
 
 import pytest
+from helpers import results
 
 from repro.analysis.diagnosis import Evidence, Logs, diagnose, optimizer_spike
 from repro.analysis.verdict import Verdict
+from repro.commands import cli
+from studies.natural_failures import truth
 
 
 def probed(change, head_dim=32, vocab_size=256):
@@ -68,7 +72,7 @@ def stepped(change, probes=lambda _: {}):
 
 
 def swelling(step):
-    stale = {"update_rms": 0.2, "max_grad_over_v": 4.0, "stalest": "blocks.1.up.weight"}
+    stale = {"update_rms": 0.3, "max_grad_over_v": 4.0, "stalest": "blocks.1.up.weight"}
     return stale if 150 <= step < 190 else {}
 
 
@@ -77,8 +81,8 @@ SPIKED = Verdict("spiked", 170, "")
 
 def test_one_stale_matrix_is_named_though_the_whole_model_looks_calm():
     cause, (spike,) = diagnose(stepped(swelling), SPIKED)
-    # The mean of ten steps passes 2 once four of them are at 4.
-    assert (cause, spike.step, spike.lead) == ("optimizer_spike", 153, 17)
+    # The mean of ten steps passes 1.5 once three of them are at 4.
+    assert (cause, spike.step, spike.lead) == ("optimizer_spike", 152, 18)
     assert spike.tensor == "blocks.1.up.weight"
     assert "in blocks.1.up.weight" in str(spike)
 
@@ -89,6 +93,12 @@ def test_staleness_is_not_blamed_without_larger_updates_or_away_from_the_jump():
     assert [diagnose(logs, SPIKED)[0] for logs in (rare_token, fresh)] == ["unknown"] * 2
     for step in (140, 299, None):
         assert diagnose(stepped(swelling), Verdict("degraded", step, "")) == ("unknown", [])
+
+
+def test_a_mild_swell_counts_only_where_the_loss_bears_it_out():
+    logs = stepped(lambda step: {"update_rms": 0.2, "max_grad_over_v": 2.0} if step > 150 else {})
+    assert optimizer_spike(logs, 170)
+    assert not optimizer_spike(logs, None)
 
 
 def test_logs_and_results_without_the_per_matrix_signal_still_serve():
@@ -130,6 +140,14 @@ def test_a_spike_is_not_blamed_on_a_sign_that_outlasts_it_or_is_long_gone(bystan
 def test_collapsed_attention_explains_the_jolts_that_follow_it():
     _, evidence = diagnose(stepped(swelling, lambda step: COLLAPSE if step > 99 else {}), SPIKED)
     assert [item.cause for item in evidence] == ["attention_logit_growth"]
+
+
+@pytest.mark.parametrize(("logit", "cause"), [(150.0, "unknown"), (5e3, "attention_logit_growth")])
+def test_a_norms_gains_are_blamed_only_for_huge_logits(logit, cause):
+    logs = probed(lambda _: COLLAPSE | {"max_logit": [[9.0, logit]]})
+    normed = with_header(logs, {"recipe": 1, "norm.name": "rmsnorm", "norm.gain": True})
+    named, (evidence,) = diagnose(normed, Verdict("degraded", None, ""))
+    assert (named, evidence.cure) == (cause, "norm.gain=false")
 
 
 def all_cures(settings, **facts):
@@ -187,9 +205,38 @@ def test_any_signal_may_be_missing_or_not_finite():
     lost = {"update_rms": None, "max_grad_over_v": None}
     padded = {"max_logit": [[None, 150.0]], "saturated": [[None, 0.9]]}
     whole = stepped(lambda step: lost if step == 100 else swelling(step), lambda _: padded)
-    assert optimizer_spike(whole, 170).step == 153
+    assert optimizer_spike(whole, 170).step == 152
     for _ in range(20):
         logs = Logs(whole.header, damage(whole.metrics), damage(whole.probes))
         assert diagnose(logs, SPIKED)[0] == "attention_logit_growth"
         bare = dataclasses.replace(logs, header={"settings": {}, "facts": {}})
         assert diagnose(bare, SPIKED)[0] == "optimizer_spike"
+
+
+def test_a_real_run_that_never_recovers_from_a_gradient_spike_names_a_matrix(tmp_path):
+    spike = "optim.lr=1e-2 optim.clip=null optim.beta2=0.999 plant.grad_spike=1e3 train.steps=300"
+    overrides = ["experiment=smoke", "run.workers=1", "norm=none", *spike.split()]
+    cli.run(["train", *overrides, f"out_dir={tmp_path}"])
+    (result,) = results(tmp_path).values()
+    assert (result["verdict"], result["cause"]) == ("diverged", "optimizer_spike")
+    evidence = result["evidence"][0]
+    # The fault begins after half of the steps.
+    assert (evidence["step"], evidence["cure"]) == (151, "optim.clip=1 optim.beta2=0.95")
+    assert evidence["tensor"].endswith(".weight")
+
+
+@pytest.mark.parametrize(
+    ("failing", "cured", "control", "truths"),
+    [
+        (0.5, 0.1, 0.5, ["the cause", "healthy", ""]),
+        (math.nan, 0.1, math.nan, ["the cause", "healthy", ""]),
+        (0.5, 0.3, 0.5, ["unproven", "", ""]),
+        (0.5, 0.1, 0.1, ["unproven", "healthy", ""]),
+        (0.1, 0.1, 0.5, ["healthy", "healthy", ""]),
+    ],
+)
+def test_the_benchmark_takes_a_cause_as_true_only_if_its_cure_alone_works(
+    failing, cured, control, truths
+):
+    harms = {"failing": failing, "cured": cured, "control": control}
+    assert [truth(arm, harms, "the cause") for arm in harms] == truths

@@ -16,14 +16,18 @@ from repro.analysis.verdict import Verdict
 LOGIT_FACTOR = 4.0
 SATURATED_SHARE = 0.5
 BEYOND_CAP = 4.0
+# Where forcing large logits through a norm begins to hurt (Wortsman et al.).
+HARMFUL_NORMED_LOGIT = 1e3
 LOG_Z_FACTOR = 3.0
 STARVED_SHARE_OF_PROBES = 0.5
-UPDATE_JUMP = 1.5
-STALE_RATIO = 2.0
+UPDATE_JUMP = 1.75
+STALE_RATIO = 1.5
+# Both are this much stricter where no jump of the loss bears the sign out.
+UNCONFIRMED_FACTOR = 1.5
 # In logged steps. One rare token makes a matrix look stale for a single step.
 STALE_WINDOW = 10
 # The least and the most history in which the updates' lull is sought.
-UPDATE_HISTORY, LULL_REACH = 20, 200
+UPDATE_HISTORY, LULL_REACH = 20, 50
 # Momentum carries a spike on, so the loss can take this many steps to show it.
 SPIKE_REACH = 100
 
@@ -99,7 +103,9 @@ def optimizer_spike(logs: Logs, loss_step: int | None) -> Evidence | None:
     staleness = _trailing(ratio, STALE_WINDOW, 0.0).mean(axis=1)
     usual = np.median(_trailing(update, STALE_WINDOW, np.inf), axis=1)
     lull = np.fmin.reduce(_trailing(usual, LULL_REACH, np.inf), axis=1)
-    shows = (staleness > STALE_RATIO) & (update > UPDATE_JUMP * lull)
+    strictness = UNCONFIRMED_FACTOR if loss_step is None else 1.0
+    threshold = strictness * STALE_RATIO
+    shows = (staleness > threshold) & (update > strictness * UPDATE_JUMP * lull)
     shows[:UPDATE_HISTORY] = False
     if loss_step is not None:
         shows &= (loss_step - SPIKE_REACH <= steps) & (steps <= loss_step)
@@ -108,7 +114,7 @@ def optimizer_spike(logs: Logs, loss_step: int | None) -> Evidence | None:
     at = int(shows.argmax())
     worst = max(range(at - STALE_WINDOW + 1, at + 1), key=ratio.__getitem__)
     return Evidence(
-        "optimizer_spike", signal, int(steps[at]), float(staleness[at]), STALE_RATIO,
+        "optimizer_spike", signal, int(steps[at]), float(staleness[at]), threshold,
         cures.for_spike(logs), lasts=False, tensor=rows[worst].get("stalest"),
     )  # fmt: skip
 
@@ -148,6 +154,10 @@ def diagnose(logs: Logs, verdict: Verdict) -> tuple[str, list[Evidence]]:
 
 
 def _doubt(evidence: Evidence, sign: Sign, logs: Logs, verdict: Verdict) -> str:
+    if sign is attention_logit_growth and logs.header["settings"].get("norm.gain"):
+        _, logit = series(logs.probes, "max_logit")
+        if not (logit > HARMFUL_NORMED_LOGIT).any():
+            return "under a QK-norm, removing logits this small has not been seen to help"
     if (turned := verdict.step) is None:
         return ""
     if evidence.calm_step is not None and evidence.calm_step >= turned:

@@ -1,0 +1,137 @@
+"""Failures that arise by themselves. Their true cause is settled by cures, from losses alone."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from repro.analysis.degradation import with_degraded
+from repro.analysis.runs import Run, read_run
+from repro.analysis.series import series
+from repro.store.run_folder import METRICS, Record
+from repro.sweep.cells import Cell
+from studies.peers import olmo_alarms, zclip_alarms
+from studies.sweeps import RUNS, configs_of, train
+
+# The recipes, the scoring rule and the diagnosis's thresholds were fixed on seeds 0 to 2.
+SEEDS = (20, 21, 22, 23, 24)
+SIZES = ("25k", "0.1m")
+HARM_NATS = 0.2
+SMOOTHING_STEPS = 25
+
+Arms = dict[str, Run]
+
+
+def excess_loss(run: Run, arms: Arms) -> float:
+    """Over the run at a lower LR."""
+    assert run.final_loss is not None and arms["reference"].final_loss is not None
+    return run.final_loss - arms["reference"].final_loss
+
+
+def largest_rise(run: Run, _: Arms) -> float:
+    """Of the smoothed training loss, over its lowest value until then."""
+    assert run.folder is not None
+    _steps, loss = series(run.folder.read(METRICS), "loss")
+    smoothed = np.convolve(loss, np.ones(SMOOTHING_STEPS) / SMOOTHING_STEPS, "valid")
+    return float((smoothed - np.minimum.accumulate(smoothed)).max())
+
+
+@dataclass(frozen=True)
+class Recipe:
+    overrides: str
+    arms: dict[str, str]
+    """What each arm changes. `cured` has the cause's own cure, and `control` all the others'."""
+    harm: Callable[[Run, Arms], float]
+
+
+RECIPES = {
+    "attention_logit_growth": Recipe(
+        "optim.lr=1e-1",
+        {
+            "failing": "",
+            "cured": "norm=layernorm",
+            "control": "optim.beta2=0.9 optim.clip=0.5 loss.z_loss=1e-3 optim.eps=1e-15",
+            "reference": "optim.lr=1e-2",
+        },
+        excess_loss,
+    ),
+    # A model that has memorised its text has tiny gradients, which the second moment follows down.
+    "optimizer_spike": Recipe(
+        "norm=layernorm data=files data.path=LICENSE data.val_fraction=0.2 train.steps=1300 "
+        "train.batch_size=4 train.seq_len=32 train.eval_tokens=128 optim.lr=1e-2 "
+        "optim.min_lr=1e-2 optim.weight_decay=0 loss.z_loss=0 optim.beta2=0.99 optim.clip=null",
+        {
+            "failing": "",
+            "cured": "optim.beta2=0.95 optim.clip=1",
+            "control": "loss.z_loss=1e-4 optim.eps=1e-15",
+        },
+        largest_rise,
+    ),
+}
+
+
+def run_trials(seeds: Sequence[int] = SEEDS) -> tuple[list[Record], list[Cell]]:
+    cases = [(cause, size, seed) for cause in RECIPES for size in SIZES for seed in seeds]
+    seed_list = f"seed={','.join(map(str, seeds))}"
+    configs = {
+        (cause, size, config.seed, arm): config
+        for cause, recipe in RECIPES.items()
+        for size in SIZES
+        for arm, change in recipe.arms.items()
+        for config in configs_of(
+            "+base=study", f"model={size}", seed_list, *f"{recipe.overrides} {change}".split()
+        )
+    }
+    cells = dict(zip(configs, train(list(configs.values())), strict=True))
+    rows = []
+    for cause, size, seed in cases:
+        recipe = RECIPES[cause]
+        arms = {
+            arm: read_run(cells[cause, size, seed, arm].folder, RUNS, []) for arm in recipe.arms
+        }
+        alone = {arm: run.verdict and run.verdict.name for arm, run in arms.items()}
+        if "reference" in arms:
+            _, arms["failing"] = with_degraded([arms["reference"], arms["failing"]], HARM_NATS)
+        harms = {arm: recipe.harm(run, arms) for arm, run in arms.items()}
+        rows += [
+            {
+                "recipe": cause,
+                "model": size,
+                "seed": seed,
+                "arm": arm,
+                "harm": harms[arm],
+                "truth": truth(arm, harms, cause),
+                "verdict_alone": alone[arm],
+                **_findings(run),
+            }
+            for arm, run in arms.items()
+        ]
+    return rows, list(cells.values())
+
+
+def truth(arm: str, harms: dict[str, float], cause: str) -> str:
+    """The proven cause, "healthy", "unproven", or "" for a run that is not scored."""
+    failed = {name for name, harm in harms.items() if not harm <= HARM_NATS}
+    if arm == "control":
+        return ""
+    if arm not in failed:
+        return "healthy"
+    if arm != "failing":
+        return ""
+    return cause if "cured" not in failed and "control" in failed else "unproven"
+
+
+def _findings(run: Run) -> Record:
+    assert run.folder is not None and run.verdict is not None
+    _, loss, grad_norm = series(run.folder.read(METRICS), "loss", "grad_norm")
+    blamed = next((item for item in run.evidence if not item.doubt), None)
+    alarms = {"olmo": olmo_alarms(loss, grad_norm), "zclip": zclip_alarms(grad_norm)}
+    return {
+        "final_loss": run.final_loss,
+        "verdict": run.verdict.name,
+        "verdict_step": run.verdict.step,
+        "cause": run.cause,
+        "lead": blamed and blamed.lead,
+        "tensor": blamed and blamed.tensor,
+        **{f"{rule}_alarms": len(found) for rule, found in alarms.items()},
+    }
