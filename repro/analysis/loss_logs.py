@@ -12,7 +12,7 @@ import numpy as np
 
 from repro.analysis.log_columns import LogOptions, choose_loss, choose_step, plainest, split_name
 from repro.analysis.log_files import read_records
-from repro.analysis.results_table import _numbers
+from repro.analysis.number_cells import read_numbers
 from repro.data.tables import Row
 from repro.errors import UserError
 
@@ -56,7 +56,7 @@ class _Column:
         if self.role == "step":  # a whole number, so its commas part thousands
             cells = [re.sub(r"(?<=\d)[,\s'](?=\d{3}\b)", "", cell) for cell in cells]
         rows = [Row(line, {name: c}, False) for line, c in zip(self.lines, cells, strict=True)]
-        values = _numbers(path, rows, name)
+        values = read_numbers(path, rows, name)
         has = np.array([value is not None for value in values])
         return lines[has], np.array(values, dtype=float)[has]
 

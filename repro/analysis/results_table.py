@@ -24,7 +24,6 @@ from repro.data.tables import Row, column_key, read_table
 from repro.errors import UserError
 from repro.store.tables import unescape_cell
 
-_numbers = read_numbers
 MAX_ROWS = 100_000
 REQUIRED = ("lr", "final_loss")
 OPTIONAL = ("norm", "init_loss", "seed", "status", "size")
