@@ -72,7 +72,7 @@ def _join_rounded_lrs(runs: list[Run], notes: list[str]) -> list[Run]:
             clusters[-1].append(lr)
         else:
             clusters.append([lr])
-    exact = {}
+    exact: dict[float, float] = {}
     for cluster in (cluster for cluster in clusters if len(cluster) > 1):
         longest = max(cluster, key=_digits)
         rounded = [lr for lr in cluster if lr != longest]
