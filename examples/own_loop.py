@@ -58,7 +58,8 @@ def train(out_dir: str, lr: float) -> None:
                     logits = model(held_out[:4, :-1])
                 run.probe(step, seen, logits, optimizer)
         result = run.finish(loss_on(held_out))
-    print(f"LR {lr:g}: loss {result['final_loss']:.2f}, {result['verdict']} {result['cause']}")
+    cause = f", with {result['cause']}" if result["cause"] else ""
+    print(f"LR {lr:g}: loss {result['final_loss']:.2f}, {result['verdict']}{cause}")
 
 
 if __name__ == "__main__":

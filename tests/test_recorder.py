@@ -211,3 +211,19 @@ def test_a_full_disk_and_a_strange_optimiser_do_not_stop_training(tmp_path, monk
         for step in (2, 3):
             run.step(step, 3.0, object())
     assert ["optimiser" in str(w.message) for w in warned] == [True, False]
+
+
+def test_a_jump_after_a_stale_step_is_blamed_on_its_matrix_as_it_happens(tmp_path):
+    model = small_model()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3, betas=(0.9, 0.999))
+    run = repro.Recorder(tmp_path, norm="a", lr=1e-3, model=model)
+    with pytest.warns(UserWarning, match="optimizer_spike"):
+        for step in range(1, 171):
+            for parameter in model.parameters():
+                parameter.grad = torch.randn_like(parameter)
+            if step >= 150:
+                model[0].weight.grad.fill_(100)
+            optimizer.step()
+            run.step(step, 3 + 4 * (step > 155), optimizer)
+    (alert,) = run.alerts
+    assert (alert.kind, alert.evidence.tensor) == ("loss_jump", "0.weight")

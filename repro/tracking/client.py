@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from repro.config.schema import WandbConfig
 from repro.store.wandb_files import known_id, new_id, remember_id
@@ -27,7 +27,7 @@ def start_run(
     group = config.group or out_dir.name
     home = out_dir if job_type == "summary" else out_dir / "runs" / name
 
-    def init(run_id: str, resume: str | None) -> Any:
+    def init(run_id: str, resume: Literal["must"] | None) -> Any:
         run = wandb.init(
             project=config.project, entity=config.entity, group=group, mode=config.mode,
             dir=out_dir, name=name, job_type=job_type, id=run_id, reinit="create_new",

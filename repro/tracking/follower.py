@@ -119,7 +119,8 @@ class Follower:
 
     def _send(self, step: int, records: dict[str, Record]) -> None:
         self._sent_step = step
-        row, alerts = {}, []
+        row: dict[str, float] = {}
+        alerts = []
         if METRICS in records:
             numbers = {k: v for k, v in records[METRICS].items() if not isinstance(v, str)}
             row |= {key: number(value) for key, value in numbers.items()}
