@@ -18,7 +18,7 @@ from repro.config.fields import Role
 @dataclass(frozen=True)
 class ModelConfig:
     width: Annotated[Count, Role.SIZE] = 64
-    depth: Annotated[Count, Role.SIZE] = 2
+    depth: Annotated[int, Range(1, 10_000), Role.SIZE] = 2
     heads: Annotated[Count, Role.SIZE] = 2
     norm_after_rope: bool = False
     gate: bool = False
@@ -61,7 +61,7 @@ class LossConfig:
 class TrainConfig:
     steps: Annotated[Count, Role.PANEL] = 500
     batch_size: Annotated[Count, Role.PANEL] = 16
-    seq_len: Annotated[int, Range(2), Role.PANEL] = 64
+    seq_len: Annotated[int, Range(2, 2**21), Role.PANEL] = 64
     accumulation: Count = 1
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     eval_tokens: Annotated[Count, Role.PANEL] = 16384

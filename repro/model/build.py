@@ -7,6 +7,7 @@ from repro.config.arguments import parse_arguments
 from repro.config.schema import Config
 from repro.errors import UserError
 from repro.model.gpt import GPT
+from repro.model.seam import check_anatomy
 from repro.model.variants import Shape, Variant
 
 
@@ -43,4 +44,6 @@ def variant_factory(config: Config) -> Callable[[], Variant]:
 def build_model(config: Config, vocab_size: int) -> GPT:
     """The model with its weights not yet initialised."""
     factory = variant_factory(config)
-    return GPT(config.model, vocab_size, config.train.seq_len, factory, config.loss.center)
+    model = GPT(config.model, vocab_size, config.train.seq_len, factory, config.loss.center)
+    check_anatomy(model, vocab_size)
+    return model

@@ -1,5 +1,7 @@
 """Bias-free layers with explicit dtypes, so that CPU and CUDA compute the same thing."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -52,8 +54,9 @@ class Norm(nn.Module):
 
 def rope_table(seq_len: int, head_dim: int) -> Tensor:
     """Cosines and sines as [2, T, 1, D/2]. The angles are computed in float64."""
-    frequencies = ROPE_BASE ** (-torch.arange(0, head_dim, 2, dtype=torch.float64) / head_dim)
-    angles = torch.arange(seq_len, dtype=torch.float64)[:, None, None] * frequencies
+    # Even for a model on the meta device, where arithmetic takes seconds to load.
+    exact = partial(torch.arange, dtype=torch.float64, device="cpu")
+    angles = exact(seq_len)[:, None, None] * ROPE_BASE ** (-exact(0, head_dim, 2) / head_dim)
     return torch.stack([angles.cos(), angles.sin()]).float()
 
 

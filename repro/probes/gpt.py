@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from repro.model.kernels import Attended
 from repro.model.loss import output_logits
 from repro.model.variants import Variant
 from repro.probes.attention import MAX_LOGITS_AT_ONCE, causal_bias, measure_attention
-from repro.probes.output import measure_output, rms
+from repro.probes.output import measure_output
 from repro.probes.residual import measure_residual
 from repro.probes.weights import measure_qk_weights
 
@@ -37,32 +38,25 @@ def probe_gpt(
         assert output is not None
         return output, None
 
-    def observe_block(block: object, inputs: object, outputs: Attended) -> None:
-        note(measure_residual(outputs[0]))
+    wq_by_layer, wk_by_layer = [], []
+
+    def observe_block(block: Any, inputs: object, outputs: Attended) -> None:
+        wq_HDC, wk_HDC, gains = block.probed_weights()
+        note(measure_residual(outputs[0]) | gains)
+        wq_by_layer.append(wq_HDC)
+        wk_by_layer.append(wk_HDC)
 
     with ExitStack() as hooks:
         for block in model.blocks:
             hooks.enter_context(block.register_forward_hook(observe_block))
         hidden_BTC, _ = functional_call(model, weights, (tokens_BT, observing_kernel))
 
-    by_head: dict[str, list[Tensor]] = {"q": [], "k": []}
-    for layer, variant in enumerate(model.variants):
-        prefix = f"blocks.{layer}.attention"
-        for side, layers in by_head.items():
-            matrix = weights[f"{prefix}.{side}.weight"]
-            layers.append(matrix.reshape(variant.shape.heads, variant.shape.head_dim, -1))
-        gains = [weights[f"{prefix}.variant.{name}"] for name, _ in variant.named_parameters()]
-        if gains:
-            by_layer["qk_gain_max"].append(torch.cat([g.flatten() for g in gains]).abs().max())
-        if variant.pre_norm:
-            by_layer["pre_norm_gain_rms"].append(rms(weights[f"{prefix}_norm.gain"]))
-
     signals = {name: torch.stack(values) for name, values in by_layer.items()}
-    head = weights["head.weight"]
+    head = weights[str(model.anatomy().head)]
     chunks = hidden_BTC.flatten(0, 1).split(max(1, MAX_LOGITS_AT_ONCE // len(head)))
     return {
         **signals,
-        **measure_qk_weights(torch.stack(by_head["q"]), torch.stack(by_head["k"])),
+        **measure_qk_weights(torch.stack(wq_by_layer), torch.stack(wk_by_layer)),
         "dead_heads": (signals["saturated"] > DEAD_HEAD_SATURATION).sum(),
         **measure_output(output_logits(chunk, head, output_cap) for chunk in chunks),
         "mean_embedding_norm": head.mean(0).norm(),

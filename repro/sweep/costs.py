@@ -1,39 +1,50 @@
-"""Estimates of one run's arithmetic, memory and disk, from its shapes."""
+"""Estimates of one run's arithmetic, memory and disk, from its model's counts."""
+
+import math
+from typing import TYPE_CHECKING
 
 from repro.config.schema import Config
+
+if TYPE_CHECKING:
+    from repro.model.counts import Counts
 
 FP32 = 4
 # Weights, gradient, two moments and the optimiser's temporaries.
 COPIES_OF_WEIGHTS = 7
 # The weights and moments that a stack on a fused kernel can go back to.
 COPIES_IN_SNAPSHOT = 3
-ACTIVATIONS_PER_CHANNEL = 20
+# For each number that enters or leaves a matrix. The norms' inputs make it more than one.
+ACTIVATIONS_PER_CHANNEL = 10 / 9
 COPIES_OF_LOGITS = 3
 PROCESS_BYTES = 600 * 2**20
 
 
+def counts(config: Config, vocab_size: int) -> "Counts":
+    from repro.model.counts import count
+
+    return count(config, vocab_size)
+
+
 def parameter_count(config: Config, vocab_size: int) -> int:
-    return config.model.size + 2 * vocab_size * config.model.width
+    return counts(config, vocab_size).parameters
 
 
 def step_flops(config: Config, vocab_size: int) -> int:
     """Forward and backward, with attention counted over all T x T pairs."""
-    model, train = config.model, config.train
-    per_token = 6 * (model.size + vocab_size * model.width)
-    per_token += 12 * model.depth * model.width * train.seq_len
-    return per_token * train.batch_size * train.seq_len
+    train = config.train
+    return counts(config, vocab_size).flops_per_token * train.batch_size * train.seq_len
 
 
 def activation_bytes(config: Config, vocab_size: int) -> int:
     from repro.model.loss import MAX_LOGITS_PER_RUN
 
-    model, train = config.model, config.train
-    tokens = train.micro_batch * train.seq_len
+    model, train = counts(config, vocab_size), config.train
+    tokens, parts = train.micro_batch * train.seq_len, model.anatomy
     # Attention counts as written out on any device, since every fused kernel may fall back to it.
-    per_layer = ACTIVATIONS_PER_CHANNEL * model.width
-    per_layer += COPIES_OF_LOGITS * model.heads * train.seq_len
-    output = COPIES_OF_LOGITS * min(tokens * vocab_size, MAX_LOGITS_PER_RUN)
-    return FP32 * (tokens * model.depth * per_layer + output)
+    logits = parts.attention_width // parts.head_dim * train.seq_len
+    per_token = round(ACTIVATIONS_PER_CHANNEL * model.channels) + COPIES_OF_LOGITS * logits
+    held = math.inf if parts.returns_logits else MAX_LOGITS_PER_RUN
+    return FP32 * (tokens * per_token + COPIES_OF_LOGITS * int(min(tokens * vocab_size, held)))
 
 
 def run_bytes(config: Config, vocab_size: int) -> int:

@@ -7,7 +7,7 @@ from statistics import harmonic_mean
 
 from repro.store.run_folder import Record
 from repro.sweep.cells import Cell
-from repro.sweep.costs import step_flops
+from repro.sweep.costs import counts
 from repro.sweep.gpus import peak_flops
 
 log = logging.getLogger(__name__)
@@ -19,9 +19,8 @@ def speeds(cells: Sequence[Cell]) -> list[Record]:
     for cell in cells:
         config, origin = cell.config, (cell.folder.result() or {}).get("provenance", {})
         if origin.get("tokens_per_second"):
-            tokens = config.train.batch_size * config.train.seq_len
-            per_token = step_flops(config, cell.corpus.vocab_size) / tokens
-            key = config.model.size, per_token, origin["device"], config.train.precision
+            model = counts(config, cell.corpus.vocab_size)
+            key = model.size, model.flops_per_token, origin["device"], config.train.precision
             groups[key].append(origin["tokens_per_second"])
     found = []
     for (size, per_token, device, precision), rates in sorted(groups.items()):

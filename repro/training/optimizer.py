@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from repro.config.schema import Config
-from repro.model.gpt import GPT
+from repro.model.seam import Model
 from repro.probes.adam import adam_step, relative_step
 from repro.training.layout import ALIGNMENT, Layout
 from repro.training.schedule import Hyper
@@ -30,21 +30,22 @@ class State(NamedTuple):
 
 
 class Optimizer:
-    def __init__(self, config: Config, model: GPT, layout: Layout, device: torch.device) -> None:
+    def __init__(self, config: Config, model: Model, layout: Layout, device: torch.device) -> None:
         self.layout = layout
-        self.depth = config.model.depth
         self.muon_momentum = config.optim.muon_momentum
-        parameters = dict(model.named_parameters())
+        parts, parameters = model.anatomy(), dict(model.named_parameters())
         self.frozen = [name for name, weight in parameters.items() if not weight.requires_grad]
-        self.matrices = [n for n, w in parameters.items() if w.ndim == 2 and w.requires_grad]
-        self._matrix_sizes = torch.tensor([parameters[n].numel() for n in self.matrices]).to(device)
-        self._in_block = torch.tensor(
-            [[n.startswith(f"blocks.{i}.") for n in self.matrices] for i in range(self.depth)]
-        ).to(device)
         self.is_trained = ~self._mask(self.frozen, device) if self.frozen else None
-        self.trained_count = layout.count - sum(parameters[name].numel() for name in self.frozen)
-        linears = [f"{name}.weight" for name in model.linears()]
-        hidden = [name for name in linears if name != "head.weight"]
+        trained = layout.count - sum(parameters[name].numel() for name in self.frozen)
+        # A tensor, because a number would be compiled in.
+        self.trained_count = torch.tensor(float(trained)).to(device)
+        hidden = parts.block_matrices
+        linears = [*hidden, *filter(None, [parts.head])]
+        watched = {*parts.embeddings, *linears} - set(self.frozen)
+        self.matrices = [name for name in parameters if name in watched]
+        self._matrix_sizes = torch.tensor([parameters[n].numel() for n in self.matrices]).to(device)
+        in_block = [[name in block for name in self.matrices] for block in parts.blocks]
+        self._in_block = torch.tensor(in_block).to(device)
         self.muon_names = hidden if config.optim.name == "muon" else []
         self.is_muon = self._mask(self.muon_names, device) if self.muon_names else None
         self.lr_scale: Tensor | float = 1.0
