@@ -1,54 +1,44 @@
 """Times our trainer against plain loops, and what variants and probes cost. Use a quiet machine."""
 
 import argparse
-import json
-import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from statistics import median
 
-import psutil
 import torch
 
-from repro.config.compose import expand, make_loader
-from repro.config.schema import DataConfig
+from repro.config.identity import flatten
 from repro.data.cache import cache_root
-from repro.data.sources import source_files
-from repro.store.files import write_json
+from repro.store.files import read_json, write_json
 from repro.store.provenance import provenance
 from repro.store.run_folder import Record
-from repro.sweep.cells import Cell, make_cells, register
+from repro.sweep.cells import Cell, register
 from repro.sweep.costs import step_flops
 from repro.sweep.estimate import matmul_seconds
 from repro.sweep.machine import this_machine
 from repro.sweep.runtime import tuned_runtime
 from repro.sweep.stacking import Worker, form_stacks, lease_workers
 from repro.training.stack import Stack
+from studies.benchmark_commands import time_command, time_scaling
 from studies.benchmark_tables import render
 from studies.contenders import Contender, matmul_rate, our_turn, plain_turn
-from studies.plain_loop import PlainLoop
+from studies.sweeps import cells_for
 
-BENCHMARK_FORMAT = 1
-PARTS = ("sizes", "variants", "command", "scaling")
+BENCHMARK_FORMAT = 2
+PARTS = ("sizes", "command", "designs", "variants", "scaling")
 GRID = "optim.lr=3e-4,1e-3,3e-3,1e-2,3e-2,1e-1,3e-1"
 # The arithmetic in one timed turn of one run.
 TURN_FLOPS = {"cpu": 1e11, "cuda": 2e13}
-COMMAND_OVERRIDES = ("model=0.1m", "train.steps=2000", GRID, "seed=0,1")
 VARIANT_SWEEPS = {
     "eager": ("experiment=league", "run.compile=false"),
     "compiled": ("experiment=league",),
     "quick": ("experiment=quick",),
 }
-
-
-def cells_for(*overrides: str) -> list[Cell]:
-    return make_cells(expand(make_loader(), overrides), this_machine())
 
 
 def time_size(size: str, rounds: int, nanogpt: Path | None, scratch: Path) -> Record:
@@ -68,16 +58,18 @@ def time_size(size: str, rounds: int, nanogpt: Path | None, scratch: Path) -> Re
     stacks = form_stacks(cells, this_machine())
     workers = lease_workers(stacks, this_machine())[: 1 if device == "cuda" else None]
     jobs = [(our_turn, (stack, worker)) for stack, worker in zip(stacks, workers, strict=False)]
-    runs = sum(map(len, stacks[: len(workers)]))
+    ours = [cell for stack in stacks[: len(workers)] for cell in stack]
 
     # Each compiles into an empty cache of its own.
-    contenders = {"ours": Contender(jobs, runs * steps, scratch / f"{size}-ours")}
+    contenders = {"ours": Contender(jobs, len(ours) * steps, scratch / f"{size}-ours")}
+    processes = 1 if device == "cuda" else this_machine().cores
     for model, checkout in {"plain": None, **({"nanoGPT": nanogpt} if nanogpt else {})}.items():
-        for kind in dict.fromkeys(["fp32", precision]):
+        for kind in dict.fromkeys([precision] if device == "cuda" else ["fp32", precision]):
             for mode in ("eager", "compiled"):
                 job = (plain_turn, (cells[0], mode == "compiled", kind == "bf16", checkout))
-                name = f"{model}, {mode}, {kind}"
-                contenders[name] = Contender([job], steps, scratch / f"{size}-{len(contenders)}")
+                cache = scratch / f"{size}-{len(contenders)}"
+                peer = Contender([job] * processes, processes * steps, cache)
+                contenders[f"{model}, {mode}, {kind}"] = peer
     first = {name: contender.turn() for name, contender in contenders.items()}
     turns = _interleaved({name: contender.turn for name, contender in contenders.items()}, rounds)
     timings = {
@@ -96,6 +88,9 @@ def time_size(size: str, rounds: int, nanogpt: Path | None, scratch: Path) -> Re
         "steps_per_turn": steps,
         "workers": len(workers),
         "stack_size": len(stacks[0]),
+        "fallbacks": sorted(
+            {note for c in ours for note in (c.folder.result() or {})["provenance"]["fallbacks"]}
+        ),
         "step_flops": flops,
         "matmul_rate": matmul_rate(device, precision),
         "timings": timings,
@@ -119,102 +114,52 @@ def _seconds_each(call: Callable[[], object], count: int) -> float:
     return median(times)
 
 
+def _time_steps(cells: list[Cell], group: str, rounds: int) -> Record:
+    """Seconds a run and step on one thread, in a stack for each choice of a config group."""
+    groups = defaultdict(list)
+    for cell in cells:
+        groups[flatten(vars(cell.config))[f"{group}.name"]].append(cell.config)
+    corpus, runs = cells[0].corpus, len(cells) // len(groups)
+    with (
+        tuned_runtime(Worker(threads=1), cache_root(cells[0].config)),
+        torch._dynamo.config.patch(
+            recompile_limit=4 * len(groups), fail_on_recompile_limit_hit=True
+        ),
+    ):
+        # All are built before any runs: building one discards the compiled code of others.
+        stacks = {name: Stack(configs, corpus) for name, configs in groups.items()}
+        first = next(iter(stacks.values()))
+        calls: dict[str, Callable[[], object]] = {
+            name: partial(_step_and_wait, stack) for name, stack in stacks.items()
+        }
+        calls |= {"probe": first.probe_all, "stalest": first.stalest}
+        turns = {name: partial(_seconds_each, call, 3) for name, call in calls.items()}
+        _interleaved(dict(turns), 1)
+        times = _interleaved(dict(turns), rounds)
+        return {
+            "seconds": {name: [t / runs for t in each] for name, each in times.items()},
+            "matmul": matmul_seconds(first, 20) / runs,
+            "flops": {name: step_flops(c[0], corpus.vocab_size) for name, c in groups.items()},
+            "precision": cells[0].config.train.precision,
+            "probe_every": cells_for("model=0.1m")[0].config.probe_every,
+        }
+
+
 def time_variants(rounds: int) -> Record:
-    """Seconds a run and step for each variant, on one thread, in a stack of the grid's LRs."""
-    timings: Record = {"probe_every": cells_for("model=0.1m")[0].config.probe_every}
+    timings: Record = {}
     for mode, overrides in VARIANT_SWEEPS.items():
-        cells = cells_for(*overrides, "seed=0", "train.steps=1e6")
-        groups = defaultdict(list)
-        for cell in cells:
-            groups[cell.config.norm["name"]].append(cell.config)
-        runs = len(groups["none"])
-        with (
-            tuned_runtime(Worker(threads=1), cache_root(cells[0].config)),
-            torch._dynamo.config.patch(
-                recompile_limit=4 * len(groups), fail_on_recompile_limit_hit=True
-            ),
-        ):
-            # All are built before any runs: building one discards the compiled code of others.
-            stacks = {name: Stack(configs, cells[0].corpus) for name, configs in groups.items()}
-            calls: dict[str, Callable[[], object]] = {
-                name: partial(_step_and_wait, stack) for name, stack in stacks.items()
-            }
-            calls["probe"] = partial(_probe_all, stacks["none"])
-            turns = {name: partial(_seconds_each, call, 3) for name, call in calls.items()}
-            _interleaved(dict(turns), 1)
-            times = _interleaved(dict(turns), 12 * rounds)
-            timings[mode] = {name: [t / runs for t in each] for name, each in times.items()}
-            timings[f"{mode}_matmul"] = matmul_seconds(stacks["none"], 20) / runs
-        timings[f"{mode}_precision"] = cells[0].config.train.precision
+        found = _time_steps(cells_for(*overrides, "seed=0", "train.steps=1e6"), "norm", 12 * rounds)
+        timings[mode], timings[f"{mode}_precision"] = found["seconds"], found["precision"]
     return timings
 
 
-def _probe_all(stack: Stack) -> None:
-    for run in range(len(stack.configs)):
-        stack.probe(run)
+def time_designs(rounds: int) -> Record:
+    cells = cells_for("experiment=quick", "norm=none", "arch=wortsman,llama", "train.steps=1e6")
+    return _time_steps(cells, "arch", 6 * rounds)
 
 
 def _step_and_wait(stack: Stack) -> None:
     stack.train_step().tolist()
-
-
-def run_command(*arguments: str) -> Record:
-    """The wall time of a Python command, and the peak memory of all its processes."""
-    start, peak = time.perf_counter(), 0
-    process = psutil.Popen(
-        [sys.executable, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
-    while process.poll() is None:
-        with suppress(psutil.Error):
-            peak = max(peak, sum(p.memory_info().rss for p in [process, *process.children(True)]))
-        time.sleep(0.2)
-    if process.returncode:
-        raise RuntimeError(f"python {' '.join(arguments)} failed")
-    return {"seconds": time.perf_counter() - start, "peak_bytes": peak}
-
-
-def plain_sweep() -> None:
-    for cell in cells_for(*COMMAND_OVERRIDES):
-        PlainLoop(cell, compiled=False, bf16=False).train(cell.config.train.steps)
-
-
-def time_command(scratch: Path) -> Record:
-    train = ("-m", "repro", "train", "-m", *COMMAND_OVERRIDES)
-    run_command(*train, "train.steps=2", f"out_dir={scratch}/warm")
-    return {
-        "overrides": " ".join(COMMAND_OVERRIDES),
-        "ours": run_command(*train, f"out_dir={scratch}/command"),
-        "plain": run_command("-c", "from studies.benchmark import plain_sweep; plain_sweep()"),
-    }
-
-
-def time_scaling(scratch: Path) -> Record:
-    text = b"".join(path.read_bytes() for path in source_files(DataConfig())).decode(
-        errors="ignore"
-    )
-    for copies in (1, 10):
-        (scratch / f"{copies}.txt").write_text(text * copies, encoding="utf-8")
-    base = (
-        "-m",
-        "repro",
-        "train",
-        "-m",
-        "experiment=smoke",
-        "data=files",
-        f"data.path={scratch}/1.txt",
-    )
-    cases = {
-        "base": "seed=0",
-        "10 x steps": "train.steps=1500",
-        "10 x cells": "seed=range(10)",
-        "10 x corpus": f"data.path={scratch}/10.txt",
-    }
-    return {
-        name: run_command(
-            *base, change, f"out_dir={scratch}/{index}", f"run.cache_dir={scratch}/{index}"
-        )
-        for index, (name, change) in enumerate(cases.items())
-    }
 
 
 def main(arguments: list[str]) -> None:
@@ -228,27 +173,35 @@ def main(arguments: list[str]) -> None:
     if args.nanogpt and not (args.nanogpt / "model.py").is_file():
         parser.error(f"{args.nanogpt} has no model.py")
 
-    results = json.loads(args.out.read_bytes()) if args.out and args.out.exists() else {}
-    results |= {
-        "format": BENCHMARK_FORMAT,
-        "provenance": {**provenance(), "cores": this_machine().cores},
-    }
+    stored = read_json(args.out, BENCHMARK_FORMAT) if args.out else None
+    # Version 1 timed the peers in one process, which is not to be mixed with these timings.
+    results = stored if stored and stored["format"] > 1 else {"format": BENCHMARK_FORMAT}
+    machine = this_machine()
+    origin = {**provenance(), "cores": machine.cores, "cpu_has_bf16": machine.cpu_has_bf16}
+
+    def save(part: str, timings: Record) -> None:
+        results[part] = timings
+        results.setdefault("provenance", {})[part] = origin
+        if args.out:
+            args.out.parent.mkdir(parents=True, exist_ok=True)
+            write_json(args.out, results)
+
     with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
+        scratch, sizes = Path(name), {}
         parts: dict[str, Callable[[], Record]] = {
-            "sizes": lambda: {
-                s: time_size(s, args.rounds, args.nanogpt, scratch) for s in args.sizes
-            },
+            "command": lambda: time_command(scratch, args.nanogpt),
+            "designs": lambda: time_designs(args.rounds),
             "variants": lambda: time_variants(args.rounds),
-            "command": lambda: time_command(scratch),
             "scaling": lambda: time_scaling(scratch),
         }
         for part in args.parts:
-            results[part] = parts[part]()
+            if part == "sizes":
+                for size in args.sizes:
+                    sizes[size] = time_size(size, args.rounds, args.nanogpt, scratch)
+                    save(part, sizes)  # a time budget may end the command at any moment
+            else:
+                save(part, parts[part]())
             print(render(results)[part], end="\n\n", flush=True)
-            if args.out:
-                args.out.parent.mkdir(parents=True, exist_ok=True)
-                write_json(args.out, results)
 
 
 if __name__ == "__main__":

@@ -4,12 +4,29 @@ from statistics import median
 
 from repro.analysis.measures import Estimate
 from repro.store.run_folder import Record
-from studies.markdown import table
+from studies.markdown import hardware, table
+
+PROBING = ("probe", "stalest")
 
 
 def render(results: Record) -> dict[str, str]:
-    makers = {"sizes": _sizes, "variants": _variants, "command": _command, "scaling": _scaling}
-    return {part: make(results[part]) for part, make in makers.items() if part in results}
+    makers = {
+        "sizes": _sizes, "command": _command, "designs": _designs, "variants": _variants,
+        "scaling": _scaling,
+    }  # fmt: skip
+    return {
+        part: f"{make(results[part])}\n\n{_origin(results['provenance'][part])}"
+        for part, make in makers.items()
+        if part in results
+    }
+
+
+def _origin(origin: Record) -> str:
+    bf16 = "with" if origin["cpu_has_bf16"] else "without"
+    return (
+        f"Measured on {origin['cores']} cores {bf16} bf16 of {hardware(origin)}, at commit "
+        f"`{origin['commit']}`."
+    )
 
 
 def _sizes(sizes: Record) -> str:
@@ -48,7 +65,8 @@ def _sizes(sizes: Record) -> str:
     rates = ", ".join(
         dict.fromkeys(f"{entry['matmul_rate'] / 1e9:,.0f}" for entry in sizes.values())
     )
-    return f"{table(rows)}\n\nThe measured matmul rate is {rates} GFLOP/s."
+    notes = [f"At {size}: {note}" for size, entry in sizes.items() for note in entry["fallbacks"]]
+    return "\n\n".join([table(rows), f"The measured matmul rate is {rates} GFLOP/s.", *notes])
 
 
 def overheads(variants: Record, mode: str, name: str) -> list[float]:
@@ -67,35 +85,48 @@ def _variants(variants: Record) -> str:
     step = {mode: median(variants[mode]["none"]) for mode in modes}
     rows = [["", *(f"{titles[mode]}, {variants[f'{mode}_precision']}" for mode in modes)]]
     rows.append(["a step of `none`", *(f"{1e3 * step[mode]:.1f} ms" for mode in modes)])
-    rows.append(
-        ["of which in matmuls", *(f"{1e3 * variants[f'{m}_matmul']:.1f} ms" for m in modes)]
-    )
-    for name in (name for name in variants["eager"] if name not in ("none", "probe")):
+    for name in (name for name in variants["eager"] if name not in ("none", *PROBING)):
         costs = (
             f"{overhead(variants, m, name):+.1f}%" if name in variants[m] else "" for m in modes
         )
         rows.append([f"`{name}`", *costs])
-    every = variants["probe_every"]
-    shares = (median(variants[mode]["probe"]) / every / step[mode] for mode in modes)
-    return table([*rows, [f"probes every {every} steps", *(f"{share:+.1%}" for share in shares)]])
+    return table(rows)
+
+
+def _designs(designs: Record) -> str:
+    seconds, flops, every = designs["seconds"], designs["flops"], designs["probe_every"]
+    default = next(iter(flops))
+    rows = [["`arch`", "ms per run and step", "MFLOP", "time per FLOP, against the default"]]
+    for name, count in flops.items():
+        pairs = zip(seconds[name], seconds[default], strict=True)
+        ratio = Estimate.of([own / other * flops[default] / count for own, other in pairs])
+        cost = "" if name == default else f"{ratio:.2f}"
+        rows.append([f"`{name}`", f"{1e3 * median(seconds[name]):.1f}", f"{count / 1e6:.0f}", cost])
+    step = median(seconds[default])
+    probing = median(seconds["probe"]) / every + median(seconds["stalest"])
+    return (
+        f"{table(rows)}\n\nIn {designs['precision']}, matmuls take {designs['matmul'] / step:.0%} "
+        f"of the default's step. Probes every {every} steps add {probing / step:.1%} to it."
+    )
 
 
 def _command(command: Record) -> str:
-    ours, plain = command["ours"], command["plain"]
+    peer = "nanoGPT" if command["peer_is_nanogpt"] else "a plain loop"
+    labels = {
+        "cold": f"`repro train -m {command['overrides']}`, empty cache",
+        "warm": "the same, warm cache",
+        "peer": f"as many steps of {peer} in fp32, compiled, empty cache",
+    }
     rows = [
-        ["command", "time", "peak memory"],
-        [
-            f"`repro train -m {command['overrides']}`",
-            f"{ours['seconds']:.0f} s",
-            _megabytes(ours["peak_bytes"]),
-        ],
-        [
-            "the same runs in a plain eager loop",
-            f"{plain['seconds']:.0f} s",
-            _megabytes(plain["peak_bytes"]),
-        ],
+        [label, f"{command[name]['seconds']:.0f} s", _megabytes(command[name]["peak_bytes"])]
+        for name, label in labels.items()
     ]
-    return f"{table(rows)}\n\nOurs is faster by {plain['seconds'] / ours['seconds']:.2f}x."
+    cold, warm, theirs = (command[name]["seconds"] for name in labels)
+    return (
+        f"{table([['command', 'time', 'peak memory'], *rows])}\n\nA cold sweep takes "
+        f"{cold / warm:.2f} times as long as a warm one, and {cold / theirs:.2f} times as long as "
+        "the peer."
+    )
 
 
 def _scaling(cases: Record) -> str:

@@ -1,97 +1,114 @@
-"""Checks CUDA against the CPU for every variant, then runs the benchmark."""
+"""Checks CUDA against the CPU within a time budget, then runs the benchmark with what is left."""
 
 import argparse
-import multiprocessing
+import json
+import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from pathlib import Path
 
-import torch
+import psutil
 
+from repro.store.files import write_json
+from repro.store.provenance import provenance
+from repro.store.run_folder import Record
 from repro.sweep.machine import this_machine
-from repro.training.stack import Stack
-from studies import benchmark
-from studies.sweeps import ROOT
+from studies.gpu_checks import EAGER, REFERENCE, all_checks
+from studies.gpu_checks import PATHS as PATHS
+from studies.gpu_checks import check as check
+from studies.sweeps import cells_for
 
-STEPS = 8
-SHAPE = (
-    "model=0.1m",
-    "train.batch_size=4",
-    "train.seq_len=128",
-    "train.eval_tokens=1024",
-    "optim.lr=1e-3",
-)
-# Overrides, stack width and relative tolerance. A stack of one is the way to FlexAttention.
-PATHS = {
-    "eager fp32, stack of 2": ("run.compile=false train.precision=fp32", 2, 1e-3),
-    "compiled bf16, stack of 1": ("run.compile=true train.precision=bf16", 1, 5e-2),
-    "compiled bf16, stack of 2": ("run.compile=true train.precision=bf16", 2, 5e-2),
-}
-# Low enough for the cap and the clip to act within a few steps. Kappa 1000 is chaotic.
-ACTIVE = {
-    "softcap": "norm.cap=2",
-    "layernorm_softcap": "norm.cap=2",
-    "qk_clip": "norm.tau=2",
-    "kappa": "norm.kappa=2",
-}
-SWITCHES = (
-    "optim=muon",
-    "model.gate=true loss.center=true loss.output_cap=30 train.accumulation=2",
+CHECK_FORMAT = 1
+RESULTS_FILE = Path("outputs/gpu-check.json")
+# What a process's CUDA context and small stacks take.
+GPU_BYTES_EACH = 2**31
+ONE_CHECK = (
+    "import json, sys; from studies.gpu_checks import check; "
+    "print(json.dumps(check(*sys.argv[1:])))"
 )
 
 
-def trajectory(overrides: str, width: int) -> torch.Tensor:
-    """Each step's loss and gradient norm, the validation loss and the max logits."""
-    (cell,) = benchmark.cells_for(*SHAPE, *overrides.split())
-    stack = Stack([cell.config], cell.corpus, width)
-    steps = [value for _ in range(STEPS) for value in stack.train_step()[-1, :2].tolist()]
-    logits = torch.tensor(stack.probe(width - 1)["max_logit"]).flatten().tolist()
-    return torch.tensor([*steps, stack.evaluate()[-1], *logits])
-
-
-def check(case: str, path: str, device: str) -> tuple[bool, str]:
-    torch.set_num_threads(1)
-    overrides, width, tolerance = PATHS[path]
+def _python(arguments: list[str], deadline: float) -> subprocess.CompletedProcess[str] | None:
+    """In a process of its own, since a CUDA error spoils a whole one. None if time ran out."""
+    if time.monotonic() >= deadline:
+        return None
+    command = [sys.executable, *arguments]
+    process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     try:
-        expected = trajectory(f"{case} run.device=cpu run.compile=false train.precision=fp32", 1)
-        actual = trajectory(f"{case} run.device={device} {overrides}", width)
-    except Exception as error:
-        return False, f"{type(error).__name__}: {str(error)[:300]}"
-    error_size = (actual / expected - 1).abs().max().item()
-    return error_size <= tolerance, f"relative error {error_size:.1e} (tolerance {tolerance:g})"
+        output = process.communicate(timeout=deadline - time.monotonic())
+    except subprocess.TimeoutExpired:
+        for member in [*process.children(recursive=True), process]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+        process.communicate()
+        return None
+    return subprocess.CompletedProcess(command, process.returncode, *output)
+
+
+def _outcome(case: str, path: str, device: str, deadline: float) -> Record:
+    if device == "cuda" and "bf16" in path and not this_machine().gpu_has_bf16:
+        return {"outcome": "skipped", "detail": "this GPU has no bf16"}
+    done = _python(["-c", ONE_CHECK, case, path, device], deadline)
+    if done is None:
+        return {}
+    if done.returncode:
+        return {"outcome": "failed", "detail": f"exit code {done.returncode}: {done.stderr[-300:]}"}
+    passed, detail = json.loads(done.stdout.splitlines()[-1])
+    return {"outcome": "passed" if passed else "failed", "detail": detail}
 
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser("scripts/gpu-check", description=__doc__)
+    parser.add_argument("--budget", type=float, default=480, help="seconds (default %(default)s)")
+    parser.add_argument("--results", type=Path, default=RESULTS_FILE, help="default: %(default)s")
     parser.add_argument("--device", default="cuda", help="cpu rehearses the script itself")
     parser.add_argument("--eager-only", action="store_true", help="skip the compiled paths")
+    parser.add_argument("--first", type=int, metavar="N", help="only the first N checks")
     parser.add_argument("--no-benchmark", action="store_true")
-    parser.add_argument("--out", type=Path, help="a JSON file for the benchmark")
+    parser.add_argument("--out", type=Path, help="for the benchmark; default: beside --results")
     args = parser.parse_args(arguments)
-    if args.device == "cuda" and not torch.cuda.is_available():
+    deadline, machine = time.monotonic() + args.budget, this_machine()
+    if args.device == "cuda" and not machine.gpus:
         print("error: PyTorch sees no GPU, so nothing was checked.", file=sys.stderr)
         return 2
 
-    norms = sorted(path.stem for path in (ROOT / "configs/norm").glob("*.yaml"))
-    cases = [f"norm={norm} {ACTIVE.get(norm, '')}".strip() for norm in norms] + list(SWITCHES)
-    checks = [
-        (case, path) for path in list(PATHS)[: 1 if args.eager_only else None] for case in cases
-    ]
-    benchmark.cells_for(*SHAPE)  # tokenises once, before the workers start
-    failures = 0
-    with ProcessPoolExecutor(
-        min(13, this_machine().cores), multiprocessing.get_context("spawn")
-    ) as pool:
-        running = [pool.submit(check, case, path, args.device) for case, path in checks]
-        for (case, path), future in zip(checks, running, strict=True):
-            passed, detail = future.result()
-            failures += not passed
-            print(f"{'ok  ' if passed else 'FAIL'} {case}; {path}: {detail}", flush=True)
-    print(f"{len(checks) - failures} passed, {failures} failed")
+    chosen = [pair for pair in all_checks() if pair[1] == EAGER or not args.eager_only]
+    rows = [{"case": c, "path": p, "outcome": "not reached", "detail": ""} for c, p in chosen]
+    results = {"format": CHECK_FORMAT, "device": args.device, "provenance": provenance()}
+    args.results.parent.mkdir(parents=True, exist_ok=True)
+    write_json(args.results, {**results, "checks": rows})
+    cells_for(*REFERENCE.split())  # tokenises once, before the checks start
+    room = machine.gpu_free[0] // GPU_BYTES_EACH if args.device == "cuda" else machine.cores
+    with ThreadPoolExecutor(max(1, min(machine.cores, room))) as pool:
+        running = {
+            pool.submit(_outcome, row["case"], row["path"], args.device, deadline): row
+            for row in rows[: args.first]
+        }
+        for future in filter(lambda future: future.result(), as_completed(running)):
+            row = running[future]
+            row |= future.result()
+            write_json(args.results, {**results, "checks": rows})
+            print("{outcome:<7} {case}; {path}: {detail}".format(**row), flush=True)
+    counts = Counter(row["outcome"] for row in rows)
+    print(f"{', '.join(f'{n} {outcome}' for outcome, n in counts.items())}: see {args.results}")
+
+    benchmark_failed = False
     if not args.no_benchmark:
-        out = ["--out", str(args.out)] if args.out else []
-        benchmark.main(["--parts", "sizes", "--sizes", "2.4m", "19m", *out])
-    return min(failures, 1)
+        out = args.out or benchmark_file(args.results)
+        options = ["--parts", "sizes", "--sizes", "2.4m", "19m", "--out", str(out)]
+        done = _python(["-m", "studies.benchmark", *options], deadline)
+        benchmark_failed = bool(done and done.returncode)
+        print(
+            done.stdout + done.stderr[-1000:] if done else "The budget ended before the benchmark."
+        )
+    return int(benchmark_failed or counts["failed"] > 0 or not counts["passed"])
+
+
+def benchmark_file(results: Path) -> Path:
+    return results.with_name(f"{results.stem}-benchmark.json")
 
 
 if __name__ == "__main__":

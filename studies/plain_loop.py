@@ -3,7 +3,9 @@
 import importlib.util
 import sys
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
+from types import ModuleType
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +14,6 @@ from torch import Tensor, nn
 from repro.data.batches import training_batch
 from repro.model.build import build_model
 from repro.model.gelu import Gelu
-from repro.model.kernels import fused
 from repro.model.layers import NORM_EPS, Norm
 from repro.sweep.cells import Cell
 
@@ -20,7 +21,7 @@ LossFunction = Callable[[Tensor, Tensor], Tensor]
 
 
 class PlainLoop:
-    """Fused attention, fused AdamW, clipping and every core. No probes and no logs."""
+    """Fused attention, fused AdamW, and clipping. No probes and no logs."""
 
     def __init__(self, cell: Cell, compiled: bool, bf16: bool, nanogpt: Path | None = None) -> None:
         self.cell, self.bf16, self.step = cell, bf16, 0
@@ -46,6 +47,10 @@ class PlainLoop:
         return loss.item()
 
 
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, variant: object) -> tuple[Tensor, None]:
+    return F.scaled_dot_product_attention(q.to(v.dtype), k.to(v.dtype), v, is_causal=True), None
+
+
 def _our_model(cell: Cell) -> tuple[nn.Module, LossFunction]:
     model = build_model(cell.config, cell.corpus.vocab_size)
     model.initialise(cell.config.seed)
@@ -58,16 +63,23 @@ def _our_model(cell: Cell) -> tuple[nn.Module, LossFunction]:
     model.rope = model.rope.to(cell.config.run.device)
 
     def loss(inputs: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(model.head(model(inputs, fused)[0]).flatten(0, 1), targets.flatten())
+        return F.cross_entropy(model.head(model(inputs, _sdpa)[0]).flatten(0, 1), targets.flatten())
 
     return model, loss
 
 
-def _nanogpt(cell: Cell, checkout: Path) -> tuple[nn.Module, LossFunction]:
+@cache
+def _nanogpt_module(checkout: Path) -> ModuleType:
+    """Loaded once, so that a second run finds the first one's compiled code."""
     spec = importlib.util.spec_from_file_location("nanogpt_model", checkout / "model.py")
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    return module
+
+
+def _nanogpt(cell: Cell, checkout: Path) -> tuple[nn.Module, LossFunction]:
+    module = _nanogpt_module(checkout)
     shape = cell.config.model
     sizes = (
         cell.config.train.seq_len,

@@ -27,7 +27,7 @@ from studies import (
     natural_failures,
     normed_failures,
 )
-from studies.markdown import fill_blocks, table
+from studies.markdown import fill_blocks, hardware, study_tables, table
 from studies.sweeps import RESULTS, ROOT, cells_of, study_of
 
 BENCHMARK_FILE = RESULTS / "benchmark" / "benchmark.json"
@@ -45,12 +45,6 @@ def benchmark_results() -> Record:
 
 
 run_trials = cache(diagnosis.run_trials)
-
-
-def hardware(origin: Record) -> str:
-    return (
-        f"{origin['cpu']}, {origin['system']}, Python {origin['python']}, torch {origin['torch']}"
-    )
 
 
 def write_page(
@@ -79,15 +73,6 @@ def report(name: str, *experiments: str) -> Study:
     study = study_of(*experiments)
     write_report(study, RESULTS / name, with_page=False)
     return study
-
-
-def study_tables(study: Study) -> str:
-    parts = [
-        f"## {panel.title}\n\n{table(tables.panel_table(panel))}\n\n"
-        f"{table(tables.difference_table(panel))}"
-        for panel in study.panels
-    ]
-    return "\n\n".join([tables.legend(study), *parts, *study.notes])
 
 
 def lr_sensitivity() -> Blocks:
@@ -257,16 +242,13 @@ def scorecard() -> Blocks:
 
 def performance() -> Blocks:
     results = benchmark_results()
-    origin = results["provenance"]
-    where = f"{origin['cores']} cores of {hardware(origin)}, at commit `{origin['commit']}`"
     write_text(
         BENCHMARK_FILE.with_name("README.md"),
         "# Benchmark\n\n- Command: `scripts/benchmark --nanogpt DIR --out "
-        f"results/benchmark/benchmark.json`\n- Hardware: {where}\n\nbenchmark.json holds every "
-        "timing. The method and tables are in [the manual](../../docs/performance.md).\n",
+        "results/benchmark/benchmark.json`\n\nbenchmark.json holds every timing. The method, "
+        "hardware and tables are in [the manual](../../docs/performance.md).\n",
     )
-    blocks = {f"benchmark-{part}": text for part, text in benchmark_tables.render(results).items()}
-    return {**blocks, "benchmark-hardware": f"Measured on {where}."}
+    return {f"benchmark-{part}": text for part, text in benchmark_tables.render(results).items()}
 
 
 PARTS: dict[str, Callable[[], Blocks]] = {

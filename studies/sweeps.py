@@ -19,6 +19,10 @@ RESULTS = ROOT / "results"
 RUNS = "outputs/published"
 
 
+def cells_for(*overrides: str) -> list[Cell]:
+    return make_cells(expand(make_loader(), overrides), this_machine())
+
+
 def configs_of(*overrides: str) -> list[Config]:
     return expand(make_loader(), [f"out_dir={RUNS}", *overrides])
 

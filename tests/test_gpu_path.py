@@ -18,7 +18,7 @@ from repro.model.variants import QKClip, Shape, Variant
 from repro.probes.gpt import probe_gpt
 from repro.sweep import gpus, machine, throughput
 from repro.sweep.cells import make_cells, register
-from repro.sweep.costs import activation_bytes, run_bytes
+from repro.sweep.costs import activation_bytes, run_bytes, step_flops
 from repro.sweep.machine import Machine
 from repro.sweep.stacking import Worker, form_stacks, lease_workers
 from repro.training.optimizer import State
@@ -185,9 +185,10 @@ def test_mfu_is_given_only_where_the_peak_is_known(tmp_path, device, mfu):
     cells = make_cells([tiny_config("train.precision=bf16", f"out_dir={tmp_path}")], GPUS)
     register(cells)
     flops_per_token = 6 * (12 * 16**2 * 2 + 256 * 16) + 12 * 2 * 16 * 16
-    origin = {"device": device, "tokens_per_second": 1e12 / flops_per_token}
+    assert step_flops(cells[0].config, 256) == 4 * 16 * flops_per_token
+    origin = {"device": device, "tokens_per_second": 1e9, "flops_per_token": 1e3}
     cells[0].folder.write_result({"provenance": origin})
-    assert throughput.speeds(cells)[0]["mfu"] == pytest.approx(mfu)
+    assert throughput.speeds([cells[0].folder])[0]["mfu"] == pytest.approx(mfu)
 
 
 def test_gpu_check_needs_neither_wandb_nor_datasets_and_can_fail():

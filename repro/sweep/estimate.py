@@ -1,5 +1,6 @@
 """Estimates a sweep's time by timing a few eager steps on weights that are then thrown away."""
 
+import math
 import multiprocessing
 import os
 import time
@@ -12,11 +13,16 @@ import torch
 
 from repro.data.cache import cache_root
 from repro.sweep.cells import Cell
+from repro.sweep.costs import step_flops
 from repro.sweep.runtime import compiled_marker, tuned_runtime
 from repro.sweep.stacking import Worker
 from repro.training.stack import Stack
 
+Program = tuple[str, int]
+"""A `program_key` and a stack's width."""
+
 TIMING_SECONDS = 1.0
+MOST_TIMED = 10
 # The rest are rough allowances from two x86 cores, checked against experiment=quick.
 # Compiling fuses away this share of the time that is not spent in matmuls.
 FUSED_SHARE = 0.7
@@ -39,10 +45,7 @@ def estimate_seconds(
     """The whole command's time, and the part of it that goes to compiling."""
     workers = workers[: len(stacks)]
     programs = {(stack[0].program_key, len(stack)): stack for stack in stacks}
-    # All workers time the same stack at once, because they slow each other down.
-    with ProcessPoolExecutor(len(workers), multiprocessing.get_context("spawn")) as pool:
-        jobs = [pool.submit(_time_programs, list(programs.values()), worker) for worker in workers]
-        paces = dict(zip(programs, jobs[0].result(), strict=True))
+    paces = _paces(programs, workers)
 
     training = []
     for stack in stacks:
@@ -56,6 +59,29 @@ def estimate_seconds(
     compiling /= min(len(workers), len(programs))
     overhead = START_AND_REPORT_SECONDS + SECONDS_PER_CELL * sum(map(len, stacks))
     return overhead + compiling + max(sum(training) / len(workers), max(training)), compiling
+
+
+def _paces(
+    programs: dict[Program, Sequence[Cell]], workers: Sequence[Worker]
+) -> dict[Program, Pace]:
+    """Times a spread of the programs, and scales the nearest of those for each of the others."""
+
+    def work(program: Program) -> int:
+        cell = programs[program][0]
+        return program[1] * step_flops(cell.config, cell.corpus.vocab_size)
+
+    chosen = sorted(programs, key=work, reverse=True)[:: -(-len(programs) // MOST_TIMED)]
+    stacks = [programs[program] for program in chosen]
+    # All workers time the same stack at once, because they slow each other down.
+    with ProcessPoolExecutor(len(workers), multiprocessing.get_context("spawn")) as pool:
+        jobs = [pool.submit(_time_programs, stacks, worker) for worker in workers]
+        timed = dict(zip(chosen, jobs[0].result(), strict=True))
+    paces = {}
+    for program in programs.keys() - timed.keys():
+        nearest = min(timed, key=lambda other: abs(math.log(work(other) / work(program))))
+        scale = work(program) / work(nearest)
+        paces[program] = Pace(scale * timed[nearest].step, scale * timed[nearest].probe)
+    return paces | timed
 
 
 def _compile_seconds(stack: Sequence[Cell]) -> float:

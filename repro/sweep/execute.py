@@ -52,4 +52,4 @@ def execute(stacks: Sequence[Sequence[Cell]], workers: Sequence[Worker]) -> None
             while queue:
                 if busy := run_stack(queue.pop(0), workers[0], stop, on_progress):
                     queue.append(busy)
-    log_speeds(list(left.values()))
+    log_speeds(cell.folder for cell in left.values())

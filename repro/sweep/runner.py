@@ -15,6 +15,7 @@ from repro.data.cache import cache_root
 from repro.errors import Interrupted
 from repro.store.checkpoint import Checkpoint, load_checkpoint
 from repro.sweep.cells import Cell
+from repro.sweep.costs import counts
 from repro.sweep.folder_log import FolderLog, OnProgress, record_early_end
 from repro.sweep.runtime import compiled_marker, tuned_runtime
 from repro.sweep.signals import StopSignal
@@ -109,6 +110,7 @@ def _train(
             "threads": worker.threads,
             "compiled": config.run.compile,
             "stack_size": width,
+            "flops_per_token": counts(config, cells[0].corpus.vocab_size).flops_per_token,
         }
         logs = [FolderLog(cell, saved, stack.execution, on_progress) for cell, saved in group]
         if step:
