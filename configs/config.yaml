@@ -4,6 +4,7 @@ defaults:
   - _self_
   - norm: none
   - model: null
+  - arch: wortsman
   - data: stdlib
   - optim: adamw
   - experiment: null

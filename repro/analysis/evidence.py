@@ -14,7 +14,7 @@ class Logs:
 
     @property
     def is_outside(self) -> bool:
-        """Whether a Recorder wrote them, so that our settings mean nothing to the run."""
+        """Whether the model is not ours, so that a cure cannot be one of our overrides."""
         settings = self.header["settings"]
         # Older Recorders left no mark, but only our trainer writes a recipe.
         is_unmarked = "norm.name" in settings and "recipe" not in settings

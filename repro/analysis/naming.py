@@ -46,6 +46,8 @@ def parse_size(text: str) -> int | None:
 def describe(key: str, value: Any) -> str:
     if key in NAME_KEYS:
         return str(value or "")
+    # As users type them.
+    key = "arch" if key == "arch.name" else key.replace("arch.arguments.", "arch.", 1)
     return f"{key}={value if isinstance(value, str) else json.dumps(value)}"
 
 

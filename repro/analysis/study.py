@@ -149,11 +149,14 @@ def _order(value: Any) -> tuple[int, float, str]:
 
 
 def _swept_keys(runs: list[Run]) -> list[str]:
-    """A variant's own keys count only where they vary under one name."""
+    """A variant's or a design's own keys count only where they vary under one name."""
     by_norm = group(runs, lambda run: run.settings["norm.name"])
+    by_arch = group(runs, lambda run: run.settings.get("arch.name"))
 
     def varies(key: str) -> bool:
         groups = by_norm if key.startswith("norm.") else [runs]
+        if key != "arch.name" and key.startswith(("arch.", "model.tie_embeddings")):
+            groups = by_arch
         return any(len({identity(run.settings, [key]) for run in same}) > 1 for same in groups)
 
     return [key for key in {key: None for run in runs for key in run.settings} if varies(key)]

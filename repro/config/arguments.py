@@ -1,7 +1,7 @@
 """Checks settings against the signature of the class that takes them."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from difflib import get_close_matches
 from functools import cache
@@ -16,7 +16,25 @@ _TYPE_OF_DEFAULT = {bool: bool, int: float | int | None, float: float | int | No
 
 def parse_arguments(target: type, values: Mapping[str, Any], section: str) -> dict[str, Any]:
     """Keyword arguments for `target`, whose first argument is not a setting."""
-    parameters, takes_any = signature(target)
+    return _parse(target, *signature(target), values, section)
+
+
+def parse_keywords(
+    function: Callable[..., Any], values: Mapping[str, Any], section: str, passed: Container[str]
+) -> dict[str, Any]:
+    """Keyword arguments for a function or a class, whose `passed` arguments are not settings."""
+    own = [p for p in _typed_parameters(function, skip=0) if p.name not in passed]
+    named = {p.name: p for p in own if p.kind is not Parameter.VAR_KEYWORD}
+    return _parse(function, named, len(named) < len(own), values, section)
+
+
+def _parse(
+    target: Callable[..., Any],
+    parameters: Mapping[str, Parameter],
+    takes_any: bool,
+    values: Mapping[str, Any],
+    section: str,
+) -> dict[str, Any]:
     parsed = {}
     for name, value in values.items():
         key, parameter = f"{section}.{name}", parameters.get(name)
@@ -58,11 +76,11 @@ def signature(target: type) -> tuple[dict[str, Parameter], bool]:
     return found, takes_any
 
 
-def _typed_parameters(init: Any) -> Iterator[Parameter]:
+def _typed_parameters(init: Any, skip: int = 2) -> Iterator[Parameter]:
     hints = {}
-    with suppress(NameError):  # a name imported only for type checkers
+    with suppress(NameError, TypeError):  # a name only for type checkers, or a partial
         hints = get_type_hints(init, include_extras=True)
-    for parameter in list(inspect.signature(init).parameters.values())[2:]:
+    for parameter in list(inspect.signature(init).parameters.values())[skip:]:
         if parameter.kind is not Parameter.VAR_POSITIONAL:
             implied = _TYPE_OF_DEFAULT.get(type(parameter.default), Any)
             if isinstance(parameter.default, str):

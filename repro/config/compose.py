@@ -22,6 +22,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from repro.config.arch import DESIGNS, arch_values
 from repro.config.grid import compose_jobs, grid_jobs, make_current
 from repro.config.parse import parse_config, unknown_setting
 from repro.config.schema import Config
@@ -34,7 +35,10 @@ _PACKAGED = (Path(__file__).parents[1] / "configs").is_dir()
 CONFIG_PATH = "pkg://repro.configs" if _PACKAGED else str(_CHECKOUT_CONFIGS)
 
 # Untyped, because OmegaConf would refuse train.steps=1e4. `parse_config` checks the types.
-ConfigStore.instance().store("schema", {**dataclasses.asdict(Config()), "norm": {}})
+_SCHEMA = OmegaConf.create({**dataclasses.asdict(Config()), "norm": {}, "arch": {}})
+# A factory's arguments need no `+`.
+OmegaConf.set_struct(_SCHEMA.arch, False)
+ConfigStore.instance().store("schema", _SCHEMA)
 
 
 @contextmanager
@@ -71,6 +75,7 @@ def to_config(composed: DictConfig, hydra: DictConfig | None = None) -> Config:
     with clear_errors():
         values = {str(key): _plain(composed[key]) for key in composed if key != "hydra"}
     values["norm"] = {"name": hydra.runtime.choices["norm"], **values["norm"]}
+    values["arch"] = arch_values(hydra.runtime.choices.get("arch", DESIGNS[0]), values["arch"])
     return parse_config(values)
 
 

@@ -2,16 +2,15 @@
 
 import dataclasses
 import hashlib
-import importlib.util
 import json
 import re
 from collections.abc import Iterator, Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any, get_type_hints
 
 from repro.config.fields import Role
 from repro.config.schema import Config
+from repro.config.sources import source_digest
 
 # Raise this whenever the same settings would train differently, so old runs are not reused.
 RECIPE_VERSION = 1
@@ -78,9 +77,12 @@ def settings(config: Config, corpus_fingerprint: str) -> dict[str, Any]:
     """All that determines a run's logs, by dotted key, but for newer settings at their default."""
     implied = _implied()
     kept = {k: v for k, v in _hashed(config).items() if k not in implied or v != implied[k]}
-    source = _source_digest(str(config.norm["_target_"]))
-    extra = {} if source is None else {"norm.source": source}
-    return {**kept, **extra, "corpus": corpus_fingerprint, "recipe": RECIPE_VERSION}
+    return {
+        **kept,
+        **_source_digests(config),
+        "corpus": corpus_fingerprint,
+        "recipe": RECIPE_VERSION,
+    }
 
 
 def curve_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -119,12 +121,12 @@ def _by_value(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _source_digest(target: str) -> str | None:
-    """Editing a user's variant makes its runs new ones."""
-    module = target.rpartition(".")[0]
-    if module.startswith("repro."):
-        return None
-    spec = importlib.util.find_spec(module)
-    if spec is None or not spec.has_location or spec.origin is None:
-        return None
-    return hashlib.sha256(Path(spec.origin).read_bytes()).hexdigest()[:12]
+def _source_digests(config: Config) -> dict[str, str]:
+    """Editing a user's code makes its runs new ones."""
+    arch, optim = config.arch, config.optim
+    targets = {"arch.source": arch.factory or arch.block, "optim.source": optim.name}
+    targets["optim.schedule_source"] = optim.schedule
+    digests = {key: source_digest(target or "") for key, target in targets.items()}
+    # Version 1 hashed a variant's own file alone.
+    digests["norm.source"] = source_digest(str(config.norm["_target_"]), with_imports=False)
+    return {key: found for key, found in digests.items() if found}

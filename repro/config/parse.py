@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from functools import cache
 from typing import Any
 
-from repro.config.data import check_data
+from repro.config.combinations import check_combinations
 from repro.config.identity import flatten
 from repro.config.schema import Config
 from repro.errors import UserError
@@ -20,7 +20,7 @@ _WANTED = {
 
 def parse_config(values: Mapping[str, Any]) -> Config:
     config: Config = parse_value(Config, values)
-    _check_combinations(config)
+    check_combinations(config)
     return config
 
 
@@ -72,30 +72,3 @@ def _refuse_guesses(given: Any, parsed: Any, key: str) -> None:
             _refuse_guesses(value, getattr(parsed, name, None), f"{key}.{name}".lstrip("."))
     elif isinstance(given, bool | str) and type(parsed) in {bool, int, float} - {type(given)}:
         raise UserError(f"{key} must be {_WANTED[type(parsed).__name__]}, but is {given!r}.")
-
-
-def _check_combinations(config: Config) -> None:
-    model, train, optim = config.model, config.train, config.optim
-    if model.width % model.heads:
-        raise UserError(
-            f"model.heads={model.heads} does not divide model.width={model.width}. "
-            "Choose a width that is a multiple of the number of heads."
-        )
-    if model.head_dim % 2:
-        raise UserError(
-            f"RoPE needs an even head dimension, but model.width / model.heads is "
-            f"{model.head_dim}. Change either."
-        )
-    if train.batch_size % train.accumulation:
-        raise UserError(
-            f"train.accumulation={train.accumulation} does not divide "
-            f"train.batch_size={train.batch_size}, which counts the sequences of a whole step."
-        )
-    if optim.name == "muon" and optim.mup_base_width:
-        raise UserError("optim.mup_base_width is defined for AdamW only. Unset it to use Muon.")
-    if "_target_" not in config.norm:
-        raise UserError(
-            f"norm={config.norm.get('name')} names no class. Add `_target_: module.Class` to its "
-            "YAML file."
-        )
-    check_data(config.data)

@@ -6,6 +6,7 @@ A new setting is one line here. Its default must train as before, because it is 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
+from repro.config.arch import ArchConfig
 from repro.config.data import DataConfig as DataConfig
 from repro.config.fields import Count as Count
 from repro.config.fields import Fraction as Fraction
@@ -13,6 +14,10 @@ from repro.config.fields import NonNegative as NonNegative
 from repro.config.fields import Positive as Positive
 from repro.config.fields import Range as Range
 from repro.config.fields import Role
+
+# Either setting may also name a class of the user's.
+OPTIMIZERS = ("adamw", "muon")
+SCHEDULES = ("cosine", "wsd", "linear", "constant")
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,8 @@ class ModelConfig:
     heads: Annotated[Count, Role.SIZE] = 2
     norm_after_rope: bool = False
     gate: bool = False
+    kv_heads: Count | None = None
+    tie_embeddings: bool = False
 
     @property
     def head_dim(self) -> int:
@@ -29,13 +36,13 @@ class ModelConfig:
 
     @property
     def size(self) -> int:
-        """Weights in the blocks' matrices: the paper counts neither embedding nor head."""
+        """Of the default design. `repro.training.counts` measures any model."""
         return (12 + self.gate) * self.width**2 * self.depth
 
 
 @dataclass(frozen=True)
 class OptimConfig:
-    name: Literal["adamw", "muon"] = "adamw"
+    name: str = "adamw"
     lr: Annotated[Positive, Role.PER_RUN] = 3e-3
     min_lr: Annotated[NonNegative, Role.PER_RUN] = 1e-5
     warmup: Annotated[Fraction, Role.PER_RUN] = 0.05
@@ -47,6 +54,13 @@ class OptimConfig:
     decay: Annotated[Literal["independent", "coupled"], Role.PER_RUN] = "independent"
     muon_momentum: Fraction = 0.95
     mup_base_width: Count | None = None
+    schedule: Annotated[str, Role.PER_RUN] = "cosine"
+    cooldown: Annotated[float, Range(0, 1, includes_low=False), Role.PER_RUN] = 0.2
+    embedding_lr_factor: Annotated[NonNegative, Role.PER_RUN] = 1.0
+    head_lr_factor: Annotated[NonNegative, Role.PER_RUN] = 1.0
+    skip_steps: Annotated[bool, Role.PER_RUN] = False
+    zclip: Annotated[bool, Role.PER_RUN] = False
+    update_clip: Annotated[bool, Role.PER_RUN] = False
 
 
 @dataclass(frozen=True)
@@ -66,6 +80,7 @@ class TrainConfig:
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     eval_tokens: Annotated[Count, Role.PANEL] = 16384
     early_stop: bool = False
+    eval_every: Annotated[Count | None, Role.OBSERVES] = None
 
     @property
     def micro_batch(self) -> int:
@@ -135,6 +150,7 @@ class Config:
     wandb: Annotated[WandbConfig, Role.UNHASHED] = WandbConfig()
     seed: Annotated[int, Range(0, 2**32), Role.PER_RUN] = 0
     out_dir: Annotated[str, Role.UNHASHED] = "outputs/default"
+    arch: ArchConfig = field(default_factory=ArchConfig)
 
     @property
     def probe_every(self) -> int:

@@ -1,88 +1,29 @@
-"""The decoder of Wortsman et al.: pre-LayerNorm, no biases, RoPE, GELU and an untied head.
+"""The decoder. By default it is that of Wortsman et al.; block.py has its parts.
 
-Shapes in names: B sequences, T positions, C width, H heads, D head dim, L layers.
+Shapes in names: B sequences, T positions, C width, H heads, L layers.
 """
 
 import hashlib
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from repro.config.arch import ArchConfig
 from repro.config.schema import ModelConfig
-from repro.errors import UserError
-from repro.model.gelu import Gelu
+from repro.model.block import DEFAULT_ARCH, make_norm
+from repro.model.block import Attention as Attention
+from repro.model.block import Block as Block
 from repro.model.kernels import Attended, Kernel, written_out
-from repro.model.layers import Linear, Norm, rope_table, rotate, upcast
+from repro.model.layers import Linear, rope_table
 from repro.model.seam import Anatomy, Stage, tensor_names
 from repro.model.variants import Variant
 
 # The standard deviation of a unit normal cut at +-2.
 TRUNCATED_STD = 0.8796256610342398
-
-
-def _linear(variant: Variant, fan_in: int, fan_out: int) -> Linear:
-    linear = variant.linear(fan_in, fan_out)
-    if not isinstance(linear, Linear):
-        raise UserError(
-            f"{type(variant).__name__}.linear() returned a {type(linear).__name__}, which would "
-            "miss the recipe's initialisation, Muon and bf16. Return a repro.model.layers.Linear, "
-            "or a subclass of it."
-        )
-    return linear
-
-
-class Attention(nn.Module):
-    def __init__(self, config: ModelConfig, variant: Variant) -> None:
-        super().__init__()
-        self.config = config
-        self.variant = variant
-        width = config.width
-        self.q, self.k, self.v, self.out = (_linear(variant, width, width) for _ in range(4))
-        self.gate = _linear(variant, width, width) if config.gate else None
-
-    def forward(self, x_BTC: Tensor, rope: Tensor, kernel: Kernel) -> Attended:
-        split = (*x_BTC.shape[:2], self.config.heads, self.config.head_dim)
-        q, k, v = (linear(x_BTC).reshape(split) for linear in (self.q, self.k, self.v))
-        q, k, v = upcast(q), upcast(k), self.variant.values(v).to(self.v.weight.dtype)
-        if self.config.norm_after_rope:
-            q, k = self.variant(rotate(q, rope), rotate(k, rope))
-        else:
-            q, k = (rotate(x, rope) for x in self.variant(q, k))
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        heads_BHTD, max_logit_H = kernel(q, k, v, self.variant)
-        mixed_BTC = heads_BHTD.transpose(1, 2).flatten(2)
-        if self.gate is not None:
-            mixed_BTC = mixed_BTC * torch.sigmoid(self.gate(x_BTC))
-        return self.out(mixed_BTC), max_logit_H
-
-
-class Block(nn.Module):
-    def __init__(self, config: ModelConfig, variant: Variant) -> None:
-        super().__init__()
-        self.attention_norm = Norm(config.width) if variant.pre_norm else nn.Identity()
-        self.attention = Attention(config, variant)
-        self.mlp_norm = Norm(config.width)
-        self.up = _linear(variant, config.width, 4 * config.width)
-        self.gelu = Gelu()
-        self.down = _linear(variant, 4 * config.width, config.width)
-
-    def forward(self, x_BTC: Tensor, rope: Tensor, kernel: Kernel) -> Attended:
-        attended_BTC, max_logit_H = self.attention(self.attention_norm(x_BTC), rope, kernel)
-        x_BTC = x_BTC + attended_BTC
-        return x_BTC + self.down(self.gelu(self.up(self.mlp_norm(x_BTC)))), max_logit_H
-
-    def probed_weights(self) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """The query and key weights as [H, D, C], and the sizes of the gains that act on them."""
-        attention, gains = self.attention, {}
-        if of_variant := [gain.flatten() for gain in attention.variant.parameters()]:
-            gains["qk_gain_max"] = torch.cat(of_variant).abs().max()
-        for gain in self.attention_norm.parameters():
-            gains["pre_norm_gain_rms"] = gain.square().mean().sqrt()
-        split = (attention.config.heads, attention.config.head_dim, -1)
-        return attention.q.weight.reshape(split), attention.k.weight.reshape(split), gains
 
 
 class GPT(nn.Module):
@@ -93,16 +34,26 @@ class GPT(nn.Module):
         seq_len: int,
         make_variant: Callable[[], Variant],
         center_head: bool = False,
+        arch: ArchConfig = DEFAULT_ARCH,
+        block: type[Block] = Block,
     ) -> None:
         super().__init__()
-        self.center_head = center_head
+        self.center_head, has_rope = center_head, arch.positions == "rope"
         self.embedding = nn.Parameter(torch.empty(vocab_size, config.width))
+        self.positions = None if has_rope else nn.Parameter(torch.empty(seq_len, config.width))
         self.variants = [make_variant() for _ in range(config.depth)]
-        self.blocks = nn.ModuleList(Block(config, variant) for variant in self.variants)
-        self.final_norm = Norm(config.width)
-        self.head = Linear(config.width, vocab_size)
+        self.blocks = nn.ModuleList(block(config, variant, arch) for variant in self.variants)
+        self.final_norm = make_norm(config.width, arch)
+        if not config.tie_embeddings:
+            self.head = Linear(config.width, vocab_size)
+        self.head_name = "embedding" if config.tie_embeddings else "head.weight"
+        self.table_names = ["embedding"] if has_rope else ["embedding", "positions"]
         # Not a buffer: buffers are per run, and a stack shares this table.
-        self.rope = rope_table(seq_len, config.head_dim)
+        self.rope = rope_table(seq_len, config.head_dim) if has_rope else None
+
+    @property
+    def head_weight(self) -> Tensor:
+        return attrgetter(self.head_name)(self)
 
     def forward(self, tokens_BT: Tensor, kernel: Kernel = written_out) -> tuple[Tensor, Tensor]:
         """The head's input, and max logits as [L, H] (empty unless the variant asks for them).
@@ -119,7 +70,8 @@ class GPT(nn.Module):
         return self.final_norm(x_BTC), max_logit_LH
 
     def _embed(self, tokens_BT: Tensor) -> Attended:
-        return F.embedding(tokens_BT, self.embedding), None
+        x_BTC = F.embedding(tokens_BT, self.embedding)
+        return x_BTC if self.positions is None else x_BTC + self.positions[: x_BTC.shape[1]], None
 
     def stages(self, kernel: Kernel) -> list[Stage]:
         def through(block: Block, x_BTC: Tensor) -> Any:
@@ -130,7 +82,7 @@ class GPT(nn.Module):
             return Stage(part, call, tensor_names(part, f"{path}."), f"{path}.")
 
         return [
-            Stage(self, GPT._embed, self.anatomy().embeddings),
+            Stage(self, GPT._embed, self.table_names),
             *(stage(f"blocks.{layer}", through) for layer in range(len(self.blocks))),
             stage("final_norm", lambda norm, x_BTC: (norm(x_BTC), None)),
         ]
@@ -142,8 +94,8 @@ class GPT(nn.Module):
         has_buffers = any(True for _ in self.buffers())
         return Anatomy(
             blocks,
-            embeddings=["embedding"],
-            head="head.weight",
+            embeddings=self.table_names,
+            head=self.head_name,
             attention_width=len(blocks) * shape.heads * shape.head_dim,
             head_dim=shape.head_dim,
             casts=[name for block in blocks for name in block],
@@ -152,7 +104,7 @@ class GPT(nn.Module):
 
     def place(self, device: torch.device) -> None:
         self.to("meta")
-        self.rope = self.rope.to(device)
+        self.rope = None if self.rope is None else self.rope.to(device)
 
     def linears(self) -> dict[str, Linear]:
         return {name: module for name, module in self.named_modules() if isinstance(module, Linear)}
@@ -165,15 +117,15 @@ class GPT(nn.Module):
             digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
             return torch.Generator().manual_seed(int.from_bytes(digest[:7], "big"))
 
-        self.embedding.normal_(
-            std=self.embedding.shape[1] ** -0.5, generator=generator("embedding")
-        )
+        for name in self.table_names:
+            table = self.get_parameter(name)
+            table.normal_(std=table.shape[1] ** -0.5, generator=generator(name))
         for name, linear in self.linears().items():
             std = linear.weight.shape[1] ** -0.5 / TRUNCATED_STD
             nn.init.trunc_normal_(linear.weight, 0.0, std, -2 * std, 2 * std, generator(name))
             linear.after_init()
         if self.center_head:
-            self.head.weight.sub_(self.head.weight.mean(0))
+            self.head_weight.sub_(self.head_weight.mean(0))
 
     def after_step(self, max_logit_LH: Tensor) -> dict[str, Tensor]:
         """New values, by name, for the tensors that change outside the optimiser."""
@@ -185,11 +137,8 @@ class GPT(nn.Module):
         attentions = [(n, m) for n, m in self.named_modules() if isinstance(m, Attention)]
         for layer, (name, attention) in enumerate(attentions):
             if attention.variant.needs_max_logit:
-                changed[f"{name}.q.weight"], changed[f"{name}.k.weight"] = (
-                    attention.variant.after_step(
-                        attention.q.weight, attention.k.weight, max_logit_LH[layer]
-                    )
-                )
+                clipped = attention.after_step(max_logit_LH[layer])
+                changed |= {f"{name}.{key}": value for key, value in clipped.items()}
         if self.center_head:
-            changed["head.weight"] = self.head.weight - self.head.weight.mean(0)
+            changed[self.head_name] = self.head_weight - self.head_weight.mean(0)
         return changed

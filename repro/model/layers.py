@@ -1,4 +1,4 @@
-"""Bias-free layers with explicit dtypes, so that CPU and CUDA compute the same thing."""
+"""Layers with explicit dtypes, so that CPU and CUDA compute the same thing."""
 
 from functools import partial
 
@@ -39,17 +39,26 @@ class Linear(nn.Module):
 class Norm(nn.Module):
     """LayerNorm (`center`) or RMSNorm over the last dimension, in at least fp32."""
 
-    def __init__(self, size: int, center: bool = True, gain: bool = True) -> None:
+    def __init__(
+        self,
+        size: int,
+        center: bool = True,
+        gain: bool = True,
+        bias: bool = False,
+        eps: float = NORM_EPS,
+    ) -> None:
         super().__init__()
-        self.center = center
+        self.center, self.eps = center, eps
         self.gain = nn.Parameter(torch.ones(size)) if gain else None
+        self.bias = nn.Parameter(torch.zeros(size)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         x = upcast(x)
         if self.center:
             x = x - x.mean(-1, keepdim=True)
-        x = x * torch.rsqrt((x * x).mean(-1, keepdim=True) + NORM_EPS)
-        return x if self.gain is None else x * self.gain
+        x = x * torch.rsqrt((x * x).mean(-1, keepdim=True) + self.eps)
+        x = x if self.gain is None else x * self.gain
+        return x if self.bias is None else x + self.bias
 
 
 def rope_table(seq_len: int, head_dim: int) -> Tensor:

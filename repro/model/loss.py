@@ -39,12 +39,15 @@ def token_losses(
 def _losses(
     hidden: Tensor, head: Tensor, targets: Tensor, cap: float | None
 ) -> tuple[Tensor, Tensor]:
-    logits = output_logits(hidden, head, cap)
+    return logit_losses(output_logits(hidden, head, cap), targets)
+
+
+def logit_losses(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     # Subtracting the maximum first keeps the loss exact when all logits have drifted far from 0.
     top = logits.detach().amax(-1, keepdim=True)
     shifted = logits - top
     log_sum = shifted.exp().sum(-1).log()
     # Unlike `gather`, this has a gradient that fuses with the softmax's.
-    vocabulary = torch.arange(head.shape[1], device=head.device, dtype=torch.int32)
+    vocabulary = torch.arange(logits.shape[-1], device=logits.device, dtype=torch.int32)
     is_target = vocabulary == targets.int()[..., None]
     return log_sum - torch.where(is_target, shifted, 0.0).sum(-1), log_sum + top[..., 0]

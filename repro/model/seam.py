@@ -1,13 +1,14 @@
 """All that the harness knows of a model. No other package names a parameter."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from repro.errors import UserError
-from repro.model.kernels import Attended, Kernel
+from repro.model.kernels import Kernel
+from repro.model.variants import Variant
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,14 @@ class Anatomy:
     """Whether `after_step` changes anything."""
     cannot_stack: str | None = None
     """The reason, for a model that does not run under vmap."""
+    cautions: Sequence[str] = ()
+    """Sentences for the user."""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """What a cure has to know."""
 
     @property
     def block_matrices(self) -> list[str]:
-        return [name for block in self.blocks for name in block]
+        return list(dict.fromkeys(name for block in self.blocks for name in block))
 
 
 class Stage(nn.Module):
@@ -56,7 +61,10 @@ class Stage(nn.Module):
 
 
 class Model(Protocol):
-    """An `nn.Module` with these methods."""
+    """An `nn.Module` with these members."""
+
+    variants: list[Variant]
+    """One for each layer that takes our attention kernels."""
 
     def anatomy(self) -> Anatomy: ...
 
@@ -72,7 +80,6 @@ class Model(Protocol):
     def place(self, device: Any) -> None:
         """Becomes a template for that device: `functional_call` will supply every weight."""
 
-    def __call__(self, tokens_BT: Tensor) -> Attended: ...
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]: ...
     def named_buffers(self) -> Iterator[tuple[str, Tensor]]: ...
     def train(self, mode: bool = True) -> Any: ...

@@ -15,6 +15,8 @@ class Shape:
     heads: int
     head_dim: int
     seq_len: int
+    kv_heads: int | None = None
+    """How many heads k and v have, if groups of query heads share them."""
 
 
 class Variant(nn.Module):
@@ -67,7 +69,7 @@ class ProjectionNorm(Variant):
     def __init__(self, shape: Shape, center: bool, gain: bool) -> None:
         super().__init__(shape)
         self.q_norm = Norm(shape.heads * shape.head_dim, center, gain)
-        self.k_norm = Norm(shape.heads * shape.head_dim, center, gain)
+        self.k_norm = Norm((shape.kv_heads or shape.heads) * shape.head_dim, center, gain)
 
     def forward(self, q_BTHD: Tensor, k_BTHD: Tensor) -> tuple[Tensor, Tensor]:
         q, k = self.q_norm(q_BTHD.flatten(-2)), self.k_norm(k_BTHD.flatten(-2))
@@ -124,7 +126,8 @@ class QKClip(Variant):
     def after_step(self, wq: Tensor, wk: Tensor, max_logit_H: Tensor) -> tuple[Tensor, Tensor]:
         factor_H = torch.sqrt(self.tau / max_logit_H.clamp(min=self.tau))
         rows = factor_H[:, None].expand(-1, self.shape.head_dim).reshape(-1, 1)
-        return wq * rows, wk * rows
+        # A shared key serves other heads too, so then the query takes the whole factor.
+        return (wq * rows, wk * rows) if len(wq) == len(wk) else (wq * rows * rows, wk)
 
 
 class SpectralLinear(Linear):

@@ -41,8 +41,8 @@ def probe_gpt(
     wq_by_layer, wk_by_layer = [], []
 
     def observe_block(block: Any, inputs: object, outputs: Attended) -> None:
-        wq_HDC, wk_HDC, gains = block.probed_weights()
-        note(measure_residual(outputs[0]) | gains)
+        wq_HDC, wk_HDC = block.attention.head_weights()
+        note(measure_residual(outputs[0]) | block.gain_sizes())
         wq_by_layer.append(wq_HDC)
         wk_by_layer.append(wk_HDC)
 
@@ -52,7 +52,7 @@ def probe_gpt(
         hidden_BTC, _ = functional_call(model, weights, (tokens_BT, observing_kernel))
 
     signals = {name: torch.stack(values) for name, values in by_layer.items()}
-    head = weights[str(model.anatomy().head)]
+    head = weights[model.head_name]
     chunks = hidden_BTC.flatten(0, 1).split(max(1, MAX_LOGITS_AT_ONCE // len(head)))
     return {
         **signals,

@@ -29,7 +29,7 @@ class Checkpoint:
 def save_checkpoint(folder: RunFolder, step: int, arrays: dict[str, np.ndarray]) -> None:
     sizes = folder.sync_logs()
     header = np.array([CHECKPOINT_FORMAT, step, *(sizes[name] for name in LOGS)])
-    path = folder.path / f"checkpoint-{step:09d}.npz"
+    path = _path(folder, step)
     with replacing(path) as stream:
         np.savez(stream, allow_pickle=False, header=header, **arrays)
     earlier = [other for other in _newest_first(folder) if other <= path]
@@ -59,6 +59,19 @@ def load_checkpoint(folder: RunFolder, before_step: int) -> Checkpoint | None:
                 log.warning("The logs end before %s. Going back to an earlier state.", path)
         path.unlink()
     return None
+
+
+def read_checkpoint(folder: RunFolder, step: int) -> dict[str, np.ndarray] | None:
+    """The arrays of that step, if they are there and whole. Changes nothing."""
+    path = _path(folder, step)
+    arrays = _unpack(path.read_bytes()) if path.exists() else None
+    if arrays is not None and arrays.pop("header")[0] > CHECKPOINT_FORMAT:
+        raise UserError(f"{path} is from a newer repro. Upgrade to read it.")
+    return arrays
+
+
+def _path(folder: RunFolder, step: int) -> Path:
+    return folder.path / f"checkpoint-{step:09d}.npz"
 
 
 def _unpack(content: bytes) -> dict[str, np.ndarray] | None:

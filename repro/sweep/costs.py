@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from repro.config.schema import Config
 
 if TYPE_CHECKING:
-    from repro.model.counts import Counts
+    from repro.training.counts import Counts
 
 FP32 = 4
 # Weights, gradient, two moments and the optimiser's temporaries.
@@ -20,7 +20,7 @@ PROCESS_BYTES = 600 * 2**20
 
 
 def counts(config: Config, vocab_size: int) -> "Counts":
-    from repro.model.counts import count
+    from repro.training.counts import count
 
     return count(config, vocab_size)
 

@@ -20,6 +20,9 @@ UNSEEN_CHANGES = {
     "corpus": "the corpus was {old} and is now {new} (the data has changed; the default corpus is "
     "this Python's standard library)",
     "norm.source": "the source file of the variant has changed",
+    "arch.source": "the source of the model has changed",
+    "optim.source": "the source of the optimiser has changed",
+    "optim.schedule_source": "the source of the schedule has changed",
     "recipe": "this version of repro trains differently (recipe {new}, not {old})",
 }
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from repro.sweep.cells import Cell
-from repro.sweep.costs import PROCESS_BYTES, activation_bytes, run_bytes, step_flops
+from repro.sweep.costs import PROCESS_BYTES, activation_bytes, counts, run_bytes, step_flops
 from repro.sweep.machine import Machine, thread_limit
 
 # In bytes of activations: a CPU step is mostly overhead below the first, and has next to none left
@@ -41,6 +41,8 @@ def as_stack(cells: Sequence[Cell]) -> list[Cell]:
 def _stack_size(cell: Cell, count: int, total: int, machine: Machine) -> int:
     """For the `count` cells like this one, in a sweep of `total`."""
     config, vocab_size = cell.config, cell.corpus.vocab_size
+    if counts(config, vocab_size).anatomy.cannot_stack:
+        return 1
     if config.run.stack_size is not None:
         return config.run.stack_size
     if config.run.device == "cuda":

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Container, Sequence
 from typing import Any, Protocol
 
+from repro.training.guards import GUARD_SIGNALS
 from repro.training.optimizer import STEP_SIGNALS
 from repro.training.schedule import learning_rate
 from repro.training.stack import Arrays, Stack, width_for
@@ -71,14 +72,18 @@ def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], boo
         at_check = step % CHECK_EVERY == 0
         stopping = stop_requested()
         saving = stopping or time.monotonic() - last_checkpoint >= config.run.checkpoint_seconds
-        if not (at_probe or at_check or saving):
+        at_eval = step % (config.train.eval_every or math.inf) == 0
+        if not (at_probe or at_check or at_eval or saving):
             continue
 
         signals = stepper.read()
         stack.execution["tokens_per_second"] = pace.after(len(live) * len(signals[0]))
+        val_losses = stepper.evaluate() if at_eval else None
         ending, frozen, probed = [], [], {}
         for run, log in live.items():
             rows = _rows(stack, run, signals[run])
+            if val_losses and rows[-1]["step"] == step:
+                rows[-1]["val_loss"] = val_losses[run]
             log.log_steps(rows)
             if not _is_finite(rows[-1]):
                 # Its weights froze at that step, however late we notice.
@@ -94,7 +99,7 @@ def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], boo
         for run in frozen:
             finish(run, math.nan)
         if ending:
-            final_losses = stepper.evaluate()
+            final_losses = val_losses or stepper.evaluate()
             for run in ending:
                 finish(run, final_losses[run])
 
@@ -114,10 +119,13 @@ def _rows(stack: Stack, run: int, signals: list[list[float]]) -> list[dict[str, 
     """One run's latest steps, up to its first non-finite one."""
     rows: list[dict[str, Any]] = []
     matrices, first = stack.program.optimizer.matrices, stack.step - len(signals) + 1
-    for step, (*values, staleness, stalest) in enumerate(signals, start=first):
+    optim = stack.configs[run].optim
+    for step, (*values, staleness, stalest, skipped, z_clipped) in enumerate(signals, start=first):
         lr = learning_rate(stack.configs[run], step)
         rows.append({"step": step, "lr": lr, **dict(zip(STEP_SIGNALS, values, strict=True))})
         rows[-1] |= {"max_grad_over_v": staleness, "stalest": matrices[int(stalest)]}
+        if optim.skip_steps or optim.zclip:
+            rows[-1] |= zip(GUARD_SIGNALS, (int(skipped), int(z_clipped)), strict=True)
         if not _is_finite(rows[-1]):
             break
     return rows

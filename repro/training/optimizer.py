@@ -1,6 +1,5 @@
-"""Clipping and AdamW or Muon over flat [N, P] tensors. No reduction crosses runs."""
+"""Clipping and the update, over flat [N, P] tensors. No reduction crosses runs."""
 
-import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -11,11 +10,9 @@ from repro.config.schema import Config
 from repro.model.seam import Model
 from repro.probes.adam import adam_step, relative_step
 from repro.training.layout import ALIGNMENT, Layout
+from repro.training.rules import UpdateRule, make_rule
+from repro.training.rules import orthogonalise as orthogonalise
 from repro.training.schedule import Hyper
-
-NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
-NEWTON_SCHULZ_STEPS = 5
-ADAMW_UPDATE_RMS = 0.2
 
 STEP_SIGNALS = ("loss", "grad_norm", "update_rms", "grad_over_v")
 MATRIX_SIGNALS = ("matrix_grad_over_v", "relative_step")
@@ -31,33 +28,35 @@ class State(NamedTuple):
 
 class Optimizer:
     def __init__(self, config: Config, model: Model, layout: Layout, device: torch.device) -> None:
-        self.layout = layout
-        self.muon_momentum = config.optim.muon_momentum
+        self.layout, self.device, self.rule = layout, device, make_rule(config.optim)
         parts, parameters = model.anatomy(), dict(model.named_parameters())
         self.frozen = [name for name, weight in parameters.items() if not weight.requires_grad]
-        self.is_trained = ~self._mask(self.frozen, device) if self.frozen else None
+        self.is_trained = ~self.mask(self.frozen) if self.frozen else None
         trained = layout.count - sum(parameters[name].numel() for name in self.frozen)
         # A tensor, because a number would be compiled in.
         self.trained_count = torch.tensor(float(trained)).to(device)
-        hidden = parts.block_matrices
-        linears = [*hidden, *filter(None, [parts.head])]
-        watched = {*parts.embeddings, *linears} - set(self.frozen)
+
+        hidden, head = parts.block_matrices, [parts.head] if parts.head else []
+        self.muon_names = hidden if type(self.rule) is not UpdateRule else []
+        """The matrices that follow a rule other than AdamW."""
+        self.is_muon = self.mask(self.muon_names) if self.muon_names else None
+        self.lr_scale: Tensor | float = 1.0
+        if config.optim.mup_base_width:
+            ratio = config.optim.mup_base_width / config.model.width
+            of_head = torch.where(self.mask(head), ratio, 1.0)
+            self.lr_scale = torch.where(self.mask(hidden), self.rule.mup_factor(ratio), of_head)
+
+        watched = {*parts.embeddings, *hidden, *head} - set(self.frozen) or set(hidden)
         self.matrices = [name for name in parameters if name in watched]
         self._matrix_sizes = torch.tensor([parameters[n].numel() for n in self.matrices]).to(device)
         in_block = [[name in block for name in self.matrices] for block in parts.blocks]
         self._in_block = torch.tensor(in_block).to(device)
-        self.muon_names = hidden if config.optim.name == "muon" else []
-        self.is_muon = self._mask(self.muon_names, device) if self.muon_names else None
-        self.lr_scale: Tensor | float = 1.0
-        if config.optim.mup_base_width:
-            ratio = config.optim.mup_base_width / config.model.width
-            self.lr_scale = torch.where(self._mask(linears, device), ratio, 1.0)
 
-    def _mask(self, names: list[str], device: torch.device) -> Tensor:
+    def mask(self, names: Iterable[str]) -> Tensor:
         mask = torch.zeros(self.layout.length, dtype=torch.bool)
         for name in names:
             mask[self.layout.slices[name]] = True
-        return mask.to(device)
+        return mask.to(self.device)
 
     def step(
         self,
@@ -66,24 +65,26 @@ class Optimizer:
         loss_N1: Tensor,
         hyper: Hyper,
         staleness: Tensor | None = None,
+        lr_factors_NP: Tensor | None = None,
     ) -> Tensor:
         """Updates `state` in place, and returns STEP_SIGNALS as [N, 4].
 
         Fills `staleness`, [N, P / ALIGNMENT], with the sums that `stalest` reads.
         """
-        grads, norm = _clip(grads, hyper)
+        grads, norm = clip(grads, hyper)
         state.alive.logical_and_(loss_N1.isfinite() & norm.isfinite())
         weight = hyper.beta1_complement
-        if self.is_muon is not None:
-            weight = torch.where(self.is_muon, 1 - self.muon_momentum, weight)
-        state.first_moment.lerp_(grads, weight)
-        state.second_moment.lerp_(grads * grads, hyper.beta2_complement)
+        if self.is_muon is not None and self.rule.momentum is not None:
+            weight = torch.where(self.is_muon, 1 - self.rule.momentum, weight)
+        state.first_moment.lerp_(grads, weight * hyper.taken)
+        state.second_moment.lerp_(grads * grads, hyper.beta2_complement * hyper.taken)
 
         update, grad_over_v = self._update(state, grads, hyper)
-        lr = hyper.lr * self.lr_scale
+        lr = self._lr(hyper, lr_factors_NP)
         decay = hyper.independent_decay + lr * hyper.coupled_decay
         moved = state.params - (decay * state.params + lr * update)
-        moves = state.alive if self.is_trained is None else state.alive & self.is_trained
+        moves = state.alive & (hyper.taken > 0)
+        moves = moves if self.is_trained is None else moves & self.is_trained
         state.params.copy_(torch.where(moves, moved, state.params))
 
         update_rms = ((update * update).sum(1, keepdim=True) / self.trained_count).sqrt()
@@ -91,13 +92,11 @@ class Optimizer:
         if staleness is not None:
             staleness.copy_(sums)
         mean_grad_over_v = sums.sum(1, keepdim=True) / self.trained_count
-        return torch.cat([loss_N1, norm, update_rms, mean_grad_over_v], dim=1)
+        return torch.cat([loss_N1, norm, update_rms * hyper.taken, mean_grad_over_v], dim=1)
 
-    def stalest(self, staleness: Tensor) -> Tensor:
-        """The largest of the matrices' mean `grad_over_v`, and its place in `matrices`: [N, 2]."""
-        sums = [staleness[:, self.layout.aligned(name)].sum(1) for name in self.matrices]
-        value, index = (torch.stack(sums, 1) / self._matrix_sizes).max(1)
-        return torch.stack([value, index], 1)
+    def _lr(self, hyper: Hyper, lr_factors_NP: Tensor | None) -> Tensor:
+        lr = hyper.lr if isinstance(self.lr_scale, float) else hyper.lr * self.lr_scale
+        return lr if lr_factors_NP is None else lr * lr_factors_NP
 
     def _update(self, state: State, grads: Tensor, hyper: Hyper) -> tuple[Tensor, Tensor]:
         """The step before the LR, and the squared gradient over the second moment."""
@@ -105,23 +104,27 @@ class Optimizer:
             grads, state.first_moment, state.second_moment, hyper.bias1, hyper.bias2, hyper.eps
         )
         for name in self.muon_names:
-            where, shape = self.layout.slices[name], self.layout.shapes[name]
-            nesterov = grads[:, where].lerp(state.first_moment[:, where], self.muon_momentum)
-            # Sized like an AdamW update, so that the two share one LR grid (as in Kimi K2).
-            size = ADAMW_UPDATE_RMS * math.sqrt(max(shape))
-            update[:, where] = size * orthogonalise(nesterov.reshape(-1, *shape)).flatten(1)
+            where, shape = self.layout.slices[name], self.layout.shapes[name][-2:]
+            parts = (x[:, where].reshape(-1, *shape) for x in (grads, state.first_moment, update))
+            update[:, where] = self.rule.direction(*parts).reshape(len(update), -1)
         return update, grad_over_v
 
-    def layer_signals(self, state: State, grads: Tensor, hyper: Hyper) -> dict[str, Tensor]:
+    def stalest(self, staleness: Tensor) -> Tensor:
+        """The largest of the matrices' mean `grad_over_v`, and its place in `matrices`: [N, 2]."""
+        sums = [staleness[:, self.layout.aligned(name)].sum(1) for name in self.matrices]
+        value, index = (torch.stack(sums, 1) / self._matrix_sizes).max(1)
+        return torch.stack([value, index], 1)
+
+    def layer_signals(
+        self, state: State, grads: Tensor, hyper: Hyper, lr_factors_NP: Tensor | None = None
+    ) -> dict[str, Tensor]:
         """The last step's signals: over each block as [N, L], and MATRIX_SIGNALS as [N, M]."""
-        grads, _ = _clip(grads, hyper)
+        grads, _ = clip(grads, hyper)
         update, grad_over_v = self._update(state, grads, hyper)
+        step = update * (self._lr(hyper, lr_factors_NP) * hyper.taken)
         grads_M, updates_M, ratios_M, steps_M, weights_M = (
-            [views[name] for name in self.matrices]
-            for views in map(
-                self.layout.views,
-                (grads, update, grad_over_v, update * (hyper.lr * self.lr_scale), state.params),
-            )
+            [views[name].flatten(2) for name in self.matrices]
+            for views in map(self.layout.views, (grads, update, grad_over_v, step, state.params))
         )
 
         def sums(matrices: Iterable[Tensor]) -> Tensor:
@@ -142,18 +145,10 @@ class Optimizer:
         }
 
 
-def _clip(grads: Tensor, hyper: Hyper) -> tuple[Tensor, Tensor]:
-    norm = (grads * grads).sum(1, keepdim=True).sqrt() * hyper.grad_scale
+def gradient_norm(grads: Tensor, hyper: Hyper) -> Tensor:
+    return (grads * grads).sum(1, keepdim=True).sqrt() * hyper.grad_scale
+
+
+def clip(grads: Tensor, hyper: Hyper) -> tuple[Tensor, Tensor]:
+    norm = gradient_norm(grads, hyper)
     return grads * (hyper.grad_scale * (hyper.clip / (norm + 1e-6)).clamp(max=1.0)), norm
-
-
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Muon's quintic Newton-Schulz iteration on [N, rows, columns]."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
-    for _ in range(NEWTON_SCHULZ_STEPS):
-        gram = x @ x.mT
-        x = a * x + (b * gram + c * gram @ gram) @ x
-    return x.mT if tall else x

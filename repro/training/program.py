@@ -1,6 +1,8 @@
 """The stateless computations of a stack: its loss, its update and its probes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,14 +10,17 @@ from torch import Tensor
 from torch.func import functional_call, vmap
 
 from repro.config.schema import Config
-from repro.model.build import build_model
+from repro.model.custom import Custom
 from repro.model.kernels import Kernel, choose_kernel, fused, kernel_name, written_out
-from repro.model.loss import token_losses
+from repro.model.layers import soft_cap, upcast
+from repro.model.loss import logit_losses, token_losses
 from repro.model.seam import Stage, tensor_names
+from repro.probes.custom import probe_custom
 from repro.probes.gpt import probe_gpt
 from repro.training.compiling import compile_loss, compile_update, start_afresh
 from repro.training.kernel_check import find_fault
 from repro.training.layout import Layout
+from repro.training.models import make_model
 from repro.training.optimizer import Optimizer
 from repro.training.schedule import Hyper
 
@@ -30,7 +35,7 @@ class Program:
 
     def __init__(self, config: Config, vocab_size: int, runs: int, device: torch.device) -> None:
         self.config, self.vocab_size, self.runs, self.device = config, vocab_size, runs, device
-        self.model = build_model(config, vocab_size)
+        self.model = make_model(config, vocab_size)
         self.model.place(device)
         self.anatomy = self.model.anatomy()
         self.layout = Layout(dict(self.model.named_parameters()))
@@ -42,9 +47,11 @@ class Program:
             start_afresh()
 
         self.fallbacks: list[str] = []
-        self.kernel = choose_kernel(
-            self.model.variants[0], runs, config.run.compile, device, config.run.attention
-        )
+        self.kernel = written_out
+        for variant in self.model.variants[:1]:
+            self.kernel = choose_kernel(
+                variant, runs, config.run.compile, device, config.run.attention
+            )
         if self.is_fused and device.type != "meta":
             self._check_kernel()
 
@@ -92,9 +99,7 @@ class Program:
 
     def initial_weights(self, seed: int) -> tuple[Tensor, Tensors]:
         """One run's flat parameters and its buffers, drawn on the CPU for every device."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)  # for modules that draw their own weights
-            model = build_model(self.config, self.vocab_size)
+        model = make_model(self.config, self.vocab_size, seed)
         model.initialise(seed)
         return self.layout.flatten(dict(model.named_parameters())), dict(model.named_buffers())
 
@@ -141,29 +146,43 @@ class Program:
         self,
         stage: Stage,
         weights: Tensors,
-        head_NVC: Tensor,
+        head_NVC: Tensor | None,
         inputs: Tensor,
         targets_NBT: Tensor,
         hyper: Hyper,
     ) -> tuple[Tensor, Tensor]:
-        hidden_NBTC = self._run_stage(stage, weights, inputs)["output"]
-        cross_entropy, log_z = token_losses(
-            hidden_NBTC.flatten(1, 2),
-            head_NVC.to(self.dtype),
-            targets_NBT.flatten(1),
-            self.config.loss.output_cap,
-        )
+        outputs = self._run_stage(stage, weights, inputs)["output"].flatten(1, 2)
+        targets_NM, cap = targets_NBT.flatten(1), self.config.loss.output_cap
+        if head_NVC is None or self.anatomy.returns_logits:
+            cross_entropy, log_z = logit_losses(soft_cap(upcast(outputs), cap), targets_NM)
+        else:
+            cross_entropy, log_z = token_losses(outputs, head_NVC.to(self.dtype), targets_NM, cap)
         per_token = cross_entropy + (hyper.z_loss * log_z + hyper.logit_push) * log_z
-        objective = per_token.mean(1).sum() + (hyper.mu_loss * head_NVC.mean(1).square()).sum()
+        objective = per_token.mean(1).sum()
+        if head_NVC is not None:
+            objective = objective + (hyper.mu_loss * head_NVC.mean(1).square()).sum()
         return objective, cross_entropy.detach().view_as(targets_NBT).mean(2)
 
     def probe(self, weights: Tensors, tokens_BT: Tensor) -> Tensors:
         """Every run's signals on the same tokens, as [N, ...]."""
+        model, cap = self.model, self.config.loss.output_cap
+        with self.evaluating():
+            # The watcher follows real tensors, so it takes one run at a time.
+            if isinstance(model, Custom):
+                runs = [{n: w[run] for n, w in weights.items()} for run in range(self.runs)]
+                each = [probe_custom(model, own, tokens_BT, cap) for own in runs]
+                return {name: torch.stack([one[name] for one in each]) for name in each[0]}
+            probe = partial(probe_gpt, model, output_cap=cap)
+            return self._each_run(probe, weights, tokens_BT.expand(self.runs, -1, -1))
 
-        def probe(weights: Tensors, tokens_BT: Tensor) -> Tensors:
-            return probe_gpt(self.model, weights, tokens_BT, self.config.loss.output_cap)
-
-        return self._each_run(probe, weights, tokens_BT.expand(self.runs, -1, -1))
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Without dropout, and without moving running statistics."""
+        self.model.eval()
+        try:
+            yield
+        finally:
+            self.model.train()
 
     def adjust(self, weights: Tensors, max_logit: Tensor, alive_N1: Tensor) -> None:
         """Applies the model's `after_step` to the living runs, in place."""

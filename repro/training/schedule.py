@@ -6,6 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from repro.config.schema import Config
+from repro.training.learning_rates import learning_rate as learning_rate
+from repro.training.planted import planted
 
 
 class Hyper(NamedTuple):
@@ -24,25 +26,14 @@ class Hyper(NamedTuple):
     z_loss: Tensor
     mu_loss: Tensor
     logit_push: Tensor
-
-
-def learning_rate(config: Config, step: int) -> float:
-    """Linear warm-up, then cosine. Steps count from 1, and the last one is at the floor."""
-    optim, steps = config.optim, config.train.steps
-    warmup = round(optim.warmup * steps)
-    if step <= warmup:
-        return optim.lr * step / warmup
-    floor = min(optim.min_lr, optim.lr)
-    progress = (step - warmup) / (steps - warmup)
-    return floor + (optim.lr - floor) * (1 + math.cos(math.pi * progress)) / 2
+    taken: Tensor
+    """0 where a guard skips the step, and otherwise 1."""
 
 
 def hyper_row(config: Config, step: int) -> list[float]:
     """One run's values for one step, in the order of `Hyper`."""
-    optim, plant = config.optim, config.plant
-    lr = learning_rate(config, step)
+    optim, lr = config.optim, learning_rate(config, step)
     coupled = optim.decay == "coupled"
-    into_spike = step - round(plant.grad_spike_at * config.train.steps)
     row = {
         "lr": lr,
         "independent_decay": 0.0 if coupled else optim.weight_decay * lr / optim.lr,
@@ -53,9 +44,9 @@ def hyper_row(config: Config, step: int) -> list[float]:
         "bias2": 1 - optim.beta2**step,
         "eps": optim.eps,
         "clip": optim.clip or math.inf,
-        "grad_scale": plant.grad_spike if 0 < into_spike <= plant.grad_spike_steps else 1.0,
         "z_loss": config.loss.z_loss,
         "mu_loss": config.loss.mu_loss,
-        "logit_push": plant.logit_push,
+        "taken": 1.0,
+        **planted(config, step),
     }
     return [row[name] for name in Hyper._fields]

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from repro.config.identity import program_key
+from repro.config.identity import digest, program_key
 from repro.config.schema import Config
 from repro.data.batches import training_batch, validation_windows
 from repro.data.corpus import Corpus
+from repro.training.guards import Guards
 from repro.training.layout import ALIGNMENT
 from repro.training.optimizer import MATRIX_SIGNALS, State
 from repro.training.program import Program, Tensors
@@ -75,8 +76,9 @@ class Stack:
         alive = torch.ones(len(configs), 1, dtype=torch.bool, device=device)
         self.state = State(params, torch.zeros_like(params), torch.zeros_like(params), alive)
         self.buffers = {n: torch.stack([b[n] for b in buffers]).to(device) for n in buffers[0]}
-        self._last_step: tuple[Tensor, Hyper] | None = None
+        self._last_step: tuple[Tensor, Hyper, Tensor | None] | None = None
         self._prefetched: tuple[Tensor, Hyper] | None = None
+        self.guards = Guards(configs, self.program.optimizer)
         self._adopt_params()
 
     def _load_program(self) -> None:
@@ -101,9 +103,20 @@ class Stack:
     def _adopt_params(self) -> None:
         # Shares its memory with the optimiser's state.
         self._leaf = self.state.params.detach().requires_grad_()
+        self._lr_factors = self._group_lr_factors()
         self._staleness = torch.zeros_like(self.state.params[:, ::ALIGNMENT])
         if self.program.cuda_graphs:
             torch._dynamo.mark_static_address(self._leaf, guard=False)
+
+    def _group_lr_factors(self) -> Tensor | None:
+        """[N, P], or None if all are 1."""
+        pairs = [(c.optim.embedding_lr_factor, c.optim.head_lr_factor) for c in self.configs]
+        if set(pairs) == {(1, 1)}:
+            return None
+        parts, mask = self.program.anatomy, self.program.optimizer.mask
+        of_embedding, of_head = torch.tensor(pairs).to(self.program.device).split(1, dim=1)
+        head = torch.where(mask(filter(None, [parts.head])), of_head, 1.0)
+        return torch.where(mask(parts.embeddings), of_embedding, head)
 
     def _upload(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
@@ -134,6 +147,9 @@ class Stack:
         self.step += 1
         self._last_step = None
         micro_batches, hyper = self._prefetched or self._inputs(self.step)
+        if self.program.anatomy.cannot_stack:
+            # It may draw random numbers, and a resumed run must draw the same.
+            torch.manual_seed(int(digest([self.configs[0].seed, self.step]), 16))
         # What outlives a call is copied, because a CUDA graph reuses its outputs' memory.
         reused = self.program.cuda_graphs
         grads, losses, max_logits = None, [], []
@@ -149,11 +165,15 @@ class Stack:
 
         with torch.no_grad():
             loss = torch.stack(losses).mean(0)
-            signals = self.program.update(self.state, grads, loss, hyper, self._staleness)
+            hyper, factors = self.guards.steer(self.step, grads, loss, hyper), self._lr_factors
+            if self.guards.any_update_clip:
+                clipped = self.guards.update_factors(self.state, grads, hyper)
+                factors = clipped if factors is None else clipped * factors
+            signals = self.program.update(self.state, grads, loss, hyper, self._staleness, factors)
             if self.program.adjusts:
                 max_logit = torch.stack(max_logits).amax(0)
                 self.program.adjust(self.weights(), max_logit, self.state.alive)
-        self._last_step = grads, hyper
+        self._last_step = grads, hyper, factors
         # The next batch is read and uploaded while the device works on this one.
         finished = self.step == self.configs[0].train.steps
         self._prefetched = None if finished else self._inputs(self.step + 1)
@@ -174,9 +194,11 @@ class Stack:
         windows = validation_windows(self.corpus.val, count, train.seq_len)
         hyper, losses = self._hyper(1), []
         # The training program serves, to spare a compilation. So the last batch is padded.
-        for start in range(0, len(windows), train.micro_batch):
-            batch = windows.take(range(start, start + train.micro_batch), axis=0, mode="wrap")
-            losses.append(self._losses(self._upload(np.stack([batch] * runs)), hyper)[1].clone())
+        with self.program.evaluating():
+            for start in range(0, len(windows), train.micro_batch):
+                batch = windows.take(range(start, start + train.micro_batch), axis=0, mode="wrap")
+                windows_NBT = self._upload(np.stack([batch] * runs))
+                losses.append(self._losses(windows_NBT, hyper)[1].clone())
         return torch.cat(losses, 1)[:, : len(windows)].double().mean(1).tolist()
 
     def probe(self, run: int, with_optimizer: bool = True) -> dict[str, Any]:
@@ -191,7 +213,8 @@ class Stack:
         of_step = optimizer.layer_signals(self.state, *self._last_step) if self._last_step else {}
         records = download({**signals, **of_step})
         for run, record in enumerate(records):
-            record["dead_heads"] = int(record["dead_heads"])
+            if "dead_heads" in record:
+                record["dead_heads"] = int(record["dead_heads"])
             for name in of_step:
                 if run in frozen:
                     del record[name]
@@ -200,7 +223,8 @@ class Stack:
         return records
 
     def _saved(self) -> Tensors:
-        return {**{name: getattr(self.state, name) for name in SAVED_STATE}, **self.buffers}
+        state = {name: getattr(self.state, name) for name in SAVED_STATE}
+        return state | self.buffers | self.guards.state
 
     def export(self, run: int) -> Arrays:
         return {name: tensor[run].cpu().numpy() for name, tensor in self._saved().items()}
@@ -209,16 +233,18 @@ class Stack:
         self.step, self._prefetched = step, None
         for name, tensor in self._saved().items():
             for run, arrays in enumerate(runs):
-                tensor[run] = torch.from_numpy(arrays[name])
+                # A run without a guard may have been saved in a stack without one.
+                if name in arrays or name not in self.guards.state:
+                    tensor[run] = torch.as_tensor(arrays[name])
 
     def snapshot(self) -> Snapshot:
         """A copy that stays on the device."""
-        return self.step, [tensor.clone() for tensor in (*self.state, *self.buffers.values())]
+        return self.step, [tensor.clone() for tensor in (self.state.alive, *self._saved().values())]
 
     def go_back(self, snapshot: Snapshot) -> None:
         self.step, saved = snapshot
         self._last_step = self._prefetched = None
-        for tensor, copy in zip((*self.state, *self.buffers.values()), saved, strict=True):
+        for tensor, copy in zip((self.state.alive, *self._saved().values()), saved, strict=True):
             tensor.copy_(copy)
 
     def keep(self, runs: list[int]) -> None:
@@ -227,5 +253,7 @@ class Stack:
         self._load_program()
         self.state = State(*(tensor[runs] for tensor in self.state))
         self.buffers = {name: buffer[runs] for name, buffer in self.buffers.items()}
+        history, self.guards = self.guards.state, Guards(self.configs, self.program.optimizer)
+        self.guards.state = {name: history[name][runs] for name in self.guards.state}
         self._last_step = self._prefetched = None
         self._adopt_params()

@@ -29,7 +29,7 @@ class Stepper:
         self._confirmed(self._catch_up, lambda _: True)
 
     def read(self) -> list[list[list[float]]]:
-        """Waits for the unread steps: [run][step] holds STEP_SIGNALS, then `Stack.stalest`."""
+        """Waits for the unread steps: [run][step] holds STEP_SIGNALS, `stalest`, GUARD_SIGNALS."""
 
         def download() -> list[list[list[float]]]:
             self._catch_up()
@@ -47,7 +47,8 @@ class Stepper:
 
     def _catch_up(self) -> None:
         while self.stack.step < self._step:
-            self._unread.append(torch.cat([self.stack.train_step(), self.stack.stalest()], 1))
+            signals = self.stack.train_step(), self.stack.stalest(), self.stack.guards.signals
+            self._unread.append(torch.cat(signals, 1))
 
     def _confirmed(self, work: Callable[[], T], is_finite: Callable[[T], bool]) -> T:
         if not self.stack.program.is_fused:

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from repro.config.schema import Config
-from repro.model.build import build_model
-from repro.model.seam import Anatomy, Model
+from repro.model.custom import Custom
+from repro.model.gpt import GPT
+from repro.model.seam import Anatomy
+from repro.training.models import make_model, model_key
 
 
 @dataclass(frozen=True)
@@ -27,18 +29,18 @@ _known: dict[str, Counts] = {}
 
 def count(config: Config, vocab_size: int) -> Counts:
     """Also checks that the model can be built."""
-    key = repr((config.model, config.norm, config.train.seq_len, vocab_size))
+    key = model_key(config, vocab_size)
     if key not in _known:
         _known[key] = _count(config, vocab_size)
     return _known[key]
 
 
-def _cheaply_built(config: Config, vocab_size: int) -> Model:
+def _cheaply_built(config: Config, vocab_size: int) -> GPT | Custom:
     # A user's code may need real tensors, and then gets them.
-    with suppress(RuntimeError), torch.device("meta"):
-        return build_model(config, vocab_size)
-    with torch.random.fork_rng(devices=[]):
-        return build_model(config, vocab_size)
+    if not config.arch.factory:
+        with suppress(RuntimeError), torch.device("meta"):
+            return make_model(config, vocab_size)
+    return make_model(config, vocab_size)
 
 
 def _count(config: Config, vocab_size: int) -> Counts:

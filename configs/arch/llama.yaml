@@ -1,0 +1,2 @@
+norm: rmsnorm
+mlp: swiglu
