@@ -175,7 +175,7 @@ def main(arguments: list[str]) -> None:
 
     stored = read_json(args.out, BENCHMARK_FORMAT) if args.out else None
     # Version 1 timed the peers in one process, which is not to be mixed with these timings.
-    results = stored if stored and stored["format"] > 1 else {"format": BENCHMARK_FORMAT}
+    results: Record = stored if stored and stored["format"] > 1 else {"format": BENCHMARK_FORMAT}
     machine = this_machine()
     origin = {**provenance(), "cores": machine.cores, "cpu_has_bf16": machine.cpu_has_bf16}
 

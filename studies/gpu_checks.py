@@ -34,6 +34,10 @@ ACTIVE = {
     "kappa": "norm.kappa=2",
 }
 SWITCHES = (
+    "arch=llama model.kv_heads=1",
+    "arch=olmo2 norm=rmsnorm_full",
+    "arch=gpt2",
+    "optim.skip_steps=true optim.zclip=true optim.update_clip=true optim.head_lr_factor=0.5",
     "optim=muon",
     "model.gate=true loss.center=true loss.output_cap=30 train.accumulation=2",
 )

@@ -60,7 +60,7 @@ def _our_model(cell: Cell) -> tuple[nn.Module, LossFunction]:
             model.set_submodule(name, nn.LayerNorm(cell.config.model.width, NORM_EPS, bias=False))
         elif isinstance(module, Gelu):
             model.set_submodule(name, nn.GELU())
-    model.rope = model.rope.to(cell.config.run.device)
+    model.rope = None if model.rope is None else model.rope.to(cell.config.run.device)
 
     def loss(inputs: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(model.head(model(inputs, _sdpa)[0]).flatten(0, 1), targets.flatten())

@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from typing import cast
 
 import torch
 import yaml
@@ -68,5 +69,6 @@ def load_model(run: str | os.PathLike[str], config_dir: str | Path | None = None
             tensor.copy_(weights[name] if name in weights else torch.as_tensor(arrays[name]))
     if isinstance(model, Custom):
         return model.user.eval()
-    model.__class__, model.output_cap = LanguageModel, config.loss.output_cap
+    model.__class__ = LanguageModel  # the same weights under the same names
+    cast(LanguageModel, model).output_cap = config.loss.output_cap
     return model.eval()

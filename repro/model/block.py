@@ -48,6 +48,8 @@ class Attention(Projections):
     q: Linear
     k: Linear
     v: Linear
+    q_bias: Tensor | None
+    k_bias: Tensor | None
 
     def __init__(
         self, config: ModelConfig, variant: Variant, arch: ArchConfig = DEFAULT_ARCH
@@ -92,12 +94,12 @@ class Attention(Projections):
     def after_step(self, max_logit_H: Tensor) -> dict[str, Tensor]:
         """The variant's new query and key weights. A bias goes along as one more column."""
         biases = self.q_bias, self.k_bias
-        before = [
+        wq, wk = (
             weight if bias is None else torch.cat([weight, bias[:, None]], 1)
             for weight, bias in zip((self.q.weight, self.k.weight), biases, strict=True)
-        ]
+        )
         changed = {}
-        for name, new in zip("qk", self.variant.after_step(*before, max_logit_H), strict=True):
+        for name, new in zip("qk", self.variant.after_step(wq, wk, max_logit_H), strict=True):
             changed[f"{name}.weight"] = new[:, : self.config.width]
             if biases[0] is not None:
                 changed[f"{name}_bias"] = new[:, -1]

@@ -13,7 +13,7 @@ def flatten_probe(record: dict[str, Any]) -> dict[str, float]:
 
     The two main signals go out for every head. Other per-head ones go out as each layer's mean.
     """
-    flat = {}
+    flat: dict[str, float] = {}
     for name, value in record.items():
         if isinstance(value, dict):
             flat |= {f"{name}/{key}": math.nan if x is None else x for key, x in value.items()}

@@ -129,7 +129,8 @@ class Program:
             dtype = self.dtype if name in self.anatomy.casts else weight.dtype
             weights[name] = weight.to(dtype, copy=self._by_stage)
 
-        x, max_logits = windows_NBT[..., :-1], []
+        x = windows_NBT[..., :-1]
+        max_logits: list[Tensor] = []
         for index, stage in enumerate(self._stages[:-1]):
             # The first stage is a look-up, which is not worth compiling.
             run = self._run_block if index else self._run_stage
