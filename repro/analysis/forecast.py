@@ -1,4 +1,4 @@
-"""Predicts the largest safe LR of a size that was not trained. docs/diagnosis.md has the method."""
+"""Predicts the largest safe LR from early attention logits. docs/forecast.md has the method."""
 
 import math
 from dataclasses import dataclass
@@ -50,6 +50,17 @@ def early_logit(run: Run) -> float:
     return float(later[0, 0].max()) if len(later) else math.nan
 
 
+def attention_is_the_cause(curves: list[Curve]) -> bool:
+    """Whether at least half of the failed runs with logs name it."""
+    causes = [
+        run.cause
+        for curve in curves
+        for run in curve.runs
+        if run.folder and run.verdict and run.verdict.name in ("degraded", "diverged")
+    ]
+    return 2 * causes.count("attention_logit_growth") >= len(causes) > 0
+
+
 def forecast(curves: list[Curve], size: int, margin: float) -> Forecast:
     """`curves` are one setting at three or more sizes."""
     sizes = sorted({curve.runs[0].facts["size"] for curve in curves})
@@ -73,6 +84,14 @@ def forecast(curves: list[Curve], size: int, margin: float) -> Forecast:
             f"three sizes with two seeds. These runs have {len(sizes)} size(s)."
         )
 
+    logits = {lr: Range.from_logs(values) for lr, values in draws.items()}
+    for lr, logit in logits.items():
+        if math.log(logit.high) - math.log(logit.low) > np.ptp(points[:, 2]):
+            raise UserError(
+                f"The early logit at LR {lr:g} could be anything from {logit.low:.2g} to "
+                f"{logit.high:.2g}, a wider range than all runs cover. Add sizes or seeds."
+            )
+
     critical = np.array(
         [c for curve in curves if (c := _critical(curve, points, margin)) is not None]
     )
@@ -86,11 +105,11 @@ def forecast(curves: list[Curve], size: int, margin: float) -> Forecast:
 
     log_lrs = np.log(list(draws))
     rising = np.maximum.accumulate(np.stack(list(draws.values()), axis=1), axis=1)
-    safe = [np.interp(c, logits, log_lrs) for c, logits in zip(critical_draws, rising, strict=True)]
-    return Forecast(
-        size, sizes, {lr: Range.from_logs(values) for lr, values in draws.items()},
-        Range.from_logs(critical_draws), Range.from_logs(np.array(safe)),
-    )  # fmt: skip
+    safe = [np.interp(c, row, log_lrs) for c, row in zip(critical_draws, rising, strict=True)]
+    safe_lr = Range.from_logs(np.array(safe))
+    if math.isclose(safe_lr.high / safe_lr.low, max(draws) / min(draws)):
+        raise UserError("The safe LR's interval spans the whole LR grid. Add sizes or seeds.")
+    return Forecast(size, sizes, logits, Range.from_logs(critical_draws), safe_lr)
 
 
 def _predict(x: np.ndarray, y: np.ndarray, generator: np.random.Generator) -> np.ndarray:

@@ -1,48 +1,83 @@
-"""Predicts the largest safe LR of a size that was not trained, from a sweep over smaller ones."""
+"""Predicts the largest usable LR and the best LR of a size, from a sweep over smaller ones."""
 
 import argparse
+import json
+import logging
 from pathlib import Path
 
-from repro.analysis.forecast import forecast
-from repro.analysis.study import size_label
-from repro.commands.report import add_margin, load_study, positive
+from repro.analysis.lr_trends import SettingForecast, forecast_settings
+from repro.analysis.naming import listed
+from repro.commands.report import (
+    add_margin,
+    add_table_options,
+    load_study,
+    positive,
+    table_options,
+)
 from repro.errors import UserError
-from repro.report.tables import aligned
+from repro.report import forecast_tables
+from repro.store.files import ensure_writable, replacing, strict
+
+log = logging.getLogger(__name__)
+
+FIGURE_SUFFIXES = (".png", ".pdf", ".svg")
+MAX_SIZE = 1e18
 
 
 def parameter_count(text: str) -> int:
     unit = {"k": 1e3, "m": 1e6, "b": 1e9}.get(text[-1:].lower())
-    return max(1, round(positive(text[:-1]) * unit if unit else positive(text)))
+    count = positive(text[:-1]) * unit if unit else positive(text)
+    if count >= MAX_SIZE:
+        raise argparse.ArgumentTypeError(f"must be below {MAX_SIZE:g}, but is {text}")
+    return max(1, round(count))
+
+
+def figure_path(text: str) -> Path:
+    if Path(text).suffix.lower() not in FIGURE_SUFFIXES or Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"must name a {' or '.join(FIGURE_SUFFIXES)} file")
+    return Path(text)
+
+
+def write_figure(forecasts: list[SettingForecast], path: Path) -> None:
+    from repro.report.forecast_figure import render_fits
+
+    ensure_writable(path.parent, "Choose another --figure.")
+    content = render_fits(forecasts, path.suffix[1:].lower())
+    with replacing(path) as stream:
+        stream.write(content)
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("repro forecast", description=__doc__)
-    parser.add_argument("sources", nargs="+", type=Path, metavar="DIR")
-    meaning = "parameters without embedding and head, such as 2.4m"
+    meaning = "a sweep folder, or a CSV file with a size column"
+    parser.add_argument("sources", nargs="+", type=Path, metavar="SOURCE", help=meaning)
+    meaning = "parameters, such as 2.4m, counted as in SOURCE: a sweep omits embedding and head"
     parser.add_argument("--size", required=True, type=parameter_count, help=meaning)
+    parser.add_argument("--json", action="store_true", help="print an object for each setting")
+    meaning = "draw the fit in this PNG, PDF or SVG file"
+    parser.add_argument("--figure", type=figure_path, metavar="FILE", help=meaning)
     add_margin(parser)
+    add_table_options(parser)
     args = parser.parse_intermixed_args(arguments)
 
-    lines = load_study(args.sources, args.margin).size_lines
-    if not lines:
-        raise UserError("A forecast needs complete LR curves of one setting at several sizes.")
-    refusals = []
-    for line in lines:
-        name = line[0][1].name
-        try:
-            result = forecast([curve for _, curve in line], args.size, args.margin)
-        except UserError as error:
-            refusals.append(f"{name}: {error}")
-            continue
-        rows = [[f"{lr:g}", str(logit)] for lr, logit in result.early_logit.items()]
-        print(
-            f"{name} at {size_label(args.size)}, from "
-            f"{', '.join(map(size_label, result.fitted_sizes))}\n"
-            f"{aligned([['LR', 'predicted early max logit'], *rows])}\nThe fitted sizes stopped "
-            f"being usable at a logit of {result.critical_logit}.\nLargest safe LR: "
-            f"{result.safe_lr}. A value at an end of the grid is only a bound.\n"
+    study = load_study(args.sources, args.margin, table_options(args))
+    if not any(curve.size for curve in study.curves):
+        raise UserError(
+            "A forecast needs each run's size as a parameter count, such as 124M or 1.3e9. In a "
+            "CSV file, call that column `size`, or name it with --size-column."
         )
-    if len(refusals) == len(lines):
-        raise UserError("\n".join(refusals))
-    for refusal in refusals:
-        print(f"No forecast for {refusal}")
+    forecasts = forecast_settings(study, args.size)
+    if args.json:
+        print(json.dumps(strict([forecast_tables.record(f) for f in forecasts]), indent=1))
+        for note in forecast_tables.reading_notes(study):
+            log.warning("%s", forecast_tables.printable(note))
+    else:
+        print(forecast_tables.printed(forecasts, study))
+    if args.figure:
+        write_figure(forecasts, args.figure)
+        log.info("Figure: %s", args.figure)
+    elif not args.json:
+        print("--figure fit.png draws the fit.")
+    if not any(f.usable.lr for f in forecasts):
+        reasons = [f"{f.name}: {f.usable.refusal}" for f in forecasts]
+        raise UserError(f"No forecast for {forecast_tables.printable(listed(reasons, 3))}")

@@ -24,6 +24,31 @@ def add_margin(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--margin", type=positive, default=DEFAULT_MARGIN, help=meaning)
 
 
+def add_table_options(parser: argparse.ArgumentParser) -> None:
+    csv = parser.add_argument_group("for CSV files", "An empty NAME ignores an optional column.")
+    for name in (*REQUIRED, *OPTIONAL):
+        flag = f"--{name.replace('_', '-')}-column"
+        csv.add_argument(flag, dest=f"{name}_column", metavar="NAME", help=f"default: {name}")
+    csv.add_argument(
+        "--by",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a column that also tells curves apart",
+    )
+    csv.add_argument("--init-loss", type=positive, help="for rows that have none")
+    csv.add_argument(
+        "--repeats", action="store_true", help="rows that repeat a cell are further seeds"
+    )
+    csv.add_argument("--encoding", help="if it is neither UTF-8 nor UTF-16")
+
+
+def table_options(args: argparse.Namespace, panel_by: Sequence[str] = ()) -> TableOptions:
+    named = {name: getattr(args, f"{name}_column") for name in (*REQUIRED, *OPTIONAL)}
+    columns = {name: column for name, column in named.items() if column is not None}
+    return TableOptions(columns, args.by, args.init_loss, args.repeats, args.encoding, panel_by)
+
+
 def load_study(
     sources: Sequence[Path], margin: float = DEFAULT_MARGIN, options: TableOptions | None = None
 ) -> Study:
@@ -57,29 +82,10 @@ def main(arguments: list[str]) -> None:
         metavar="COLUMN",
         help="a column or setting whose values each get a panel, as those of `size` do",
     )
-    csv = parser.add_argument_group("for CSV files", "An empty NAME ignores an optional column.")
-    for name in (*REQUIRED, *OPTIONAL):
-        flag = f"--{name.replace('_', '-')}-column"
-        csv.add_argument(flag, dest=f"{name}_column", metavar="NAME", help=f"default: {name}")
-    csv.add_argument(
-        "--by",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="a column that also tells curves apart",
-    )
-    csv.add_argument("--init-loss", type=positive, help="for rows that have none")
-    csv.add_argument(
-        "--repeats", action="store_true", help="rows that repeat a cell are further seeds"
-    )
-    csv.add_argument("--encoding", help="if it is neither UTF-8 nor UTF-16")
+    add_table_options(parser)
     args = parser.parse_intermixed_args(arguments)
 
-    named = {name: getattr(args, f"{name}_column") for name in (*REQUIRED, *OPTIONAL)}
-    columns = {name: column for name, column in named.items() if column is not None}
-    options = TableOptions(
-        columns, args.by, args.init_loss, args.repeats, args.encoding, args.panel_by
-    )
+    options = table_options(args, args.panel_by)
     one_folder = len(args.sources) == 1 and args.sources[0].is_dir()
     out = args.out or (args.sources[0] if one_folder else Path()) / "report"
     if (out / "runs.csv").resolve() in [source.resolve() for source in args.sources]:

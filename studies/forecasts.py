@@ -1,0 +1,187 @@
+"""Measures the forecast's errors. As a command, on Step Law's dense runs, which you download."""
+
+import argparse
+import csv
+import math
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from repro.analysis.lr_trends import SettingForecast, Trend, forecast_settings, trend
+from repro.analysis.naming import size_label
+from repro.analysis.power_law import Point
+from repro.analysis.results_table import TableOptions
+from repro.analysis.study import Study
+from repro.commands.report import load_study
+from repro.report.forecast_figure import render_fits
+from repro.store.tables import write_csv
+from studies.markdown import fill_blocks, table
+from studies.sweeps import RESULTS, ROOT
+
+FOLDER = RESULTS / "forecast_errors"
+NEW_SETTINGS = {"llama": "arch=llama", "prose": "English prose"}
+QUANTITIES = ("largest usable LR", "best LR")
+# In log LR: each size's distance from the law, each seed's, and the term in log size squared.
+SYNTHETIC_LAWS = {
+    "exact": (0.0, 0.1, 0.0),
+    "sizes scatter by 10%": (0.1, 0.1, 0.0),
+    "sizes scatter by 30%, seeds by 20%": (0.3, 0.2, 0.0),
+    "the exponent falls by 0.09 a decade": (0.05, 0.1, 0.02),
+    "the exponent falls by 0.23 a decade": (0.05, 0.1, 0.05),
+}
+SYNTHETIC_DRAWS = 500
+# Step Law gives each size budgets of its own. These choose one, from its parameter count.
+BUDGETS: dict[str, Callable[[float], float]] = {
+    "nearest to 20B": lambda size: 20e9,
+    "about 20 a parameter": lambda size: 20 * size,
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A forecast of a study's largest size from its others."""
+
+    forecast: SettingForecast
+    real: tuple[Point, Point]
+
+    @property
+    def pairs(self) -> list[tuple[Trend, Point]]:
+        return list(zip((self.forecast.usable, self.forecast.best), self.real, strict=True))
+
+
+def hold_out_largest(study: Study) -> list[Trial]:
+    """For each setting that has the largest size and a smaller one."""
+    size = max(curve.size or 0 for curve in study.curves)
+    smaller = replace(study, panels=[p for p in study.panels if p.size != size])
+    real = {
+        setting.name: (setting.usable.points[-1], setting.best.points[-1])
+        for setting in forecast_settings(study, size)
+        if setting.curves and setting.curves[-1].size == size
+    }
+    return [Trial(f, real[f.name]) for f in forecast_settings(smaller, size) if f.name in real]
+
+
+def new_settings() -> list[Trial]:
+    return [
+        replace(trial, forecast=replace(trial.forecast, name=title))
+        for name, title in NEW_SETTINGS.items()
+        for trial in hold_out_largest(load_study([FOLDER / f"{name}.csv"]))
+    ]
+
+
+def figure() -> bytes:
+    trials = new_settings()
+    return render_fits([t.forecast for t in trials], "png", [t.real for t in trials])
+
+
+def error_table(trials: list[Trial]) -> str:
+    rows = [["setting", "", "forecast", "real", "forecast / real", "covered"]]
+    for trial in trials:
+        for quantity, (found, real) in zip(QUANTITIES, trial.pairs, strict=True):
+            scores = ["", ""]
+            if (lr := found.lr) and not real.bound:
+                scores = [
+                    f"{lr.value / real.lr:.2f}",
+                    "yes" if lr.low <= real.lr <= lr.high else "no",
+                ]
+            name = f"{trial.forecast.name} at {size_label(real.size)}"
+            rows.append([name, quantity, str(lr or "refused"), str(real), *scores])
+    return table(rows)
+
+
+def synthetic_coverage(
+    count: int, scatter: float, seed_noise: float, bend: float, draws: int = SYNTHETIC_DRAWS
+) -> tuple[int, int]:
+    """Of the draws, how many are answered and how many covered, at ten times the largest size."""
+    generator = np.random.default_rng(1)
+    sizes = [25_000 * 3**index for index in range(count)]
+
+    def point(size: int) -> Point:
+        x = math.log(size / sizes[-1])
+        centre = -4 - 0.5 * x - bend * x**2 + generator.normal(0, scatter)
+        seeds = generator.normal(centre, seed_noise, 3)
+        return Point(size, math.exp(seeds.mean()), "", seeds.std(ddof=1) / math.sqrt(3))
+
+    answered = covered = 0
+    for _ in range(draws):
+        real = point(10 * sizes[-1])
+        if lr := trend([point(size) for size in sizes], real.size, [3e-4, 3e-1]).lr:
+            answered += 1
+            covered += lr.low <= real.lr <= lr.high
+    return answered, covered
+
+
+def synthetic_table() -> str:
+    rows = [["law", "3 sizes: answered", "covered", "5 sizes: answered", "covered"]]
+    for name, law in SYNTHETIC_LAWS.items():
+        rows.append([name])
+        for answered, covered in (synthetic_coverage(count, *law) for count in (3, 5)):
+            rows[-1] += [f"{answered / SYNTHETIC_DRAWS:.0%}", f"{covered / answered:.0%}"]
+    return table(rows)
+
+
+def measured_blocks() -> dict[str, str]:
+    designed_on = hold_out_largest(load_study([RESULTS / "lr_sensitivity" / "runs.csv"]))
+    return {
+        "forecast-new": error_table(new_settings()),
+        "forecast-design": error_table(designed_on),
+    }
+
+
+def blocks() -> dict[str, str]:
+    return measured_blocks() | {"forecast-synthetic": synthetic_table()}
+
+
+def step_law_study(path: Path, budget: Callable[[float], float], margin: float) -> Study:
+    """Each batch size is a setting."""
+    with path.open(encoding="utf-8") as stream:
+        rows = list(csv.DictReader(stream))
+    tokens = {
+        size: min(
+            {row["D"] for row in rows if row["N"] == size},
+            key=lambda count: abs(math.log(float(count) / budget(float(size)))),
+        )
+        for size in {row["N"] for row in rows}
+    }
+    options = TableOptions({"size": "N", "final_loss": "smooth loss"}, by=["bs"])
+    with tempfile.TemporaryDirectory() as folder:
+        chosen = Path(folder, "dense.csv")
+        write_csv(chosen, [row for row in rows if row["D"] == tokens[row["N"]]])
+        return load_study([chosen], margin, options)
+
+
+def _scores(pairs: list[tuple[Trend, Point]]) -> list[str]:
+    fits = [(found.law.at(real.size), real.lr) for found, real in pairs if found.law]
+    if not fits:
+        return ["", "0 of 0", ""]
+    ratios = [lr.value / real for lr, real in fits]
+    covered = sum(lr.low <= real <= lr.high for lr, real in fits)
+    spread = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    width = median(lr.high / lr.value for lr, _ in fits)
+    return [spread, f"{covered} of {len(fits)}", f"{width:.1f}"]
+
+
+def step_law_table(path: Path) -> str:
+    scores = ["forecast / real", "covered", "high / forecast"]
+    rows = [["tokens", "", "answered", *scores, "with the refused lines", "covered"]]
+    for name, budget in BUDGETS.items():
+        for quantity, margin in ((0, 0.2), (0, 0.02), (1, 0.2)):
+            trials = hold_out_largest(step_law_study(path, budget, margin))
+            pairs = [t.pairs[quantity] for t in trials if not t.real[quantity].bound]
+            answered = [pair for pair in pairs if pair[0].lr]
+            title = "best LR" if quantity else f"usable LR, margin {margin}"
+            count = f"{len(answered)} of {len(pairs)}"
+            rows.append([name, title, count, *_scores(answered), *_scores(pairs)[:2]])
+    return table(rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m studies.forecasts", description=__doc__)
+    parser.add_argument("file", type=Path, help="dense_lr_bs_loss.csv")
+    text = step_law_table(parser.parse_args().file)
+    fill_blocks(ROOT / "docs" / "forecast.md", {"forecast-public": text})
+    print(text)
