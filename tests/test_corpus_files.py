@@ -91,10 +91,13 @@ def test_what_repro_wrote_is_not_text(path, out_dir):
     assert len(documents(first.train, first.val)) >= 2
 
 
-def test_an_array_beside_text_is_left_out():
-    put({"a.txt": "words " * 99})
-    np.save("labels.npy", np.arange(9))
+@pytest.mark.parametrize("suffix", [".npy", ".arrow"])
+def test_an_array_beside_text_is_left_out_unless_it_may_be_the_corpus(suffix):
+    put({"a.txt": "words " * 99, f"labels{suffix}": "never opened"})
     assert set(prepare_corpus(HERE, Path("cache")).train) == set(b"words ")
+    put({f"train{suffix}": "never opened"})
+    with pytest.raises(UserError, match=rf"both train\{suffix} and a\.txt.*glob"):
+        prepare_corpus(HERE, Path("cache"))
 
 
 def test_folders_from_save_to_disk():

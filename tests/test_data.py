@@ -63,6 +63,8 @@ SAVED_AS = {
     "blank-lines": ("", lambda text: f"\n\n{text}\n\n\n".encode()),
     "gzip": (".gz", lambda text: gzip.compress(text.encode("utf-16"))),
     "unpacked-gzip": (".gz", str.encode),
+    "unnamed-gzip": ("", lambda text: gzip.compress(text.encode())),
+    "unpacked-zip": (".zip", str.encode),
     "bzip2": (".bz2", lambda text: bz2.compress(text.encode())),
     "xz": (".xz", lambda text: lzma.compress(text.encode())),
     "zstd": (".zst", lambda text: pyarrow.compress(text.encode(), "zstd", asbytes=True)),
@@ -101,6 +103,12 @@ def test_saved_forms_give_the_clean_files_tokens(prepare, kind, form):
         assert saved.train.tobytes() + saved.val.tobytes() == "\n".join(DOCS).encode() + b"\xff"
     else:
         assert_holds(saved, DOCS)
+
+
+@pytest.mark.parametrize("start", ["BZh", "BZh9 is a header", "PK", "PK\5\6"])
+def test_text_that_starts_like_an_archive_is_text(prepare, start):
+    corpus = prepare("a.txt", text := start + " words" * 99)
+    assert corpus.train.tobytes() + corpus.val.tobytes() == text.encode() + b"\xff"
 
 
 LAYOUTS = {

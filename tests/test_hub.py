@@ -130,6 +130,20 @@ def test_a_lasting_failure_ends_with_a_message_and_keeps_the_tokens(
     assert "Resuming in shard 2" in caplog.text
 
 
+def test_an_outage_between_shards_does_not_read_the_last_one_again(hub, tmp_path, caplog):
+    faults = [503] * 8
+
+    def fault(path, first_byte):
+        if faults and "00002" in path:
+            hub.requests.clear()
+            return faults.pop()
+
+    hub.fault = fault
+    assert prepare_corpus(C4, tmp_path).fingerprint == from_files(tmp_path / "files")
+    assert "failed in shard 3" in caplog.text
+    assert not any("00001" in path for path in hub.requests)
+
+
 def test_a_hub_that_is_down_from_the_start_is_asked_once(hub, tmp_path):
     hub.fault = lambda *request: 503
     with pytest.raises(UserError, match=r"Cannot stream.*data=stdlib"):

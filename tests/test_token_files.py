@@ -73,6 +73,18 @@ def test_true_16_bit_tokens_are_never_taken_for_another_width(prepare, vocabular
         assert [*corpus.train, *corpus.val] == tokens.tolist()
 
 
+@pytest.mark.parametrize("start", [b"\x1f\x8b", b"BZh9", b"PK\5\6"])
+def test_tokens_that_start_like_an_archive_are_tokens(prepare, start):
+    corpus = prepare({"a.bin": start + raw("<u2")(TRAIN)})
+    assert corpus.train.tobytes() + corpus.val.tobytes() == start + raw("<u2")(TRAIN)
+
+
+def test_arrays_beside_nanogpt_files_are_left_out(prepare):
+    files = {"train.bin": raw("<u2")(TRAIN), "val.bin": raw("<u2")(VAL)}
+    corpus = prepare(files | dict.fromkeys(["offsets.npy", "train_lengths.npy"], npy(VAL)))
+    assert (corpus.train.tolist(), corpus.val.tolist()) == (TRAIN.tolist(), VAL.tolist())
+
+
 BROKEN = [
     ("a.bin", raw("u1")(TRAIN % 90), "16-bit.*data.token_dtype"),
     ("a.bin", "Слова и word, 字. ".encode() * 200, "does not seem"),

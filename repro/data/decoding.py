@@ -3,7 +3,6 @@
 import io
 import json
 import lzma
-import os
 import re
 import zipfile
 import zlib
@@ -15,6 +14,12 @@ from typing import IO, Any
 from repro.errors import UserError
 
 COMPRESSION_SUFFIXES = {".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip"}
+# By content, since browsers unpack downloads and keep their names. xopen's own signatures are so
+# short that text and tokens can start with them.
+SIGNATURES = re.compile(
+    rb"(?P<gz>\x1f\x8b\x08)|(?P<bz2>BZh.(1AY&SY|\x17rE8P))|(?P<xz>\xfd7zXZ\0)"
+    rb"|(?P<zst>\x28\xb5\x2f\xfd)|(?P<zip>PK\x03\x04)"
+)
 ENCODING_OPTION = "data.encoding="
 MAX_RECORD_CHARACTERS = 2**27
 
@@ -33,14 +38,13 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
     damage = (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
     try:
         with ExitStack() as files:
-            stream: Any
-            if path.suffix.lower() == ".zip" or zipfile.is_zipfile(path):
-                archive = files.enter_context(zipfile.ZipFile(path))
+            stream: Any = files.enter_context(path.open("rb"))
+            signature = SIGNATURES.match(stream.peek())
+            if signature and signature["zip"]:
+                archive = files.enter_context(zipfile.ZipFile(stream))
                 stream = archive.open(_only_member(archive, path))
-            else:
-                # Given no name, xopen goes by content: browsers unpack downloads and keep names.
-                nameless = files.enter_context(open(os.open(path, os.O_RDONLY), "rb"))
-                stream = xopen.xopen(nameless, "rb", threads=0)
+            elif signature:
+                stream = xopen.xopen(stream, "rb", threads=0, format=signature.lastgroup)
             yield files.enter_context(io.BufferedReader(stream, 2**16))
     except Exception as error:
         # The decompressors that xopen may choose share no base class: IsalError, ZstdError...

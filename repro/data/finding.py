@@ -16,6 +16,8 @@ from repro.errors import UserError
 log = logging.getLogger(__name__)
 
 FOLDER_SUFFIXES = {*RECORD_READERS, *TOKEN_SUFFIXES, ".txt", ".text", ".md", ".rst", ".tex"}
+# Beside other data, these are more likely its labels, its index or a cache of it.
+SIDECAR_SUFFIXES = {".npy", ".arrow"}
 HASH = "[0-9a-f]" * 12
 # What marks a sweep, a run, a report and a cache. Each pattern of a mark must match.
 OUTPUT_MARKS = [
@@ -35,22 +37,28 @@ def find_files(path: Path, outputs: Sequence[Path]) -> list[Path]:
         base = next(parent for parent in path.parents if parent.is_dir())
         return _without_outputs(_glob(base, path.relative_to(base)), base, outputs)
     found = _without_outputs(walk(path), path, outputs)
-    if saved := [file for file in found if is_saved_data_set(file.parent)]:
-        # The rest of such a folder is metadata, and caches of other columns.
-        notes = {*saved, *(file for file in found if file.name == "dataset_dict.json")}
-        shards = {shard for folder in {f.parent for f in saved} for shard in _shards(folder)}
-        found = ordered([*shards, *(file for file in found if file not in notes)])
-    known = FOLDER_SUFFIXES
-    if not any("train" in file.name for file in found if format_suffix(file) == ".npy"):
-        # Beside text, an array is more likely its labels or embeddings.
-        text_suffixes = known - TOKEN_SUFFIXES
-        known = known - {".npy"} if text_suffixes & set(map(format_suffix, found)) else known
-    if others := [file.name for file in found if format_suffix(file) not in known]:
+    saved = set(filter(is_saved_data_set, {file.parent for file in found}))
+    shards = {shard for folder in saved for shard in _shards(folder)}
+    # The rest of such a folder is metadata, and caches of other columns.
+    loose = [f for f in found if f.parent not in saved and f.name != "dataset_dict.json"]
+    known = [file for file in loose if format_suffix(file) in FOLDER_SUFFIXES]
+    main = [file for file in known if format_suffix(file) not in SIDECAR_SUFFIXES]
+    files = ordered([*shards, *main]) or known
+    if (train := _named_train(known, path)) and not _named_train(files, path):
+        raise UserError(
+            f"{path} holds both {train.name} and {files[0].name}, and either may be the corpus. "
+            f"Name one kind with a glob, such as '**/*{train.suffix}'."
+        )
+    if others := ordered([*set(loose) - set(files)]):
         log.warning(
             "Left out %d file(s) of other types in %s, such as %s. To read them, name them with "
-            "a glob.", len(others), path, others[0],
+            "a glob.", len(others), path, others[0].name,
         )  # fmt: skip
-    return [file for file in found if format_suffix(file) in known]
+    return files
+
+
+def _named_train(files: list[Path], base: Path) -> Path | None:
+    return next((file for file in files if "train" in os.path.relpath(file, base).lower()), None)
 
 
 def is_saved_data_set(folder: Path) -> bool:

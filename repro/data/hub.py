@@ -2,8 +2,8 @@
 
 import logging
 import os
-import time
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -50,40 +50,59 @@ class HubReader:
                 raise self._refusal(error) from error
 
     def records(self, start: Position | None = None) -> Iterator[tuple[Position, str]]:
-        """Each record's text, with the position after it."""
+        """Each record's text, with the position after it. Some texts are empty."""
+        from unittest import mock
+
+        import tenacity
+
         os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
-        at, stream = start or Position(), None
-        wait, waited = FIRST_WAIT_SECONDS, 0.0
-        while stream is None or at.shard < stream.num_shards:
-            try:
-                from unittest import mock
+        at = start or Position()
+        rest = self._read(at)
 
-                import datasets
+        def reopen(attempt: Any) -> None:
+            nonlocal rest
+            log.warning(
+                "The Hub failed in shard %d (%s). Trying again in %.0f s.",
+                at.shard + 1, _reason(attempt.outcome.exception()), attempt.upcoming_sleep,
+            )  # fmt: skip
+            rest = self._read(at)
 
-                with mock.patch.multiple(datasets.config, create=True, **NO_RETRIES):
-                    if stream is None:
-                        stream = datasets.load_dataset(
-                            self.name, self.data.subset, split=self.data.split,
-                            revision=self.commit, streaming=True,
-                        )  # fmt: skip
-                    shard = stream.shard(stream.num_shards, at.shard)
-                    for record in islice(shard, at.records, None):
-                        at = Position(at.shard, at.records + 1)
-                        where = f"{self.name}, shard {at.shard + 1}, record {at.records}"
-                        yield at, record_text(record, self.data.column, where)
-                        wait, waited = FIRST_WAIT_SECONDS, 0.0
-                at = Position(at.shard + 1)
-            except UserError:
-                raise
-            except Exception as error:
-                if not _may_pass(error) or waited >= PATIENCE_SECONDS:
-                    raise self._refusal(error) from error
-                log.warning(
-                    "The Hub failed in shard %d (%s). Trying again in %.0f s.",
-                    at.shard + 1, _reason(error), wait,
-                )  # fmt: skip
-                time.sleep(wait)
-                wait, waited = min(2 * wait, LONGEST_WAIT_SECONDS), waited + wait
+        patiently = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_may_pass),
+            wait=tenacity.wait_exponential(FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS),
+            stop=lambda attempt: attempt.idle_for >= PATIENCE_SECONDS,
+            before_sleep=reopen,
+            reraise=True,
+        )
+        try:
+            import datasets
+
+            with mock.patch.multiple(datasets.config, create=True, **NO_RETRIES):
+                while record := patiently(lambda: next(rest, None)):
+                    at = record[0]
+                    yield record
+        except UserError:
+            raise
+        except Exception as error:
+            raise self._refusal(error) from error
+
+    @cached_property
+    def _stream(self) -> Any:
+        import datasets
+
+        return datasets.load_dataset(
+            self.name, self.data.subset, split=self.data.split, revision=self.commit, streaming=True
+        )
+
+    def _read(self, start: Position) -> Iterator[tuple[Position, str]]:
+        count, done = self._stream.num_shards, start.records
+        for shard in range(start.shard, count):
+            records = islice(self._stream.shard(count, shard), done, None)
+            for number, record in enumerate(records, done + 1):
+                where = f"{self.name}, shard {shard + 1}, record {number}"
+                yield Position(shard, number), record_text(record, self.data.column, where)
+            done = 0
+            yield Position(shard + 1), ""  # so that a failure now does not reopen this shard
 
     def _refusal(self, error: Exception) -> UserError:
         return UserError(
@@ -99,7 +118,7 @@ def _reason(error: Exception) -> str:
 
 
 def _may_pass(error: BaseException | None) -> bool:
-    while error is not None:
+    while isinstance(error, Exception):  # Ctrl-C may come during a network error
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status is not None and status >= 400:
             return status in (408, 429) or status >= 500

@@ -67,10 +67,11 @@ def _pieces(chunks: Iterable[str], where: object) -> Iterator[Piece]:
 
 
 def _delimited(path: Path, data: DataConfig) -> Iterator[str]:
-    wording = (data.encoding, ENCODING_OPTION, COLUMN_HINT)
-    for row in read_table(
-        path, {"text": data.column}, ["text"], *wording, max_rows=None, quoted=data.quoted
-    ):
+    rows = read_table(
+        path, {"text": data.column}, ["text"], data.encoding, ENCODING_OPTION, COLUMN_HINT,
+        max_rows=None, quoted=data.quoted,
+    )  # fmt: skip
+    for row in rows:
         if row.is_short:
             raise UserError(
                 f"{path}, line {row.line} has fewer cells than the header. Mend or remove it."

@@ -48,10 +48,8 @@ def read_pieces(data: DataConfig, files: list[Path]) -> Iterator[Piece]:
     if data.source == "files":
         return _read_files(data, files)
     if data.source == "hub":
-        texts = (text for _, text in HubReader(data).records())
-    else:
-        texts = (text for text in read_python(files))
-    return (piece for text in texts for piece in document(text))
+        return (piece for _, text in HubReader(data).records() for piece in document(text))
+    return (piece for text in read_python(files) for piece in document(text))
 
 
 def _read_files(data: DataConfig, files: list[Path]) -> Iterator[Piece]:
