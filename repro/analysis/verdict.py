@@ -11,6 +11,7 @@ from repro.analysis.jumps import MIN_JUMP_SHARE as MIN_JUMP_SHARE
 from repro.analysis.jumps import SHORT_WINDOW as SHORT_WINDOW
 from repro.analysis.jumps import UNTRAINED_NATS, JumpFinder, least_rise
 from repro.analysis.jumps import Jump as Jump
+from repro.analysis.noise import NOISE_WINDOW as NOISE_WINDOW
 
 NEAR_UNIGRAM = 0.9
 MAX_SHARE_IN_SPIKES = 0.25

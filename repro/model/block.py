@@ -62,6 +62,8 @@ class Attention(Projections):
         self.add_linears(variant, arch.bias, q=full, k=shared, v=shared, out=full)
         if config.gate:
             self.add_linears(variant, arch.bias, gate=full)
+        else:
+            self.gate = None
 
     def forward(self, x_BTC: Tensor, rope: Tensor | None, kernel: Kernel) -> Attended:
         split = (*x_BTC.shape[:2], -1, self.config.head_dim)

@@ -8,8 +8,12 @@ from torch import Tensor
 
 from repro.config.schema import Config
 from repro.model.seam import Model
+from repro.probes.adam import TINY as TINY
 from repro.probes.adam import adam_step, relative_step
 from repro.training.layout import ALIGNMENT, Layout
+from repro.training.rules import ADAMW_UPDATE_RMS as ADAMW_UPDATE_RMS
+from repro.training.rules import NEWTON_SCHULZ_COEFFICIENTS as NEWTON_SCHULZ_COEFFICIENTS
+from repro.training.rules import NEWTON_SCHULZ_STEPS as NEWTON_SCHULZ_STEPS
 from repro.training.rules import UpdateRule, make_rule
 from repro.training.rules import orthogonalise as orthogonalise
 from repro.training.schedule import Hyper

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from repro.config.schema import Config
@@ -26,7 +27,7 @@ class Hyper(NamedTuple):
     z_loss: Tensor
     mu_loss: Tensor
     logit_push: Tensor
-    taken: Tensor
+    taken: Tensor = torch.ones(())
     """0 where a guard skips the step, and otherwise 1."""
 
 
