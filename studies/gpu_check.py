@@ -68,6 +68,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--eager-only", action="store_true", help="skip the compiled paths")
     parser.add_argument("--first", type=int, metavar="N", help="only the first N checks")
     parser.add_argument("--no-benchmark", action="store_true")
+    parser.add_argument("--sizes", nargs="+", default=["2.4m", "19m"], help="for the benchmark")
     parser.add_argument("--out", type=Path, help="for the benchmark; default: beside --results")
     args = parser.parse_args(arguments)
     deadline, machine = time.monotonic() + args.budget, this_machine()
@@ -98,7 +99,7 @@ def main(arguments: list[str]) -> int:
     benchmark_failed = False
     if not args.no_benchmark:
         out = args.out or benchmark_file(args.results)
-        options = ["--parts", "sizes", "--sizes", "2.4m", "19m", "--out", str(out)]
+        options = ["--parts", "sizes", "--sizes", *args.sizes, "--out", str(out)]
         done = _python(["-m", "studies.benchmark", *options], deadline)
         benchmark_failed = bool(done and done.returncode)
         print(

@@ -27,6 +27,7 @@ from repro.sweep.cells import Cell, make_cells, register
 from repro.sweep.execute import execute, unfinished
 from repro.sweep.machine import Machine, cluster_node, this_machine
 from repro.sweep.stacking import as_stack, form_stacks, lease_workers
+from repro.sweep.throughput import log_speeds
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,7 @@ def launch(
             execute(stacks, lease_workers(stacks, machine))
         elif left := unfinished(stacks):
             _submit(context, task, master, jobs[0], left)
+            log_speeds(cell.folder for stack in left for cell in stack)
         for job, cell in zip(returns, cells, strict=True):
             try:
                 raise_failures([cell])

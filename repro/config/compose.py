@@ -43,9 +43,10 @@ ConfigStore.instance().store("schema", _SCHEMA)
 
 @contextmanager
 def clear_errors(*others: type[Exception]) -> Iterator[None]:
+    caught: tuple[type[Exception], ...] = (HydraException, OmegaConfBaseException, YAMLError)
     try:
         yield
-    except (HydraException, OmegaConfBaseException, YAMLError, *others) as error:
+    except caught + others as error:
         message = str(error).split("Config search path:")[0].strip()
         # Hydra advises a `+`, which only a variant's argument or Hydra's own keys can take.
         if found := re.match(r"Could not override '(?!hydra)(.*)'.\nTo append", message):
