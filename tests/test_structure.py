@@ -6,7 +6,7 @@ from helpers import ROOT
 # A package may import only from those before it.
 ORDER = [
     "errors", "config", "data", "model", "probes", "training", "store", "analysis", "report",
-    "external", "tracking", "sweep", "commands",
+    "external", "tracking", "sweep", "cure", "commands",
 ]  # fmt: skip
 WITHOUT_TORCH = {"config", "data", "store", "analysis", "report", "tracking"}
 

@@ -61,6 +61,13 @@ class OptimConfig:
     skip_steps: Annotated[bool, Role.PER_RUN] = False
     zclip: Annotated[bool, Role.PER_RUN] = False
     update_clip: Annotated[bool, Role.PER_RUN] = False
+    qk_lr_factor: Annotated[NonNegative, Role.PER_RUN] = 1.0
+    vo_lr_factor: Annotated[NonNegative, Role.PER_RUN] = 1.0
+    mlp_lr_factor: Annotated[NonNegative, Role.PER_RUN] = 1.0
+    gain_lr_factor: Annotated[NonNegative, Role.PER_RUN] = 1.0
+
+    def lr_factor(self, group: str) -> float:
+        return float(getattr(self, f"{group}_lr_factor"))
 
 
 @dataclass(frozen=True)
@@ -81,6 +88,7 @@ class TrainConfig:
     eval_tokens: Annotated[Count, Role.PANEL] = 16384
     early_stop: bool = False
     eval_every: Annotated[Count | None, Role.OBSERVES] = None
+    skip_batches: Annotated[int, Range(0, 2**40), Role.PER_RUN] = 0
 
     @property
     def micro_batch(self) -> int:
@@ -121,6 +129,8 @@ class RunConfig:
     cache_dir: str | None = None
     stack_file: str | None = None
     attention: Literal["auto", "fused", "written_out"] = "auto"
+    keep_snapshot: bool = True
+    snapshot_steps: tuple[Count, ...] = ()
 
 
 @dataclass(frozen=True)

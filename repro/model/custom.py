@@ -1,5 +1,6 @@
 """A model of the user's, behind the seam. Its parts are found from its modules' types."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -10,11 +11,14 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from repro.model.kernels import Attended, Kernel
-from repro.model.seam import Anatomy, Stage, tensor_names
+from repro.model.seam import Anatomy, Stage, tensor_names, vector_gains
 from repro.model.variants import Variant
 
 # Vocabularies are often rounded up to a multiple of 64 or 128.
 MAX_PADDING = 128
+# Only its name tells what a matrix is for. One that makes q, k and v at once counts as q and k.
+QK_NAME = re.compile(r"(^|[._])(w?[qk]|w?qkv?|query|key)([._]|$)|\.c_attn\.|\.in_proj_weight", re.I)
+ATTENTION_NAME = re.compile(r"attn|attention|(^|[._])(w?[vo]|value)([._]|$)", re.I)
 
 
 @dataclass(frozen=True)
@@ -87,11 +91,14 @@ class Custom(nn.Module):
             [names[id(w)] for w in block.parameters() if w.ndim > 1 and id(w) not in ends]
             for block in self.block_modules()
         ]
-        found = self.behaviour
+        matrices = list(dict.fromkeys(name for block in blocks for name in block))
+        found, qk = self.behaviour, [name for name in matrices if QK_NAME.search(name)]
+        vo = [name for name in matrices if ATTENTION_NAME.search(name) and name not in qk]
         return Anatomy(
             blocks, embeddings, head, found.attention_width, found.head_dim,
             returns_logits=True, adjusts=self.center_head, cannot_stack=found.cannot_stack,
             cautions=found.cautions, facts={"external": True, **found.facts},
+            qk=qk, vo=vo, gains=vector_gains(self),
         )  # fmt: skip
 
     def initialise(self, seed: int) -> None:

@@ -19,7 +19,7 @@ from repro.model.block import Attention as Attention
 from repro.model.block import Block as Block
 from repro.model.kernels import Attended, Kernel, written_out
 from repro.model.layers import Linear, rope_table
-from repro.model.seam import Anatomy, Stage, tensor_names
+from repro.model.seam import Anatomy, Stage, tensor_names, vector_gains
 from repro.model.variants import Variant
 
 # The standard deviation of a unit normal cut at +-2.
@@ -92,6 +92,8 @@ class GPT(nn.Module):
         layers = range(len(self.blocks))
         blocks = [[name for name in matrices if name.startswith(f"blocks.{i}.")] for i in layers]
         has_buffers = any(True for _ in self.buffers())
+        attentions = tuple(f"{n}." for n, m in self.named_modules() if isinstance(m, Attention))
+        qk = [f"{attention}{name}.weight" for attention in attentions for name in "qk"]
         return Anatomy(
             blocks,
             embeddings=self.table_names,
@@ -100,6 +102,9 @@ class GPT(nn.Module):
             head_dim=shape.head_dim,
             casts=[name for block in blocks for name in block],
             adjusts=has_buffers or self.center_head or self.variants[0].needs_max_logit,
+            qk=qk,
+            vo=[name for name in matrices if name.startswith(attentions) and name not in qk],
+            gains=vector_gains(self),
         )
 
     def place(self, device: torch.device) -> None:

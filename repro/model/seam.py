@@ -35,6 +35,24 @@ class Anatomy:
     """Sentences for the user."""
     facts: Mapping[str, Any] = field(default_factory=dict)
     """What a cure has to know."""
+    qk: Sequence[str] = ()
+    """The matrices that make queries and keys."""
+    vo: Sequence[str] = ()
+    """The attention's other matrices."""
+    gains: Sequence[str] = ()
+
+    @property
+    def lr_groups(self) -> dict[str, Sequence[str]]:
+        """The weights that each `optim.<group>_lr_factor` acts on. None is in two groups."""
+        attention = {*self.qk, *self.vo}
+        return {
+            "qk": self.qk,
+            "vo": self.vo,
+            "mlp": [name for name in self.block_matrices if name not in attention],
+            "gain": self.gains,
+            "embedding": self.embeddings,
+            "head": [self.head] if self.head and self.head not in self.embeddings else [],
+        }
 
     @property
     def block_matrices(self) -> list[str]:
@@ -87,6 +105,11 @@ class Model(Protocol):
 
 def tensor_names(model: Model | nn.Module, prefix: str = "") -> list[str]:
     return [prefix + name for name, _ in (*model.named_parameters(), *model.named_buffers())]
+
+
+def vector_gains(model: nn.Module) -> list[str]:
+    """Every parameter that is neither a matrix nor a bias."""
+    return [n for n, w in model.named_parameters() if w.ndim < 2 and not n.endswith("bias")]
 
 
 def check_anatomy(model: Model, vocab_size: int) -> None:

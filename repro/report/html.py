@@ -12,8 +12,10 @@ from repro.analysis.grouping import MAX_LRS_OF_A_GRID
 from repro.analysis.runs import Run
 from repro.analysis.study import Panel, Study, size_label
 from repro.report import findings, tables
+from repro.report.cures import cure_view
 from repro.report.style import PARTS, Style, curve_styles, line_looks
 from repro.report.traces import collapsed_heads, read_trace
+from repro.store.cure_results import read_cure_results
 from repro.store.files import strict
 
 SCRIPTS = ("elements.js", "plots.js", "run.js", "report.js")
@@ -146,6 +148,7 @@ def _run(run: Run) -> dict[str, Any]:
             }
             for item in run.evidence
         ],
+        "cures": [*map(cure_view, read_cure_results(run.folder))] if run.folder else [],
         "error": result and result.get("error"),
         "inTable": run.folder is None,
         "collapsed": collapsed_heads(run),

@@ -2,6 +2,8 @@
 
 import io
 import logging
+import re
+import shutil
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +19,7 @@ log = logging.getLogger(__name__)
 CHECKPOINT_FORMAT = 1
 # The second one stands in if the first is damaged.
 GENERATIONS = 2
+CHECKPOINT, SNAPSHOT = "checkpoint", "snapshot"
 
 
 @dataclass(frozen=True)
@@ -63,15 +66,38 @@ def load_checkpoint(folder: RunFolder, before_step: int) -> Checkpoint | None:
 
 def read_checkpoint(folder: RunFolder, step: int) -> dict[str, np.ndarray] | None:
     """The arrays of that step, if they are there and whole. Changes nothing."""
-    path = _path(folder, step)
+    return _read(_path(folder, step))
+
+
+def keep_snapshot(folder: RunFolder, step: int) -> None:
+    """Copies that step's checkpoint to a name that outlasts the run."""
+    with _path(folder, step).open("rb") as source, replacing(_path(folder, step, SNAPSHOT)) as copy:
+        shutil.copyfileobj(source, copy)
+
+
+def read_snapshot(folder: RunFolder, step: int) -> dict[str, np.ndarray] | None:
+    return _read(_path(folder, step, SNAPSHOT))
+
+
+def remove_snapshot(folder: RunFolder, step: int) -> None:
+    _path(folder, step, SNAPSHOT).unlink()
+
+
+def saved_steps(folder: RunFolder, kind: str) -> list[int]:
+    """Of its CHECKPOINT or SNAPSHOT files, earliest first."""
+    names = (re.fullmatch(rf"{kind}-(\d{{9,}})\.npz", path.name) for path in children(folder.path))
+    return [int(name[1]) for name in names if name]
+
+
+def _read(path: Path) -> dict[str, np.ndarray] | None:
     arrays = _unpack(path.read_bytes()) if path.exists() else None
     if arrays is not None and arrays.pop("header")[0] > CHECKPOINT_FORMAT:
         raise UserError(f"{path} is from a newer repro. Upgrade to read it.")
     return arrays
 
 
-def _path(folder: RunFolder, step: int) -> Path:
-    return folder.path / f"checkpoint-{step:09d}.npz"
+def _path(folder: RunFolder, step: int, kind: str = CHECKPOINT) -> Path:
+    return folder.path / f"{kind}-{step:09d}.npz"
 
 
 def _unpack(content: bytes) -> dict[str, np.ndarray] | None:

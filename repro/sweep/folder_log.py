@@ -9,11 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from repro.analysis.diagnosis import Logs, attention_logit_growth
+from repro.analysis.diagnosis import FORWARD_SIGNS, Logs, attention_logit_growth
 from repro.analysis.outcome import make_result, read_logs
 from repro.analysis.series import losses
 from repro.analysis.verdict import LossMonitor
-from repro.store.checkpoint import Checkpoint, remove_checkpoints, save_checkpoint
+from repro.store.checkpoint import (
+    CHECKPOINT,
+    SNAPSHOT,
+    Checkpoint,
+    keep_snapshot,
+    remove_checkpoints,
+    remove_snapshot,
+    save_checkpoint,
+    saved_steps,
+)
 from repro.store.files import write_text
 from repro.store.provenance import provenance
 from repro.store.run_folder import METRICS, PROBES, Record
@@ -40,6 +49,9 @@ class FolderLog:
         self.header = logs.header
         self.monitor = LossMonitor(self.header.get("init_loss")).feed(losses(logs.metrics))
         self._warned = False
+        self._awaits_trouble = cell.config.run.keep_snapshot and not (
+            self.monitor.jumps or any(sign(logs) for sign in FORWARD_SIGNS)
+        )
 
     def start(self, init_loss: float) -> None:
         self.header["init_loss"] = init_loss
@@ -49,13 +61,26 @@ class FolderLog:
     def log_steps(self, rows: list[dict[str, float]]) -> None:
         self.folder.append(METRICS, rows)
         self.monitor.feed(losses(rows))
+        if self.monitor.jumps:
+            self._keep_snapshot(before=self.monitor.jumps[0].start)
         self.on_progress(self.folder.path.name, self.monitor.step)
 
     def log_probe(self, record: dict[str, Any]) -> None:
         self.folder.append(PROBES, [record])
-        if not self._warned and (sign := attention_logit_growth(Logs(self.header, [], [record]))):
+        logs = Logs(self.header, [], [record])
+        if not self._warned and (sign := attention_logit_growth(logs)):
             self._warned = True
             log.warning("%s: heads are collapsing: %s.", self.folder.path.name, sign)
+        if self._awaits_trouble and any(shows(logs) for shows in FORWARD_SIGNS):
+            self._keep_snapshot(before=record["step"])
+
+    def _keep_snapshot(self, before: int) -> None:
+        """At the first trouble. The older checkpoint, since trouble brews before it shows."""
+        if self._awaits_trouble:
+            self._awaits_trouble = False
+            for step in saved_steps(self.folder, CHECKPOINT)[:1]:
+                if step < before:
+                    keep_snapshot(self.folder, step)
 
     def loss_jumped_after(self, step: int) -> bool:
         return any(jump.seen > step for jump in self.monitor.jumps[-1:])
@@ -65,6 +90,8 @@ class FolderLog:
 
     def checkpoint(self, step: int, arrays: dict[str, np.ndarray]) -> None:
         save_checkpoint(self.folder, step, arrays)
+        if step in self.cell.config.run.snapshot_steps:
+            keep_snapshot(self.folder, step)
 
     def finish(self, final_loss: float, arrays: Callable[[], dict[str, np.ndarray]]) -> None:
         keep = self.cell.config.run.keep_checkpoints
@@ -72,6 +99,13 @@ class FolderLog:
             self.checkpoint(self.monitor.step, arrays())
         self.folder.sync_logs()
         result = make_result(read_logs(self.folder), "finished", final_loss)
+        if result["verdict"] == "diverged":  # it may go non-finite with no sign
+            self._keep_snapshot(before=result["verdict_step"] or self.monitor.step)
+        elif result["verdict"] == "stable" and not result["cause"]:
+            for step in {*saved_steps(self.folder, SNAPSHOT)} - {
+                *self.cell.config.run.snapshot_steps
+            }:
+                remove_snapshot(self.folder, step)
         self.folder.write_result({**result, "provenance": {**provenance(), **self.execution}})
         remove_checkpoints(self.folder, keep=int(keep))
         self.on_progress(self.folder.path.name, self.cell.config.train.steps)

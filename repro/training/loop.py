@@ -72,6 +72,7 @@ def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], boo
         at_check = step % CHECK_EVERY == 0
         stopping = stop_requested()
         saving = stopping or time.monotonic() - last_checkpoint >= config.run.checkpoint_seconds
+        saving = saving or step in config.run.snapshot_steps
         at_eval = step % (config.train.eval_every or math.inf) == 0
         if not (at_probe or at_check or at_eval or saving):
             continue

@@ -110,13 +110,14 @@ class Stack:
 
     def _group_lr_factors(self) -> Tensor | None:
         """[N, P], or None if all are 1."""
-        pairs = [(c.optim.embedding_lr_factor, c.optim.head_lr_factor) for c in self.configs]
-        if set(pairs) == {(1, 1)}:
-            return None
-        parts, mask = self.program.anatomy, self.program.optimizer.mask
-        of_embedding, of_head = torch.tensor(pairs).to(self.program.device).split(1, dim=1)
-        head = torch.where(mask(filter(None, [parts.head])), of_head, 1.0)
-        return torch.where(mask(parts.embeddings), of_embedding, head)
+        factors = None
+        for group, names in self.program.anatomy.lr_groups.items():
+            column = [[config.optim.lr_factor(group)] for config in self.configs]
+            if any(value != [1] for value in column):
+                own = torch.tensor(column).to(self.program.device)
+                others = 1.0 if factors is None else factors
+                factors = torch.where(self.program.optimizer.mask(names), own, others)
+        return factors
 
     def _upload(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
@@ -129,12 +130,13 @@ class Stack:
         return Hyper(*self._upload(columns[..., None]).unbind())
 
     def _inputs(self, step: int) -> tuple[Tensor, Hyper]:
-        train, seeds = self.configs[0].train, [config.seed for config in self.configs]
+        train = self.configs[0].train
+        places = [(config.seed, step + config.train.skip_batches) for config in self.configs]
         batches = {
-            seed: training_batch(self.corpus.train, seed, step, train.batch_size, train.seq_len)
-            for seed in set(seeds)
+            place: training_batch(self.corpus.train, *place, train.batch_size, train.seq_len)
+            for place in set(places)
         }
-        micro_batches = np.stack([np.split(batches[s], train.accumulation) for s in seeds], axis=1)
+        micro_batches = np.stack([np.split(batches[p], train.accumulation) for p in places], axis=1)
         return self._upload(micro_batches), self._hyper(step)
 
     def _losses(self, windows_NBT: Tensor, hyper: Hyper) -> tuple[Tensor, Tensor, Tensor]:

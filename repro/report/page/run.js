@@ -30,11 +30,21 @@ function missingLogs(run) {
   return isProbed(run) ? "" : "This run has no attention logs: its probes were off, or their file is missing.";
 }
 
+function cureTrials({ title, conclusion, table: rows, notes }) {
+  // A remedy's overrides and purpose come first here, since only the first columns wrap.
+  const turned = rows.map((cells, row) => [row ? element("code", {}, cells.at(-1)) : cells.at(-1), cells.at(-2), ...cells.slice(0, -2)]);
+  return element("div", { className: "cures" },
+    element("p", {}, element("strong", {}, `${title}. `), conclusion),
+    rows.length > 0 && element("details", { open: true }, element("summary", {}, `${rows.length - 1} trial(s)`), table(turned, "", 2)),
+    notes.map((note) => quiet(note)));
+}
+
 function story(run) {
   return element("div", {},
     quiet([run.panel.title, run.name].filter(Boolean).join(" · ")),
     outcome(run),
-    [run.collapsed, missingLogs(run)].filter(Boolean).map((text) => element("p", {}, text)));
+    [run.collapsed, missingLogs(run)].filter(Boolean).map((text) => element("p", {}, text)),
+    run.cures.map(cureTrials));
 }
 
 function neighbours(run) {

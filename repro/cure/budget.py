@@ -1,0 +1,84 @@
+"""What trials will cost, how many a budget buys, and the alarm that holds them to it."""
+
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from repro.cure.trials import Trial
+from repro.data.cache import cache_root
+from repro.errors import Interrupted
+from repro.sweep.estimate import COMPILE_SECONDS
+from repro.sweep.machine import this_machine
+from repro.sweep.runtime import tuned_runtime
+from repro.sweep.signals import stop_signals
+from repro.sweep.stacking import form_stacks, lease_workers
+from repro.training.stack import Stack, width_for
+
+log = logging.getLogger(__name__)
+
+TIMED_RUNS, TIMED_STEPS = 4, 3
+# Probes, validation and logs, on top of the steps.
+OVERHEAD = 1.15
+
+
+def running_costs(trials: Sequence[Trial]) -> list[float]:
+    """Roughly the seconds that the first trial takes, the first two, and so on."""
+    machine = this_machine()
+    stacks = form_stacks([trial.cell for trial in trials], machine)
+    workers, cell = lease_workers(stacks, machine), trials[0].cell
+    runs = min(TIMED_RUNS, max(map(len, stacks)))
+    config = replace(
+        cell.config,
+        run=replace(cell.config.run, compile=False),
+        train=replace(cell.config.train, steps=10**9),
+    )
+    with tuned_runtime(workers[0], cache_root(config)):
+        stack = Stack([config] * runs, cell.corpus)
+        stack.train_step().tolist()
+        start = time.perf_counter()
+        for _ in range(TIMED_STEPS):
+            stack.train_step().tolist()
+        per_step = OVERHEAD * (time.perf_counter() - start) / (TIMED_STEPS * runs)
+
+    costs, total, compiled = [], 0.0, set()
+    for trial in trials:
+        config = trial.cell.config
+        share = width_for(config, 1, trial.cell.stack_width) if trial.threads else 1 / len(workers)
+        total += trial.steps * per_step * share
+        if config.run.compile and trial.cell.program_key not in compiled:
+            compiled.add(trial.cell.program_key)
+            total += COMPILE_SECONDS
+        costs.append(max(total, trials[0].steps * per_step))
+    return costs
+
+
+@contextmanager
+def stopping_after(seconds: float | None) -> Iterator[None]:
+    """Ends the block as SIGTERM would, with checkpoints, but carries on after it."""
+    if seconds is None:
+        yield
+        return
+    is_up = threading.Event()
+
+    def ring() -> None:
+        is_up.set()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    alarm = threading.Timer(seconds, ring)
+    try:
+        with stop_signals():
+            try:
+                alarm.start()
+                yield
+            finally:
+                alarm.cancel()
+                alarm.join()
+    except Interrupted:
+        if not is_up.is_set():
+            raise
+        log.warning("The budget ran out. The same command resumes the unfinished trials.")

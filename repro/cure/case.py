@@ -1,0 +1,148 @@
+"""The failed run, and what its sweep says about it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import yaml
+
+from repro.analysis.degradation import with_degraded
+from repro.analysis.evidence import Logs
+from repro.analysis.outcome import read_logs
+from repro.analysis.runs import Run, read_run
+from repro.analysis.series import number
+from repro.config.identity import curve_settings, panel_keys, settings
+from repro.config.parse import parse_config
+from repro.config.schema import Config, WandbConfig
+from repro.cure.changes import changed
+from repro.errors import UserError
+from repro.store.cure_results import TRIALS
+from repro.store.run_folder import Record, RunFolder, find_runs
+from repro.sweep.cells import Cell, make_cells
+from repro.sweep.earlier import UNSEEN_CHANGES
+from repro.sweep.machine import this_machine
+
+
+@dataclass(frozen=True)
+class Case:
+    run: Run
+    """Judged beside its curve, as the report judges it."""
+    logs: Logs
+    cell: Cell
+    """The run itself, with its folder for trials as `out_dir`."""
+    peers: list[RunFolder]
+    """The sweep's other finished runs of that seed whose losses compete with its own."""
+    on_curve: list[Run]
+    """The peers that differ from it in nothing else."""
+    margin: float
+
+    @property
+    def config(self) -> Config:
+        return self.cell.config
+
+    @property
+    def folder(self) -> RunFolder:
+        return self.cell.folder
+
+    @property
+    def is_healthy(self) -> bool:
+        """Only a curve can show that a calm run is not degraded."""
+        is_calm = self.run.verdict and self.run.verdict.name == "stable" and not self.run.cause
+        loss = number(self.run.final_loss)
+        is_undertrained = any(number(other.final_loss) < loss for other in self.on_curve)
+        return bool(is_calm and (self.has_lower_lr or is_undertrained))
+
+    @property
+    def has_lower_lr(self) -> bool:
+        return any(other.lr < self.run.lr for other in self.on_curve)
+
+
+def final_loss(folder: RunFolder) -> float:
+    return number((folder.result() or {}).get("final_loss"))
+
+
+def best_of(folders: Sequence[RunFolder]) -> RunFolder | None:
+    return min((f for f in folders if math.isfinite(final_loss(f))), key=final_loss, default=None)
+
+
+def stored_settings(folder: RunFolder) -> Record:
+    return dict((folder.header() or {}).get("settings", {}))
+
+
+def read_case(path: Path, margin: float, overrides: Sequence[str] = ()) -> Case:
+    """`overrides` say how the trials execute, or where the data has moved."""
+    folder = _finished_run(path)
+    own, in_sweep = stored_settings(folder), folder.path.parent.name == "runs"
+    peers = [
+        other
+        for other in (find_runs(folder.path.parent) if in_sweep else [])
+        if other != folder and _competes(stored_settings(other), own)
+        if other.status() == "finished"
+    ]
+    on_curve = [p for p in peers if curve_settings(stored_settings(p)) == curve_settings(own)]
+    runs = [read_run(each, str(path), []) for each in (folder, *on_curve)]
+    run = with_degraded(runs, margin)[0]
+    if "recipe" not in own:
+        cures = [item.cure for item in run.evidence if not item.doubt]
+        advice = f"In your loop, try this: {cures[0]}." if cures else "It shows no sign to cure."
+        raise UserError(
+            f"{path} was recorded from another training loop, so repro cannot train it again. "
+            f"{advice} To test remedies here, train the model with arch=custom."
+        )
+    cell = _cell(folder, overrides)
+    return Case(run, read_logs(folder), cell, peers, runs[1:], margin)
+
+
+def _competes(other: Record, own: Record) -> bool:
+    return all(other.get(key) == own.get(key) for key in (*panel_keys(), "seed"))
+
+
+def _finished_run(path: Path) -> RunFolder:
+    if not path.exists():
+        raise UserError(f"{path} does not exist.")
+    folders = find_runs(path.resolve())
+    if not folders:
+        raise UserError(f"{path} is no run. Name a folder in OUT_DIR/runs.")
+    if len(folders) > 1:
+        failed = [folder for folder in folders if (folder.result() or {}).get("cause")]
+        raise UserError(
+            f"{path} holds {len(folders)} runs. Name one, such as {(failed or folders)[-1].path}."
+        )
+    if folders[0].header() is None or folders[0].status() != "finished":
+        raise UserError(
+            f"{path} has not finished, or has lost its run.json, so there is no result to improve "
+            "on. The command that began it resumes it."
+        )
+    return folders[0]
+
+
+def _cell(folder: RunFolder, overrides: Sequence[str]) -> Cell:
+    for override in overrides:
+        if "=" not in override or not override.startswith(("run.", "data.path=")):
+            raise UserError(
+                f"{override} cannot be set here, since trials must compare with the run. Only "
+                "run.KEY=VALUE and data.path=PATH can."
+            )
+    try:
+        config = parse_config(yaml.safe_load((folder.path / "config.yaml").read_bytes()))
+    except (FileNotFoundError, yaml.YAMLError, UserError) as error:
+        raise UserError(
+            f"{folder.path / 'config.yaml'} is missing or damaged ({error}). Restore it, or train "
+            "the run again in a new out_dir."
+        ) from error
+    run = replace(
+        config.run, stack_size=None, stack_file=None, keep_checkpoints=False, keep_snapshot=False,
+        snapshot_steps=(),
+    )  # fmt: skip
+    config = replace(config, run=run, wandb=WandbConfig(), out_dir=str(folder.path / TRIALS))
+    (cell,) = make_cells([changed(config, overrides)], this_machine())
+    then, now = stored_settings(folder), settings(cell.config, cell.corpus.fingerprint)
+    for key, reason in UNSEEN_CHANGES.items():
+        if then.get(key) != now.get(key):
+            raise UserError(
+                f"Trials would not compare with {folder.path.name}, because "
+                f"{reason.format(old=then.get(key), new=now.get(key))}. Restore that, or train the "
+                "run again and cure the new one."
+            )
+    return replace(cell, folder=folder)

@@ -1,0 +1,131 @@
+"""Trains an experiment's trials, and turns their folders into its result."""
+
+import logging
+import math
+import os
+from collections.abc import Sequence
+from itertools import groupby
+
+from repro.analysis.series import losses
+from repro.cure.branches import give_past
+from repro.cure.case import Case, best_of, final_loss, stored_settings
+from repro.cure.scoring import Scale, conclude, conclude_rescue, make_scale, removes
+from repro.cure.trials import REFERENCE, REMEDY, REPEAT, Trial
+from repro.store.run_folder import METRICS, Record
+from repro.sweep import folder_log
+from repro.sweep.cells import register
+from repro.sweep.execute import execute
+from repro.sweep.machine import this_machine
+from repro.sweep.stacking import Worker, form_stacks, lease_workers
+
+
+def train_trials(trials: Sequence[Trial]) -> None:
+    # Most trials fail as the run did, which is no news.
+    chatter = folder_log.log
+    level, machine = chatter.level, this_machine()
+    chatter.setLevel(logging.ERROR)
+    try:
+        for (_, threads), group in groupby(trials, lambda trial: (trial.from_step, trial.threads)):
+            together = list(group)
+            register([trial.cell for trial in together])
+            cells = [trial.cell for trial in together if give_past(trial)]
+            if cells and threads:
+                execute([cells], [Worker(threads, lease_workers([cells], machine)[0].gpu)])
+            elif cells:
+                stacks = form_stacks(cells, machine)
+                execute(stacks, lease_workers(stacks, machine))
+    finally:
+        chatter.setLevel(level)
+
+
+def summarise(case: Case, kind: str, plan: Sequence[Trial]) -> Record:
+    """Of the trials that have finished. docs/formats.md describes the record."""
+    done = {
+        role: [trial for trial in plan if trial.role == role and trial.is_finished]
+        for role in (REMEDY, REFERENCE, REPEAT)
+    }
+    best = best_of([*case.peers, *(trial.cell.folder for trial in done[REFERENCE])])
+    if best is None and not any(
+        trial.role == REFERENCE and not trial.is_finished for trial in plan
+    ):
+        best = best_of([trial.cell.folder for trial in done[REMEDY]])
+    scale = make_scale(case, best)
+    rows = sorted((_row(trial, scale) for trial in done[REMEDY]), key=_rank)
+    repeat = next((_row(t, scale) | {"exact": _is_exact(t, case)} for t in done[REPEAT]), None)
+    left = [trial for trial in plan if not trial.is_finished]
+    if not scale.shows_failure and any(trial.role == REFERENCE for trial in left):
+        conclusion, text = "incomplete", "No conclusion yet: the lower LRs have not all trained."
+    elif not scale.shows_failure:
+        conclusion = "no_failure"
+        text = (
+            f"There is nothing to cure: the loss never jumped, and ends within {case.margin:g} "
+            "nats of the best run. A smaller --margin counts smaller losses as harm."
+        )
+    elif repeat and removes(repeat):
+        conclusion = "not_repeated"
+        text = "The run did not fail again with no change, so any remedy may have worked by chance."
+    elif kind == "rescue":
+        conclusion, text = conclude_rescue(rows, is_whole=not left)
+    else:
+        untried = [trial.remedy.cause for trial in left if trial.remedy.cause]
+        conclusion, text = conclude(case.run.cause, rows, untried)
+    return {
+        **_about(case, kind, conclusion, text),
+        "trials": rows,
+        "untried": len(left),
+        "measure": scale.measure,
+        "harm": scale.start,
+        "best": best and {
+            "name": best.path.name,
+            "lr": stored_settings(best)["optim.lr"],
+            "final_loss": final_loss(best),
+        },
+        "repeat": repeat,
+    }  # fmt: skip
+
+
+def nothing_to_cure(case: Case, kind: str) -> Record:
+    text = (
+        f"There is nothing to cure: the run is stable, shows no sign, and no lower LR ends "
+        f"{case.margin:g} nats better. A smaller --margin counts smaller losses as harm."
+    )
+    return _about(case, kind, "no_failure", text)
+
+
+def _about(case: Case, kind: str, conclusion: str, text: str) -> Record:
+    return {
+        "final_loss": case.run.final_loss,
+        "trials": [],
+        "kind": kind,
+        "name": case.run.name,
+        "verdict": case.run.verdict and case.run.verdict.name,
+        "cause": case.run.cause,
+        "conclusion": conclusion,
+        "text": text,
+    }
+
+
+def _row(trial: Trial, scale: Scale) -> Record:
+    folder = trial.cell.folder
+    harm = scale.harm(folder)
+    return {
+        "overrides": list(trial.remedy.overrides),
+        "final_loss": final_loss(folder),
+        "harm": harm,
+        "share": scale.share(harm),
+        "purpose": trial.remedy.purpose,
+        "cause": trial.remedy.cause,
+        "from_step": trial.from_step,
+        "folder": os.path.relpath(folder.path, scale.case.folder.path),
+    }
+
+
+def _rank(row: Record) -> tuple[float, float]:
+    return row["harm"], math.inf if math.isnan(row["final_loss"]) else row["final_loss"]
+
+
+def _is_exact(repeat: Trial, case: Case) -> bool:
+    """As text, in which NaN equals NaN."""
+    folder = repeat.cell.folder
+    again = [*losses(folder.read(METRICS)), final_loss(folder)]
+    return repr(again) == repr([*losses(case.logs.metrics), final_loss(case.folder)])

@@ -1,0 +1,78 @@
+"""The runs that an experiment trains, in the order in which a budget buys them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from repro.cure.case import Case
+from repro.cure.changes import changed
+from repro.cure.remedies import Remedy, from_the_start
+from repro.cure.scoring import spiked_while_memorising
+from repro.store.run_folder import RunFolder
+from repro.sweep.cells import Cell, make_cells
+from repro.sweep.costs import step_flops
+from repro.sweep.machine import this_machine
+
+REMEDY, REFERENCE, REPEAT = "remedy", "reference", "repeat"
+NO_CHANGE = Remedy("no change", ())
+LOWER_LRS = (10, 3, 30)
+# In a shorter run, compiling each of the trials' programs takes longer than it saves.
+CPU_FLOPS_WORTH_COMPILING, GPU_STEPS_WORTH_COMPILING = 3e12, 2000
+
+
+@dataclass(frozen=True)
+class Trial:
+    role: str
+    remedy: Remedy
+    cell: Cell
+    from_step: int = 0
+    source: RunFolder | None = None
+    """For a branch, the run that has its snapshot and its logs until then."""
+    threads: int | None = None
+    """Set if it must round as the run did, and so trains apart, in its cell's `stack_width`."""
+
+    @property
+    def is_finished(self) -> bool:
+        return self.cell.folder.status() == "finished"
+
+    @property
+    def steps(self) -> int:
+        return self.cell.config.train.steps - self.from_step
+
+
+def plan_cure(case: Case) -> list[Trial]:
+    remedies = make_trials(case, REMEDY, from_the_start(case))
+    of_causes = [trial for trial in remedies if trial.remedy.cause]
+    others = [trial for trial in remedies if not trial.remedy.cause]
+    lower, repeat = references(case), make_trials(case, REPEAT, [NO_CHANGE])
+    return [*of_causes[:1], *lower[:1], *of_causes[1:], *repeat, *lower[1:], *others]
+
+
+def references(case: Case) -> list[Trial]:
+    """Lower LRs, where the sweep has none. They set the goal, and are no remedies."""
+    if case.has_lower_lr or spiked_while_memorising(case):
+        return []
+    lower = [Remedy("a lower LR", (f"optim.lr={case.run.lr / by:.3g}",)) for by in LOWER_LRS]
+    return make_trials(case, REFERENCE, lower)
+
+
+def make_trials(
+    case: Case, role: str, remedies: Sequence[Remedy], from_step: int = 0
+) -> list[Trial]:
+    """A trial that the sweep has trained already is taken from there."""
+    config, steps = case.config, case.config.train.steps - from_step
+    if config.run.device == "cpu":
+        pays = steps * step_flops(config, case.cell.corpus.vocab_size) > CPU_FLOPS_WORTH_COMPILING
+    else:
+        pays = steps >= GPU_STEPS_WORTH_COMPILING
+    config = replace(config, run=replace(config.run, compile=config.run.compile and pays))
+    if from_step:
+        config = replace(config, out_dir=str(Path(config.out_dir, f"from-{from_step}")))
+    cells = make_cells([changed(config, remedy.overrides) for remedy in remedies], this_machine())
+    in_sweep = {} if from_step else {peer.path.name: peer for peer in case.peers}
+    return [
+        Trial(
+            role, remedy, replace(c, folder=in_sweep.get(c.folder.path.name, c.folder)), from_step
+        )
+        for remedy, c in zip(remedies, cells, strict=True)
+    ]

@@ -1,0 +1,76 @@
+"""Runs `repro cure` on the natural failures of the diagnosis benchmark."""
+
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from statistics import median
+
+from repro.analysis.runs import read_run
+from repro.commands import cure
+from repro.store.cure_results import read_cure_results
+from repro.store.run_folder import Record, RunFolder
+from repro.sweep.cells import Cell
+from studies.markdown import table
+from studies.natural_failures import HARM_NATS, RECIPES, SEEDS
+from studies.sweeps import RUNS, configs_of, train
+
+# The remedies, the rule and this half of the benchmark were fixed before any trial was trained.
+SIZE = "25k"
+TARGET = 0.7
+
+
+def run_trials(seeds: Sequence[int] = SEEDS) -> tuple[list[Record], list[Cell]]:
+    """A row for each remedy on each run that fails by the benchmark's own rule."""
+    rows, cells = [], []
+    for name, recipe in RECIPES.items():
+        shared = "+base=study", f"model={SIZE}", f"seed={','.join(map(str, seeds))}"
+        arms = {
+            arm: train(configs_of(*shared, *f"{recipe.overrides} {change}".split()))
+            for arm, change in recipe.arms.items()
+        }
+        for index, cell in enumerate(arms["failing"]):
+            runs = {arm: read_run(each[index].folder, RUNS, []) for arm, each in arms.items()}
+            if (harm := recipe.harm(runs["failing"], runs)) <= HARM_NATS:
+                continue
+            with redirect_stdout(sys.stderr):
+                cure.main([str(cell.folder.path)])
+            result = read_cure_results(cell.folder)[0]
+            for rank, trial in enumerate(result["trials"], start=1):
+                run = read_run(RunFolder(cell.folder.path / trial["folder"]), RUNS, [])
+                rows.append({
+                    "recipe": name, "seed": cell.config.seed, "named": result["cause"],
+                    "conclusion": result["conclusion"], "measure": result["measure"], "rank": rank,
+                    "overrides": " ".join(trial["overrides"]), "purpose": trial["purpose"],
+                    "final_loss": trial["final_loss"], "share": trial["share"],
+                    "benchmark_share": 1 - recipe.harm(run, runs) / harm,
+                })  # fmt: skip
+            cells.append(cell)
+    return rows, cells
+
+
+def render(rows: Sequence[Record]) -> dict[str, str]:
+    best = [row for row in rows if row["rank"] == 1]
+    groups = {f"`{name}`": [row for row in best if row["recipe"] == name] for name in RECIPES}
+
+    def closing(group: Sequence[Record], key: str) -> str:
+        shares = [row[key] or 0.0 for row in group]
+        return f"{sum(share >= TARGET for share in shares)} (median {median(shares):.0%})"
+
+    def conclusions(group: Sequence[Record]) -> str:
+        counts = Counter(row["conclusion"] for row in group).most_common()
+        return ", ".join(f"{count} `{name}`" for name, count in counts)
+
+    summary = [
+        ["failure", "runs", f"{TARGET:.0%} closed", "by the benchmark's measure", "conclusions"],
+        *(
+            [name, str(len(g)), closing(g, "share"), closing(g, "benchmark_share"), conclusions(g)]
+            for name, g in {**groups, "all": best}.items()
+            if g
+        ),
+    ]  # fmt: skip
+    winners = Counter((row["recipe"], row["overrides"]) for row in best)
+    by_remedy = [[f"`{recipe}`", f"`{change}`", str(n)] for (recipe, change), n in winners.items()]
+    return {
+        "cures": f"{table(summary)}\n\n{table([['failure', 'best remedy', 'runs'], *by_remedy])}"
+    }
