@@ -16,6 +16,7 @@ from repro.commands.report import load_study
 from repro.cure.budget import stopping_after
 from repro.cure.case import read_case
 from repro.cure.changes import changed
+from repro.cure.experiment import summarise
 from repro.cure.remedies import from_the_start, in_mid_run
 from repro.cure.scoring import conclude, make_scale
 from repro.cure.trials import REFERENCE, plan_cure
@@ -207,6 +208,17 @@ def test_a_spike_that_the_final_loss_hides_is_measured_by_its_height(tmp_path):
     scale = make_scale(read_case(failed.path, 0.2), cured)
     shares = [scale.share(scale.harm(folder)) for folder in (failed, cured, untrained)]
     assert scale.measure == "spike" and shares == pytest.approx([0, 1, 0.25], abs=0.02)
+
+
+@pytest.mark.parametrize(("cured", "expected"), [(3.0, "suggests"), (3.9, "no_failure")])
+def test_where_no_lower_lr_helps_the_best_trial_sets_the_goal(tmp_path, cured, expected):
+    case = case_of(tmp_path, tiny_config(*SMALL))
+    plan = plan_cure(case)
+    register([trial.cell for trial in plan])
+    assert summarise(case, "cure", plan)["conclusion"] == "incomplete"
+    for trial in plan:
+        made_up(trial.cell.folder, [4.0], cured if trial.remedy.cause == "adam_epsilon" else 4.0)
+    assert summarise(case, "cure", plan)["conclusion"] == expected
 
 
 @pytest.mark.parametrize(

@@ -45,22 +45,15 @@ def summarise(case: Case, kind: str, plan: Sequence[Trial]) -> Record:
         for role in (REMEDY, REFERENCE, REPEAT)
     }
     best = best_of([*case.peers, *(trial.cell.folder for trial in done[REFERENCE])])
-    if best is None and not any(
-        trial.role == REFERENCE and not trial.is_finished for trial in plan
-    ):
-        best = best_of([trial.cell.folder for trial in done[REMEDY]])
     scale = make_scale(case, best)
+    if not scale.shows_failure:  # as when every LR has the same fault
+        best = best_of([*case.peers, *(t.cell.folder for t in plan if t.is_finished)])
+        scale = make_scale(case, best)
     rows = sorted((_row(trial, scale) for trial in done[REMEDY]), key=_rank)
     repeat = next((_row(t, scale) | {"exact": _is_exact(t, case)} for t in done[REPEAT]), None)
     left = [trial for trial in plan if not trial.is_finished]
-    if not scale.shows_failure and any(trial.role == REFERENCE for trial in left):
-        conclusion, text = "incomplete", "No conclusion yet: the lower LRs have not all trained."
-    elif not scale.shows_failure:
-        conclusion = "no_failure"
-        text = (
-            f"There is nothing to cure: the loss never jumped, and ends within {case.margin:g} "
-            "nats of the best run. A smaller --margin counts smaller losses as harm."
-        )
+    if not scale.shows_failure:
+        conclusion, text = _without_gap(case, is_whole=not left)
     elif repeat and removes(repeat):
         conclusion = "not_repeated"
         text = "The run did not fail again with no change, so any remedy may have worked by chance."
@@ -82,6 +75,18 @@ def summarise(case: Case, kind: str, plan: Sequence[Trial]) -> Record:
         },
         "repeat": repeat,
     }  # fmt: skip
+
+
+def _without_gap(case: Case, is_whole: bool) -> tuple[str, str]:
+    no_better = f"no run or trial ends {case.margin:g} nats better"
+    if not is_whole:
+        return "incomplete", f"No conclusion yet: so far, {no_better}."
+    if case.run.verdict and case.run.verdict.name == "diverged":
+        return "no_single_cure", f"The experiment finds no cure: {no_better}."
+    return "no_failure", (
+        f"There is nothing to cure: the loss never jumped, and {no_better}. A smaller --margin "
+        "counts smaller losses as harm."
+    )
 
 
 def nothing_to_cure(case: Case, kind: str) -> Record:

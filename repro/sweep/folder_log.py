@@ -50,7 +50,9 @@ class FolderLog:
         self.monitor = LossMonitor(self.header.get("init_loss")).feed(losses(logs.metrics))
         self._warned = False
         self._awaits_trouble = cell.config.run.keep_snapshot and not (
-            self.monitor.jumps or any(sign(logs) for sign in FORWARD_SIGNS)
+            self.monitor.jumps
+            or saved_steps(self.folder, SNAPSHOT)
+            or any(sign(logs) for sign in FORWARD_SIGNS)
         )
 
     def start(self, init_loss: float) -> None:
@@ -76,11 +78,14 @@ class FolderLog:
 
     def _keep_snapshot(self, before: int) -> None:
         """At the first trouble. The older checkpoint, since trouble brews before it shows."""
-        if self._awaits_trouble:
-            self._awaits_trouble = False
-            for step in saved_steps(self.folder, CHECKPOINT)[:1]:
-                if step < before:
-                    keep_snapshot(self.folder, step)
+        if not self._awaits_trouble:
+            return
+        self._awaits_trouble = False
+        try:
+            if (step := min(saved_steps(self.folder, CHECKPOINT), default=before)) < before:
+                keep_snapshot(self.folder, step)
+        except OSError as error:  # not worth the run
+            log.warning("%s keeps no snapshot: %s.", self.folder.path.name, error.strerror)
 
     def loss_jumped_after(self, step: int) -> bool:
         return any(jump.seen > step for jump in self.monitor.jumps[-1:])
