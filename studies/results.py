@@ -22,6 +22,7 @@ from studies import (
     benchmark,
     benchmark_tables,
     claims,
+    cures,
     diagnosis,
     diagnosis_tables,
     natural_failures,
@@ -168,6 +169,18 @@ def diagnosis_benchmark() -> Blocks:
     return blocks
 
 
+def cure_benchmark() -> Blocks:
+    rows, cells = cures.run_trials()
+    (RESULTS / "cures").mkdir(exist_ok=True)
+    write_csv(RESULTS / "cures" / "trials.csv", rows)
+    body = (
+        "Each row of trials.csv is one remedy on one failed run. The method and tables are in "
+        "[the manual](../../docs/cures.md)."
+    )
+    write_page("cures", "Cures tried on the natural failures", body, [], cells)
+    return cures.render(rows)
+
+
 def material() -> claims.Material:
     return claims.Material(study_of, benchmark_results, lambda: run_trials()[0])
 
@@ -257,6 +270,7 @@ PARTS: dict[str, Callable[[], Blocks]] = {
     "prose": prose,
     "league": league,
     "diagnosis": diagnosis_benchmark,
+    "cures": cure_benchmark,
     "forecast": forecast,
     "claims": scorecard,
 }

@@ -55,8 +55,11 @@ def check_model(config: Config, vocab_size: int, machine: Machine) -> None:
                 f"{key} gives the head an LR of its own, but it is tied to the embedding. Unset "
                 "it, or untie them (model.tie_embeddings=false)."
             )
-    if optim.embedding_lr_factor != 1 and not parts.embeddings:
-        raise UserError("optim.embedding_lr_factor needs an nn.Embedding in the model. Unset it.")
+    for group, names in parts.lr_groups.items():
+        if optim.lr_factor(group) != 1 and not names:
+            raise UserError(
+                f"optim.{group}_lr_factor finds no such weights in the model. Unset it."
+            )
     _check_memory(config, vocab_size, machine)
     for caution in parts.cautions:
         _warn_once(f"{config.arch.factory}: {caution}")
