@@ -64,7 +64,8 @@ def in_mid_run(case: Case, batches_to_skip: int) -> list[Remedy]:
         limit = round(math.sqrt(config.model.head_dim) * math.log(config.train.seq_len))
         if config.norm["name"] == "none" and not config.norm.get("cap"):
             remedies.append(Remedy("QK-clip", ("norm=qk_clip", f"norm.tau={limit}")))
-        takes_cap = "cap" in signature(variant_class(config))[0]
+        variant: type = variant_class(config)
+        takes_cap = "cap" in signature(variant)[0]
         if takes_cap and limit < (config.norm.get("cap") or math.inf):
             remedies.append(Remedy("a cap on attention logits", (f"++norm.cap={limit}",)))
     remedies += _more_decay(case)
