@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+from statistics import median
 
 import pytest
 from helpers import ROOT, read_strict_json, results
@@ -70,12 +71,17 @@ def test_the_readmes_counts_follow_from_the_published_tables():
     outcomes = Counter(row["outcome"] for row in rows_of("claims/scorecard.csv"))
     assert outcomes.total() == 14
     assert all(f" {count} {outcome}" in README for outcome, count in outcomes.items())
-    planted, healthy = (
-        [r for r in rows_of("diagnosis/trials.csv") if r["arm"] == arm]
-        for arm in ("planted", "healthy")
-    )
-    assert f"{sum(r['cause'] == r['planted'] for r in planted)} of {len(planted)} planted" in README
-    assert f"{sum(r['cause'] != '' for r in healthy)} false alarm(s) in {len(healthy)}" in README
+    natural = rows_of("diagnosis/natural.csv")
+    failures = [r for r in natural if r["truth"] == r["recipe"]]
+    healthy = [r for r in natural if r["truth"] == "healthy"]
+    right = [r for r in failures if r["cause"] == r["truth"]]
+    alarms = sum((r["verdict"], r["cause"]) != ("stable", "") for r in healthy)
+    assert f"{len(right)} of {len(failures)} failures" in README
+    assert f"lead of {median(int(r['lead']) for r in right if r['lead']):g} steps" in README
+    assert f"false alarm in {alarms} of {len(healthy)} healthy" in README
+    planted = [r for r in rows_of("diagnosis/trials.csv") if r["arm"] == "planted"]
+    named = sum(r["cause"] == r["planted"] for r in planted)
+    assert f"{named} of {len(planted)} planted" in (ROOT / "docs/diagnosis.md").read_text()
 
 
 def test_the_benchmarks_tables_are_those_measured():

@@ -157,7 +157,7 @@ def _doubt(evidence: Evidence, sign: Sign, logs: Logs, verdict: Verdict) -> str:
     if sign is attention_logit_growth and logs.header["settings"].get("norm.gain"):
         _, logit = series(logs.probes, "max_logit")
         if not (logit > HARMFUL_NORMED_LOGIT).any():
-            return "under a QK-norm, removing logits this small has not been seen to help"
+            return "under a QK-norm, removing logits of this size leaves most of the failure"
     if (turned := verdict.step) is None:
         return ""
     if evidence.calm_step is not None and evidence.calm_step >= turned:
