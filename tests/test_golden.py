@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import tiny_config
 
 from repro.config.identity import RECIPE_VERSION
@@ -35,6 +36,7 @@ def curve(overrides, corpus):
     return [*start, *(value for step in steps[2::3] for value in step), *stack.evaluate()]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its truncated normal draws differently")
 @pytest.mark.parametrize("overrides", list(json.loads(GOLDEN.read_text())["curves"]))
 def test_the_loss_curve_is_that_of_the_first_release(tmp_path, overrides):
     golden = json.loads(GOLDEN.read_text())
