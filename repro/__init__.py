@@ -1,7 +1,10 @@
 """Reproduce, detect and diagnose Transformer training instabilities."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+from repro.moved import OldNames
 
 if TYPE_CHECKING:
     from repro.analysis.alerts import Alert
@@ -28,6 +31,8 @@ __all__ = [
     "load_runs",
     "watch",
 ]
+
+sys.meta_path.insert(0, OldNames())
 
 # Loaded on first use, so that the command line and the report start without torch.
 _HOMES = {

@@ -18,7 +18,7 @@ from repro.analysis.results_table import TableOptions
 from repro.analysis.study import Study
 from repro.commands.report import load_study
 from repro.report.forecast_figure import render_fits
-from repro.store.tables import write_csv
+from repro.store.csv_output import write_csv
 from studies.markdown import fill_blocks, table
 from studies.sweeps import RESULTS, ROOT
 

@@ -14,9 +14,9 @@ from repro.commands.cli import show_logs
 from repro.errors import Interrupted, RunsFailed, UserError
 from repro.report import tables
 from repro.report.build import write_report
+from repro.store.csv_output import write_csv
 from repro.store.files import write_text
 from repro.store.run_folder import Record
-from repro.store.tables import write_csv
 from repro.sweep.cells import Cell
 from studies import (
     benchmark,

@@ -27,7 +27,7 @@ from repro.data import decoding, readers
 from repro.data.baselines import baseline_losses
 from repro.data.batches import training_batch, validation_windows
 from repro.data.cache import prepare_corpus
-from repro.data.tables import read_table
+from repro.data.delimited import read_table
 from repro.errors import UserError
 
 DOCS = [f'Café {i}; "quoted", with a comma.\n\n\tSecond line {i * i} 漢字' for i in range(200)]

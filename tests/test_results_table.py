@@ -14,8 +14,8 @@ from repro.commands.report import load_study
 from repro.errors import UserError
 from repro.report.findings import recommendation
 from repro.report.tables import run_rows, summary
+from repro.store.csv_output import csv_text, escape_cell, unescape_cell, write_csv
 from repro.store.run_folder import PROBES
-from repro.store.tables import csv_text, escape_cell, unescape_cell, write_csv
 
 CLEAN = (
     "norm,lr,final_loss,init_loss\nnone,0.001,2.5,6.0\nnone,0.01,2.0,6.0\nnone,0.1,NaN,6.0\nqk "

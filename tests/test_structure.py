@@ -34,3 +34,12 @@ def test_the_wheel_lists_every_package():
     found = {path.parent.name for path in ROOT.glob("repro/*/__init__.py")}
     assert found == set(ORDER[1:])
     assert {f"repro.{name}" for name in found} <= set(listed)
+
+
+def test_modules_that_moved_import_under_their_old_names():
+    from repro.store.tables import escape_cell
+
+    from repro.data import delimited, tables
+
+    assert tables is delimited
+    assert escape_cell("=1") == "'=1"

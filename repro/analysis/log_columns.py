@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from repro.data.tables import column_key
+from repro.data.delimited import column_key
 from repro.errors import UserError
 
 # In order of preference. Any counter gives the same verdict.

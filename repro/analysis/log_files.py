@@ -14,7 +14,7 @@ from repro.data.decoding import (
     format_suffix,
     open_text,
 )
-from repro.data.tables import DELIMITERS, MAX_TITLE_LINES, read_table
+from repro.data.delimited import DELIMITERS, MAX_TITLE_LINES, read_table
 from repro.errors import UserError
 
 ENCODING_OPTION = "--encoding "

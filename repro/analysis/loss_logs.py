@@ -13,7 +13,7 @@ import numpy as np
 from repro.analysis.log_columns import LogOptions, choose_loss, choose_step, plainest, split_name
 from repro.analysis.log_files import read_records
 from repro.analysis.number_cells import read_numbers
-from repro.data.tables import Row
+from repro.data.delimited import Row
 from repro.errors import UserError
 
 MAX_VALUES = 20_000_000

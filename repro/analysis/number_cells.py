@@ -4,7 +4,7 @@ import math
 import re
 from pathlib import Path
 
-from repro.data.tables import Row
+from repro.data.delimited import Row
 from repro.errors import UserError
 
 NOT_FINITE = {"nan", "inf", "infinity", "∞", "diverged", "#num!"}

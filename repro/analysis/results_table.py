@@ -20,9 +20,9 @@ from repro.analysis.number_cells import read_numbers
 from repro.analysis.own_table import OWN_COLUMNS
 from repro.analysis.runs import Run, grid_lr
 from repro.analysis.verdict import Verdict, decide
-from repro.data.tables import Row, column_key, read_table
+from repro.data.delimited import Row, column_key, read_table
 from repro.errors import UserError
-from repro.store.tables import unescape_cell
+from repro.store.csv_output import unescape_cell
 
 MAX_ROWS = 100_000
 REQUIRED = ("lr", "final_loss")

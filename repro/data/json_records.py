@@ -7,8 +7,8 @@ from typing import Any
 
 from repro.config.schema import DataConfig
 from repro.data.decoding import ENCODING_OPTION, bounded_lines, check_record_size, open_text
+from repro.data.delimited import column_key
 from repro.data.records import CHAT_COLUMNS, record_text
-from repro.data.tables import column_key
 from repro.errors import UserError
 
 MAX_DEPTH = 500

@@ -12,9 +12,9 @@ from repro.data.decoding import (
     open_bytes,
     open_text,
 )
+from repro.data.delimited import read_table
 from repro.data.json_records import read_json, read_json_lines
 from repro.data.records import COLUMN_HINT, find_column, record_text
-from repro.data.tables import read_table
 from repro.errors import UserError
 
 PIECE_CHARACTERS = 2**16

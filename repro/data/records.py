@@ -4,7 +4,7 @@ import reprlib
 from typing import Any
 
 from repro.data.decoding import check_record_size
-from repro.data.tables import column_key
+from repro.data.delimited import column_key
 from repro.errors import UserError
 
 COLUMN_HINT = "Name the text column with data.column=..."

@@ -8,8 +8,8 @@ from repro.analysis.study import Study
 from repro.errors import UserError
 from repro.report import tables
 from repro.report.ownership import ANY_FILE, replace_files
+from repro.store.csv_output import csv_text
 from repro.store.files import ensure_writable, strict
-from repro.store.tables import csv_text
 
 log = logging.getLogger(__name__)
 
