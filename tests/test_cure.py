@@ -16,7 +16,7 @@ from repro.commands.report import load_study
 from repro.cure.budget import stopping_after
 from repro.cure.case import read_case
 from repro.cure.changes import changed
-from repro.cure.experiment import summarise
+from repro.cure.experiment import summarise, train_trials
 from repro.cure.remedies import from_the_start, in_mid_run
 from repro.cure.scoring import conclude, make_scale
 from repro.cure.trials import REFERENCE, plan_cure
@@ -195,6 +195,21 @@ def test_no_remedy_is_on_already_or_out_of_the_models_reach(tmp_path):
     # With no sweep around it, lower LRs set the goal.
     lower = [trial.cell.config.optim.lr for trial in plan if trial.role == REFERENCE]
     assert sorted(lower) == [1e-4, 3e-4, 1e-3]
+
+
+def test_short_trials_are_compiled_only_where_the_run_left_its_code(sweep, monkeypatch):
+    machine = type(this_machine())
+    monkeypatch.setattr(machine, "lacks_to_compile", lambda self, device: None)
+    case = read_case(at(sweep, 1).path, 0.2, ["run.compile=true"])
+    assert not any(trial.cell.config.run.compile for trial in plan_cure(case))
+    monkeypatch.setattr("repro.cure.trials.compiled_marker", lambda _, width: sweep)
+    stacks = []
+    monkeypatch.setattr("repro.cure.experiment.execute", lambda formed, _: stacks.extend(formed))
+    train_trials(plan_cure(case)[:8])
+    assert {cell.config.run.compile for stack in stacks for cell in stack} == {True, False}
+    for cell in (cell for stack in stacks for cell in stack):
+        is_same_model = cell.config.norm["name"] == "none" and not cell.config.loss.center
+        assert cell.config.run.compile == is_same_model == (cell.stack_width == 3)
 
 
 def test_a_spike_that_the_final_loss_hides_is_measured_by_its_height(tmp_path):

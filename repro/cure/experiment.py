@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 
 from repro.analysis.series import losses
@@ -13,7 +14,7 @@ from repro.cure.scoring import Scale, conclude, conclude_rescue, make_scale, rem
 from repro.cure.trials import REFERENCE, REMEDY, REPEAT, Trial
 from repro.store.run_folder import METRICS, Record
 from repro.sweep import folder_log
-from repro.sweep.cells import register
+from repro.sweep.cells import Cell, register
 from repro.sweep.execute import execute
 from repro.sweep.machine import this_machine
 from repro.sweep.stacking import Worker, form_stacks, lease_workers
@@ -32,10 +33,16 @@ def train_trials(trials: Sequence[Trial]) -> None:
             if cells and threads:
                 execute([cells], [Worker(threads, lease_workers([cells], machine)[0].gpu)])
             elif cells:
-                stacks = form_stacks(cells, machine)
+                stacks = [[*map(_padded, stack)] for stack in form_stacks(cells, machine)]
                 execute(stacks, lease_workers(stacks, machine))
     finally:
         chatter.setLevel(level)
+
+
+def _padded(cell: Cell) -> Cell:
+    """A narrower last stack would have to be compiled again."""
+    run = cell.config.run
+    return replace(cell, stack_width=run.stack_size) if run.compile and run.stack_size else cell
 
 
 def summarise(case: Case, kind: str, plan: Sequence[Trial]) -> Record:

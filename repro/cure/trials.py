@@ -12,6 +12,7 @@ from repro.store.run_folder import RunFolder
 from repro.sweep.cells import Cell, make_cells
 from repro.sweep.costs import step_flops
 from repro.sweep.machine import this_machine
+from repro.sweep.runtime import compiled_marker
 
 REMEDY, REFERENCE, REPEAT = "remedy", "reference", "repeat"
 NO_CHANGE = Remedy("no change", ())
@@ -69,6 +70,8 @@ def make_trials(
     if from_step:
         config = replace(config, out_dir=str(Path(config.out_dir, f"from-{from_step}")))
     cells = make_cells([changed(config, remedy.overrides) for remedy in remedies], this_machine())
+    if width := _compiled_width(case):
+        cells = [_compiled_like_the_run(cell, case, width) for cell in cells]
     in_sweep = {} if from_step else {peer.path.name: peer for peer in case.peers}
     return [
         Trial(
@@ -76,3 +79,22 @@ def make_trials(
         )
         for remedy, c in zip(remedies, cells, strict=True)
     ]
+
+
+def _compiled_width(case: Case) -> int | None:
+    """Of the run's stack, if the cache still holds its compiled code."""
+    run, origin = case.config.run, (case.folder.result() or {}).get("provenance", {})
+    width = origin.get("stack_size")
+    wanted = run.compile and width and run.stack_size in (None, width)
+    return width if wanted and compiled_marker(case.cell, width).exists() else None
+
+
+def _compiled_like_the_run(cell: Cell, case: Case, width: int) -> Cell:
+    """If it differs from the run only in numbers."""
+    if (
+        replace(cell, config=replace(cell.config, run=case.config.run)).program_key
+        != case.cell.program_key
+    ):
+        return cell
+    run = replace(case.config.run, stack_size=width)
+    return replace(cell, config=replace(cell.config, run=run))
