@@ -85,11 +85,11 @@ def forecast(curves: list[Curve], size: int, margin: float) -> Forecast:
         )
 
     logits = {lr: Range.from_logs(values) for lr, values in draws.items()}
-    for lr, logit in logits.items():
-        if math.log(logit.high) - math.log(logit.low) > np.ptp(points[:, 2]):
+    for lr, span in logits.items():
+        if math.log(span.high) - math.log(span.low) > np.ptp(points[:, 2]):
             raise UserError(
-                f"The early logit at LR {lr:g} could be anything from {logit.low:.2g} to "
-                f"{logit.high:.2g}, a wider range than all runs cover. Add sizes or seeds."
+                f"The early logit at LR {lr:g} could be anything from {span.low:.2g} to "
+                f"{span.high:.2g}, a wider range than all runs cover. Add sizes or seeds."
             )
 
     critical = np.array(

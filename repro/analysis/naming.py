@@ -22,7 +22,7 @@ def listed(items: Sequence[str], limit: int = 10) -> str:
 
 
 def size_label(size: int) -> str:
-    if size < 50_000:
+    if size < 95_000:
         return f"{size / 1e3:.2g}k" if size >= 1000 else str(size)
     if size >= 1e9:
         return f"{size / 1e9:.3g}B"
