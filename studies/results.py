@@ -25,6 +25,7 @@ from studies import (
     cures,
     diagnosis,
     diagnosis_tables,
+    forecasts,
     natural_failures,
     normed_failures,
 )
@@ -206,11 +207,29 @@ def forecast() -> Blocks:
         "times the real value."
     )
     body = (
-        "The sweep that the forecast is fitted on. Its error is in [the "
-        "manual](../../docs/diagnosis.md)."
+        "The sweep that the logit forecast is fitted on. Its error is in [the "
+        "manual](../../docs/forecast.md)."
     )
     write_page("forecast", "The forecast", body, ["claim09_forecast"])
     return {"forecast": f"{text}\n\n{table(rows)}"}
+
+
+def forecast_errors() -> Blocks:
+    forecasts.FOLDER.mkdir(exist_ok=True)
+    experiments = []
+    for name in forecasts.NEW_SETTINGS:
+        pair = [f"forecast_{name}", f"forecast_{name}_0.8m"]
+        write_csv(forecasts.FOLDER / f"{name}.csv", tables.run_rows(study_of(*pair)))
+        experiments += pair
+    (forecasts.FOLDER / "fits.png").write_bytes(forecasts.figure())
+    body = (
+        "Settings that the forecast was not designed on. NAME.csv holds the runs of "
+        "`experiment=forecast_NAME` and `forecast_NAME_0.8m`. The prose is the GNU Collaborative "
+        "International Dictionary of English (GPL). The errors are in [the "
+        "manual](../../docs/forecast.md)."
+    )
+    write_page("forecast_errors", "The forecast on new settings", body, experiments)
+    return forecasts.blocks()
 
 
 def scorecard() -> Blocks:
@@ -272,6 +291,7 @@ PARTS: dict[str, Callable[[], Blocks]] = {
     "diagnosis": diagnosis_benchmark,
     "cures": cure_benchmark,
     "forecast": forecast,
+    "forecast_errors": forecast_errors,
     "claims": scorecard,
 }
 

@@ -3,7 +3,7 @@ import math
 
 import numpy as np
 import pytest
-from helpers import write_run
+from helpers import ROOT, write_run
 from scipy import optimize, stats
 
 from repro.analysis.forecast import forecast
@@ -197,3 +197,10 @@ def test_the_figure_shows_the_forecast(tmp_path, capsys):
     ends = [line.get_xydata().tolist() for line in drawn.lines if line.get_marker() == "D"]
     assert ends == [[[1e8, found[0][key]]] for key in ("max_usable_lr", "best_lr")]
     assert {line.get_marker() for line in refused.lines} == {"^"}
+
+
+def test_the_manuals_errors_follow_from_the_published_runs():
+    page = "".join((ROOT / name).read_text("utf-8") for name in ("README.md", "docs/forecast.md"))
+    assert all(block in page for block in forecasts.measured_blocks().values())
+    for trial in forecasts.new_settings():
+        assert trial.forecast.size >= 10 * max(curve.size for curve in trial.forecast.curves)

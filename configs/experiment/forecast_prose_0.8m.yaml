@@ -11,4 +11,4 @@ hydra:
   sweeper:
     params:
       optim.lr: 1e-3,3e-3,1e-2,3e-2
-      seed: 0,1
+      seed: 0
