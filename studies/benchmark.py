@@ -165,7 +165,7 @@ def _step_and_wait(stack: Stack) -> None:
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
     parser.add_argument("--nanogpt", type=Path, help="a checkout of karpathy/nanoGPT")
-    parser.add_argument("--sizes", nargs="+", default=["0.1m", "0.8m", "2.4m"])
+    parser.add_argument("--sizes", nargs="+", default=["0.1m", "2.4m"])
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, help="a JSON file; the parts that it has are replaced")

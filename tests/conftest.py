@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -24,3 +25,9 @@ def corpus(cache):
     from repro.data.cache import prepare_corpus
 
     return prepare_corpus(DataConfig(), cache)
+
+
+@pytest.fixture(autouse=True)
+def no_compiler_trace():
+    """pytest gives a handler to each logger that does not propagate. That turns this trace on."""
+    logging.getLogger("torch.__trace").propagate = True
