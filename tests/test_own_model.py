@@ -84,7 +84,7 @@ def test_a_stack_of_a_users_model_equals_torch_adamw_on_it(corpus):
 
 
 def test_a_model_with_dropout_trains_alone_resumes_exactly_and_loads(tmp_path, corpus, caplog):
-    overrides = (*CUSTOM, "arch.dropout=0.5", "run.keep_checkpoints=true")
+    overrides = (*CUSTOM, "arch.dropout=0.5", "run.keep_checkpoints=true", "run.workers=1")
     assert run(["train", "-m", *TINY, *overrides, "seed=0,1", f"out_dir={tmp_path}"]) == 0
     assert "train one at a time" in caplog.text
     name, result = next(iter(results(tmp_path).items()))

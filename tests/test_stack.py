@@ -151,26 +151,30 @@ def test_centering_zeroes_the_mean_output_embedding_and_keeps_the_loss(corpus):
     )
 
 
-@pytest.mark.parametrize("norm", NORMS)
-def test_the_loss_traces_as_one_graph(corpus, norm):
+@pytest.mark.parametrize(
+    ("overrides", "part"),
+    [("arch=gpt2", "losses"), ("arch=llama model.kv_heads=1", "_run_block")]
+    + [(f"norm={norm}", "_run_block") for norm in NORMS],
+)
+def test_the_loss_traces_as_one_graph(corpus, monkeypatch, overrides, part):
     """A graph break would not fail: it would silently run the stack eagerly."""
-    stack = Stack([tiny_config(f"norm={norm}", "model.depth=1")] * 2, corpus)
-    expected, eager = stack.evaluate(), stack.program.losses
+    stack = Stack([tiny_config(*overrides.split(), "model.depth=1")] * 2, corpus)
+    expected, eager = stack.evaluate(), getattr(stack.program, part)
     torch.compiler.reset()
-    stack.program.losses = torch.compile(eager, fullgraph=True, backend="eager")
-    try:
-        assert stack.evaluate() == pytest.approx(expected, rel=1e-6)
-    finally:
-        stack.program.losses = eager
+    monkeypatch.setattr(stack.program, part, torch.compile(eager, fullgraph=True, backend="eager"))
+    assert stack.evaluate() == pytest.approx(expected, rel=1e-6)
 
 
 def test_a_compiled_stack_equals_an_eager_one(corpus):
     def losses(compiled):
-        config = tiny_config("norm=layernorm", "model.depth=1", f"run.compile={compiled}")
+        config = tiny_config("norm=layernorm", "model.depth=3", f"run.compile={compiled}")
         logs = run([config, with_lr(config, 1e-2)], corpus)
         return [[log.init_loss, *(row["loss"] for row in log.rows), log.final_loss] for log in logs]
 
+    counted = torch._dynamo.utils.counters["stats"]
+    before = counted["unique_graphs"]
     torch.testing.assert_close(losses(True), losses(False), rtol=1e-5, atol=0)
+    assert counted["unique_graphs"] - before == 3  # a block, the loss and the update
 
 
 def test_compiled_bf16_matches_the_reference_and_survives_logits_of_a_trillion(corpus):
