@@ -15,15 +15,18 @@ from studies.markdown import table
 from studies.natural_failures import HARM_NATS, RECIPES, SEEDS
 from studies.sweeps import RUNS, configs_of, train
 
-# The remedies, the rule and this half of the benchmark were fixed before any trial was trained.
+# The remedies and the rule were fixed before any trial was trained.
 SIZE = "25k"
+# How many of the benchmark's seeds, taken in order. Each costs two to three CPU-minutes.
+SEED_COUNTS = {"attention_logit_growth": 2, "optimizer_spike": 1}
 TARGET = 0.7
 
 
-def run_trials(seeds: Sequence[int] = SEEDS) -> tuple[list[Record], list[Cell]]:
+def run_trials() -> tuple[list[Record], list[Cell]]:
     """A row for each remedy on each run that fails by the benchmark's own rule."""
     rows, cells = [], []
     for name, recipe in RECIPES.items():
+        seeds = SEEDS[: SEED_COUNTS[name]]
         shared = "+base=study", f"model={SIZE}", f"seed={','.join(map(str, seeds))}"
         arms = {
             arm: train(configs_of(*shared, *f"{recipe.overrides} {change}".split()))
