@@ -69,7 +69,6 @@ def new_settings() -> list[Trial]:
     return [
         replace(trial, forecast=replace(trial.forecast, name=title))
         for name, title in NEW_SETTINGS.items()
-        if (FOLDER / f"{name}.csv").exists()
         for trial in hold_out_largest(load_study([FOLDER / f"{name}.csv"]))
     ]
 
@@ -132,16 +131,14 @@ def score(trials: list[Trial]) -> str:
         for trial in trials
         for lr in [trial.forecast.usable.lr]
     ]
-    lacking = [title for title in NEW_SETTINGS.values() if title not in " ".join(parts)]
-    rest = "".join(f" {title} is not measured yet." for title in lacking)
-    return f"The largest usable LR that it gave was {', and '.join(parts)}.{rest}"
+    return f"The largest usable LR that it gave was {', and '.join(parts)}."
 
 
 def measured_blocks() -> dict[str, str]:
     designed_on = hold_out_largest(load_study([RESULTS / "lr_sensitivity" / "runs.csv"]))
     new = new_settings()
     return {
-        "forecast-new": f"{score(new)}\n\n{error_table(new)}",
+        "forecast-new": error_table(new),
         "forecast-score": score(new),
         "forecast-design": error_table(designed_on),
     }
