@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import CausalBias
 
 from repro.errors import UserError
 from repro.probes.attention import causal_bias, measure_attention
@@ -98,8 +97,9 @@ def sdpa_call(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Call:
-    if isinstance(attn_mask, CausalBias):
-        attn_mask = attn_mask._materialize(query.device)
+    # torch's CausalBias, whose module takes seconds to import.
+    if materialize := getattr(attn_mask, "_materialize", None):
+        attn_mask = materialize(query.device)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     return Call(query, key, scale, attn_mask, is_causal)
 
