@@ -1,5 +1,6 @@
 """`repro train`: a Hydra app, with checks before it and the report after it."""
 
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -111,7 +112,10 @@ def _run_hydra(*last_overrides: str) -> None:
     after = 1 + len(overrides)
     sys.argv[after:after] = last_overrides
     # Hydra's own scan cannot see into an editable install.
-    Plugins.instance().register(StackLauncher)
-    Plugins.instance().register(UncheckedBasicSweeper)
+    plugins = Plugins.instance()
+    # That scan runs Hydra's modules again, so classes from before it have stale bases.
+    ours = importlib.reload(sys.modules[StackLauncher.__module__])
+    plugins.register(ours.StackLauncher)
+    plugins.register(ours.UncheckedBasicSweeper)
     with compose.clear_errors():
         hydra.main(compose.CONFIG_PATH, compose.CONFIG_NAME, version_base="1.3")(run_job)()
