@@ -9,6 +9,7 @@ from pathlib import Path
 from repro.config.arguments import signature
 from repro.config.identity import folder_name, program_key, settings
 from repro.config.schema import Config, DataConfig
+from repro.config.sources import load
 from repro.data.cache import cache_root, prepare_corpus
 from repro.data.corpus import Corpus
 from repro.store.files import ensure_writable
@@ -44,7 +45,11 @@ def make_cells(configs: Sequence[Config], machine: Machine) -> list[Cell]:
     """One cell for each config. Tokenises what is not yet cached, and writes nothing else."""
     configs = [resolve(config, machine) for config in configs]
     for config in configs:
-        check_model(config, vocab_size=256, machine=machine)  # before hours of tokenising
+        # Before hours of tokenising. A user's model may need its real vocabulary.
+        if config.arch.factory:
+            load(config.arch.factory, "arch.factory")
+        else:
+            check_model(config, vocab_size=256, machine=machine)
     corpora: dict[DataConfig, Corpus] = {}
     cells, stored = [], {}
     for config in configs:

@@ -26,8 +26,8 @@ MOST_TIMED = 10
 # The rest are rough allowances from two x86 cores, checked against experiment=quick.
 # Compiling fuses away this share of the time that is not spent in matmuls.
 FUSED_SHARE = 0.7
-COMPILE_SECONDS, COMPILE_SECONDS_PER_LAYER = 35.0, 5.0
-CACHED_COMPILE_SECONDS, CACHED_COMPILE_SECONDS_PER_LAYER = 3.0, 1.0
+# A program that is the first to be compiled, one that follows it, and one from the cache.
+COMPILE_SECONDS, NEXT_COMPILE_SECONDS, CACHED_COMPILE_SECONDS = 50.0, 20.0, 8.0
 START_AND_REPORT_SECONDS, SECONDS_PER_CELL = 8.0, 0.2
 
 
@@ -55,8 +55,10 @@ def estimate_seconds(
         steps = train.steps + 2 / 3 * train.eval_tokens / (train.batch_size * train.seq_len)
         probes = config.probe.enabled * (train.steps // config.probe_every + 1)
         training.append(steps * pace.step + probes * pace.probe)
-    compiling = sum(_compile_seconds(stack) for stack in programs.values())
-    compiling /= min(len(workers), len(programs))
+    each = [_compile_seconds(stack) for stack in programs.values()]
+    compiling = sum(each) / min(len(workers), len(programs))
+    if NEXT_COMPILE_SECONDS in each:
+        compiling += COMPILE_SECONDS - NEXT_COMPILE_SECONDS
     overhead = START_AND_REPORT_SECONDS + SECONDS_PER_CELL * sum(map(len, stacks))
     return overhead + compiling + max(sum(training) / len(workers), max(training)), compiling
 
@@ -85,12 +87,10 @@ def _paces(
 
 
 def _compile_seconds(stack: Sequence[Cell]) -> float:
-    config = stack[0].config
-    if not config.run.compile:
+    if not stack[0].config.run.compile:
         return 0.0
-    if compiled_marker(stack[0], stack[0].stack_width).exists():
-        return CACHED_COMPILE_SECONDS + CACHED_COMPILE_SECONDS_PER_LAYER * config.model.depth
-    return COMPILE_SECONDS + COMPILE_SECONDS_PER_LAYER * config.model.depth
+    is_cached = compiled_marker(stack[0], stack[0].stack_width).exists()
+    return CACHED_COMPILE_SECONDS if is_cached else NEXT_COMPILE_SECONDS
 
 
 def _time_programs(stacks: list[Sequence[Cell]], worker: Worker) -> list[Pace]:
