@@ -1,6 +1,7 @@
 """Where each parameter lies in a run's one flat vector."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,3 +40,27 @@ class Layout:
             name: piece.view(*flat.shape[:-1], *shape)
             for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)
         }
+
+    def copies(self, flat: Tensor, dtypes: Mapping[str, torch.dtype]) -> dict[str, Tensor]:
+        """As `views`, but copied, and cast where `dtypes` names them."""
+        return dict(zip(self.shapes, _Unpack.apply(flat, self, dtypes), strict=True))
+
+
+class _Unpack(torch.autograd.Function):
+    """Autograd alone would copy each gradient twice: to cast it, and to join it to the others."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, flat: Tensor, layout: Layout, dtypes: Mapping[str, torch.dtype]
+    ) -> tuple[Tensor, ...]:
+        ctx.layout, ctx.flat = layout, flat.detach()
+        views = layout.views(flat).items()
+        return tuple(view.to(dtypes.get(name, flat.dtype), copy=True) for name, view in views)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        is_padded = ctx.layout.count < ctx.layout.length
+        flat = (torch.zeros_like if is_padded else torch.empty_like)(ctx.flat)
+        for view, grad in zip(ctx.layout.views(flat).values(), grads, strict=True):
+            view.copy_(grad)
+        return flat, None, None

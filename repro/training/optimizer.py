@@ -10,6 +10,7 @@ from repro.config.schema import Config
 from repro.model.seam import Model
 from repro.probes.adam import TINY as TINY
 from repro.probes.adam import adam_step, relative_step
+from repro.training.compiling import compile_update
 from repro.training.layout import ALIGNMENT, Layout
 from repro.training.rules import ADAMW_UPDATE_RMS as ADAMW_UPDATE_RMS
 from repro.training.rules import NEWTON_SCHULZ_COEFFICIENTS as NEWTON_SCHULZ_COEFFICIENTS
@@ -55,6 +56,7 @@ class Optimizer:
         self._matrix_sizes = torch.tensor([parameters[n].numel() for n in self.matrices]).to(device)
         in_block = [[name in block for name in self.matrices] for block in parts.blocks]
         self._in_block = torch.tensor(in_block).to(device)
+        self._gate, self._move = _gate, self._move_weights
 
     def mask(self, names: Iterable[str]) -> Tensor:
         mask = torch.zeros(self.layout.length, dtype=torch.bool)
@@ -75,28 +77,46 @@ class Optimizer:
 
         Fills `staleness`, [N, P / ALIGNMENT], with the sums that `stalest` reads.
         """
-        grads, norm = clip(grads, hyper)
-        state.alive.logical_and_(loss_N1.isfinite() & norm.isfinite())
-        weight = hyper.beta1_complement
-        if self.is_muon is not None and self.rule.momentum is not None:
-            weight = torch.where(self.is_muon, 1 - self.rule.momentum, weight)
-        state.first_moment.lerp_(grads, weight * hyper.taken)
-        state.second_moment.lerp_(grads * grads, hyper.beta2_complement * hyper.taken)
+        norm, scale, moves, hyper = self._gate(state.alive, grads, loss_N1, hyper)
+        squares, sums = self._move(state, grads, scale, moves, hyper, lr_factors_NP)
+        if staleness is not None:
+            staleness.copy_(sums)
+        update_rms = (squares / self.trained_count).sqrt() * hyper.taken
+        mean_grad_over_v = sums.sum(1, keepdim=True) / self.trained_count
+        return torch.cat([loss_N1, norm, update_rms, mean_grad_over_v], dim=1)
 
-        update, grad_over_v = self._update(state, grads, hyper)
+    def compile(self) -> None:
+        """In two parts. As one, a run's scalars would be worked out again for every weight."""
+        self._gate = compile_update(self._gate, self.device)
+        self._move = compile_update(self._move, self.device)
+
+    def _move_weights(
+        self,
+        state: State,
+        grads: Tensor,
+        scale_N1: Tensor,
+        moves_N1: Tensor,
+        hyper: Hyper,
+        lr_factors_NP: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the update's sum of squares, and the sums for `staleness`."""
+        grads, weight = grads * scale_N1, hyper.beta1_complement
+        if self.is_muon is not None and self.rule.momentum is not None:
+            weight = torch.where(self.is_muon, (1 - self.rule.momentum) * hyper.taken, weight)
+        first = state.first_moment.lerp(grads, weight)
+        second = state.second_moment.lerp(grads * grads, hyper.beta2_complement)
+        update, grad_over_v = self._update(
+            state._replace(first_moment=first, second_moment=second), grads, hyper
+        )
         lr = self._lr(hyper, lr_factors_NP)
         decay = hyper.independent_decay + lr * hyper.coupled_decay
         moved = state.params - (decay * state.params + lr * update)
-        moves = state.alive & (hyper.taken > 0)
-        moves = moves if self.is_trained is None else moves & self.is_trained
+        moves = moves_N1 > 0 if self.is_trained is None else (moves_N1 > 0) & self.is_trained
         state.params.copy_(torch.where(moves, moved, state.params))
-
-        update_rms = ((update * update).sum(1, keepdim=True) / self.trained_count).sqrt()
+        state.first_moment.copy_(first)
+        state.second_moment.copy_(second)
         sums = grad_over_v.unflatten(1, (-1, ALIGNMENT)).sum(2)
-        if staleness is not None:
-            staleness.copy_(sums)
-        mean_grad_over_v = sums.sum(1, keepdim=True) / self.trained_count
-        return torch.cat([loss_N1, norm, update_rms * hyper.taken, mean_grad_over_v], dim=1)
+        return (update * update).sum(1, keepdim=True), sums
 
     def _lr(self, hyper: Hyper, lr_factors_NP: Tensor | None) -> Tensor:
         lr = hyper.lr if isinstance(self.lr_scale, float) else hyper.lr * self.lr_scale
@@ -153,6 +173,23 @@ def gradient_norm(grads: Tensor, hyper: Hyper) -> Tensor:
     return (grads * grads).sum(1, keepdim=True).sqrt() * hyper.grad_scale
 
 
+def _clip_scale(norm: Tensor, hyper: Hyper) -> Tensor:
+    return hyper.grad_scale * (hyper.clip / (norm + 1e-6)).clamp(max=1.0)
+
+
 def clip(grads: Tensor, hyper: Hyper) -> tuple[Tensor, Tensor]:
     norm = gradient_norm(grads, hyper)
-    return grads * (hyper.grad_scale * (hyper.clip / (norm + 1e-6)).clamp(max=1.0)), norm
+    return grads * _clip_scale(norm, hyper), norm
+
+
+def _gate(
+    alive: Tensor, grads: Tensor, loss_N1: Tensor, hyper: Hyper
+) -> tuple[Tensor, Tensor, Tensor, Hyper]:
+    """Each run's gradient norm, clipping factor, and 1 if it moves. A skip holds the moments."""
+    norm = gradient_norm(grads, hyper)
+    alive.logical_and_(loss_N1.isfinite() & norm.isfinite())
+    held = hyper._replace(
+        beta1_complement=hyper.beta1_complement * hyper.taken,
+        beta2_complement=hyper.beta2_complement * hyper.taken,
+    )
+    return norm, _clip_scale(norm, hyper), alive * hyper.taken, held

@@ -17,7 +17,7 @@ from repro.model.loss import logit_losses, token_losses
 from repro.model.seam import Stage, tensor_names
 from repro.probes.custom import probe_custom
 from repro.probes.gpt import probe_gpt
-from repro.training.compiling import compile_loss, compile_update, start_afresh
+from repro.training.compiling import compile_loss, start_afresh
 from repro.training.kernel_check import find_fault
 from repro.training.layout import Layout
 from repro.training.models import make_model
@@ -41,6 +41,7 @@ class Program:
         self.layout = Layout(dict(self.model.named_parameters()))
         self.optimizer = Optimizer(config, self.model, self.layout, device)
         self.dtype = torch.bfloat16 if config.train.precision == "bf16" else torch.float32
+        self._dtypes = dict.fromkeys(self.anatomy.casts, self.dtype)
         self.adjusts = self.anatomy.adjusts
         self._after_step = Stage(self.model, type(self.model).after_step, tensor_names(self.model))
         if config.run.compile:
@@ -68,7 +69,7 @@ class Program:
             self._run_block = compile_loss(self._run_stage, device)
             self._run_ending = compile_loss(self._ending, device)
         if config.run.compile and not self.optimizer.muon_names:
-            self.update = compile_update(self.update, device)
+            self.optimizer.compile()
 
     @property
     def kernel(self) -> Kernel:
@@ -121,13 +122,18 @@ class Program:
         self, params_NP: Tensor, buffers: Tensors, windows_NBT: Tensor, hyper: Hyper
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The objective summed over runs, cross-entropy as [N, B], and max logits."""
-        weights = {**self.layout.views(params_NP), **buffers}
+        if self._by_stage:
+            # A copy hides where in the flat vector it lay, so other variants share the code.
+            weights = self.layout.copies(params_NP, self._dtypes)
+        else:
+            weights = self.layout.views(params_NP)
+        weights |= {
+            name: buffer.clone() if self._by_stage else buffer for name, buffer in buffers.items()
+        }
         for name in self.optimizer.frozen:
             weights[name] = weights[name].detach()
-        for name, weight in weights.items():
-            # A copy hides where in the flat vector it lay, so other variants share the code.
-            dtype = self.dtype if name in self.anatomy.casts else weight.dtype
-            weights[name] = weight.to(dtype, copy=self._by_stage)
+        for name, dtype in self._dtypes.items():
+            weights[name] = weights[name].to(dtype)
 
         x = windows_NBT[..., :-1]
         max_logits: list[Tensor] = []
