@@ -14,7 +14,9 @@ from repro.store.files import read_json, replacing, write_json
 
 MANIFEST, MANIFEST_FORMAT = ".report.json", 1
 FIGURE_DPI = 160
-FIGURE = re.compile(r"(lr_sensitivity|sensitivity_(vs_size|sides)|attention(_\d+)?)\.(png|pdf)")
+FIGURE = re.compile(
+    r"(lr_sensitivity|all_sizes|sensitivity_(vs_size|sides)|attention(_\d+)?)\.(png|pdf)"
+)
 ANY_FILE = re.compile(rf"summary\.json|runs\.csv|index\.html|{FIGURE.pattern}")
 SUMMARY_KEYS = (b"format", b"margin", b"curves", b"differences", b"panel")
 RUNS_HEADER = b"norm,lr,seed,status,verdict,cause,final_loss,init_loss,max_attn_logit,"
@@ -72,7 +74,11 @@ def _recognised(folder: Path, found: Mapping[str, bytes]) -> list[str]:
         return []
     summary = read_json(folder / "summary.json", SUMMARY_FORMAT) or {}
     panels = len({curve["panel"] for curve in summary.get("curves", ())})
-    several = ["sensitivity_vs_size", *(f"attention_{number + 1}" for number in range(panels))]
+    several = [
+        "all_sizes",
+        "sensitivity_vs_size",
+        *(f"attention_{number + 1}" for number in range(panels)),
+    ]
     stems = {"lr_sensitivity", "sensitivity_sides", *(several if panels > 1 else ["attention"])}
 
     def is_ours(name: str, content: bytes) -> bool:
