@@ -1,7 +1,4 @@
-"""The test of each claim. Each rule was fixed before its runs were read, but see claim 3.
-
-A difference counts when its 95% t interval over paired seeds excludes zero.
-"""
+"""The test of each claim. Each rule was fixed before the runs that it judges were read."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -16,60 +13,43 @@ from repro.analysis.forecast import Forecast, early_logit, forecast
 from repro.analysis.measures import Estimate, UsableLR
 from repro.analysis.runs import Run
 from repro.analysis.study import Study, size_label
-from repro.store.run_folder import PROBES, Record
+from repro.errors import UserError
+from repro.store.run_folder import Record
 from studies.benchmark_tables import overheads
+from studies.natural_failures import HARM_NATS, largest_rise
+from studies.outcomes import FEWEST_SEEDS, INCONCLUSIVE, REPRODUCED, all_of, holds, paired, within
+from studies.sweeps import HEADLINE, HEADLINE_LARGEST, LONG
 
-REPRODUCED, NOT_REPRODUCED, INCONCLUSIVE = (
-    "reproduced",
-    "not reproduced",
-    "inconclusive at this scale",
-)
 Finding = tuple[str, str]
 """The outcome, and our figures in words."""
+Test = Callable[..., Finding]
 
-
-@dataclass(frozen=True)
-class Material:
-    study: Callable[[str], Study]
-    """Of a shipped experiment, by name."""
-    benchmark: Callable[[], Record]
-    diagnosis: Callable[[], list[Record]]
+DRIFT = "claim03_output_drift seed=1,2,3 train.precision=bf16"
+LOGIT_FIT = f"claim09_forecast model=25k,0.1m,0.8m {LONG}"
 
 
 @dataclass(frozen=True)
 class Claim:
-    experiment: str
+    number: int
+    is_the_papers: bool
+    sweeps: tuple[str, ...]
+    """The test takes a study of each or, if there are none, the benchmark's variant timings."""
     statement: str
     rule: str
-    test: Callable[[Study, Material], Finding]
+    test: Test
 
 
 CLAIMS: list[Claim] = []
 
 
-def claim(experiment: str, statement: str, rule: str) -> Callable[[Any], Any]:
-    def register(test: Callable[[Study, Material], Finding]) -> Any:
-        CLAIMS.append(Claim(experiment, statement, rule, test))
+def claim(
+    sweeps: list[str], statement: str, rule: str, is_the_papers: bool = True
+) -> Callable[[Test], Test]:
+    def register(test: Test) -> Test:
+        CLAIMS.append(Claim(len(CLAIMS) + 1, is_the_papers, tuple(sweeps), statement, rule, test))
         return test
 
     return register
-
-
-def within(estimate: Estimate, low: float = -math.inf, high: float = math.inf) -> str:
-    if estimate.interval is None:
-        return INCONCLUSIVE
-    if low < estimate.interval[0] and estimate.interval[1] < high:
-        return REPRODUCED
-    outside = estimate.interval[1] < low or estimate.interval[0] > high
-    return NOT_REPRODUCED if outside else INCONCLUSIVE
-
-
-def holds(condition: bool) -> str:
-    return REPRODUCED if condition else NOT_REPRODUCED
-
-
-def all_of(*outcomes: str) -> str:
-    return next((o for o in (NOT_REPRODUCED, INCONCLUSIVE) if o in outcomes), REPRODUCED)
 
 
 def pick(curves: Iterable[Curve], **wanted: Any) -> Curve:
@@ -85,12 +65,8 @@ def pick(curves: Iterable[Curve], **wanted: Any) -> Curve:
 
 
 def probes(run: Run) -> list[Record]:
-    assert run.folder is not None
-    return run.folder.read(PROBES)
-
-
-def paired(first: Iterable[float], second: Iterable[float]) -> Estimate:
-    return Estimate.of([a - b for a, b in zip(first, second, strict=True)])
+    assert run.logs is not None
+    return list(run.logs.probes)
 
 
 def log_usable_lrs(curve: Curve, ceiling: float) -> list[float]:
@@ -115,13 +91,13 @@ def lower_sensitivity(better: Curve, worse: Curve) -> Finding:
 
 
 @claim(
-    "claim01_size",
+    [f"claim01_size {LONG}"],
     "Without QK-norm the LR that fails falls with size. QK-norm lowers sensitivity, and the curves "
     "coincide below a critical LR.",
     "The largest size's usable LR is below the smallest's; layernorm has the lower sensitivity at "
     "every size; and the curves lie within 0.05 nats at the two lowest LRs.",
 )
-def size(study: Study, _: Material) -> Finding:
+def size(study: Study) -> Finding:
     pairs = [[pick(p.curves, norm=n) for n in ("layernorm", "none")] for p in study.panels]
     small, large = pairs[0][1], pairs[-1][1]
     fall = paired(*(log_usable_lrs(c, own_ceiling(c, study)) for c in (large, small)))
@@ -136,12 +112,12 @@ def size(study: Study, _: Material) -> Finding:
 
 
 @claim(
-    "claim02_logit_source",
+    [f"claim02_logit_source {LONG}"],
     "Logits grow through the norms of q and k, not their alignment.",
     "In the head with the largest final logit, the norms account for over 80% of its growth in "
     "logs.",
 )
-def logit_source(study: Study, _: Material) -> Finding:
+def logit_source(study: Study) -> Finding:
     shares = []
     for run in study.runs:
         first, *_middle, last = probes(run)
@@ -156,78 +132,79 @@ def logit_source(study: Study, _: Material) -> Finding:
 
 
 @claim(
-    "claim03_output_drift",
+    [DRIFT],
     "Without z-loss and decay, output logits drift late in training. z-loss cures it.",
-    "The diagnosis finds drift without z-loss and none with it. No drift at all is inconclusive. "
-    "This test is not blind: the diagnosis uses the RMS of log Z because its mean misses this run.",
+    "The RMS of log Z ends over twice as high without z-loss as with it, and the loss ends higher "
+    "too. No drift, or drift that does no harm, is inconclusive.",
 )
-def output_drift(study: Study, _: Material) -> Finding:
-    runs = [pick(study.curves, z_loss=z).runs[0] for z in (0, 1e-4)]
-    drifts = [any(e.cause == "output_logit_drift" for e in run.evidence) for run in runs]
-    sizes = [probes(run)[-1]["log_z_rms"] for run in runs]
+def output_drift(study: Study) -> Finding:
+    bare, held = (pick(study.curves, z_loss=z) for z in (0, 1e-4))
+    sizes = [[probes(run)[-1]["log_z_rms"] for run in curve.runs] for curve in (bare, held)]
+    growth = paired(*(map(math.log, each) for each in sizes))
+    harm = paired(*(curve.points[curve.lrs[0]] for curve in (bare, held)))
+    drifts, suffers = within(growth, low=math.log(2)), within(harm, low=0)
     figures = (
-        f"the RMS of log Z ends at {sizes[0]:.1f} without z-loss and {sizes[1]:.1f} with it (one "
-        "seed)"
+        f"without z-loss the RMS of log Z ends at {fmean(sizes[0]):.1f}, {as_ratio(growth)} that "
+        f"with it, and the loss changes by {harm:+.3f}"
     )
-    return (holds(not drifts[1]) if drifts[0] else INCONCLUSIVE), figures
+    if drifts == suffers == REPRODUCED:
+        return REPRODUCED, figures
+    return INCONCLUSIVE, figures + (": only the drift was seen" if drifts == REPRODUCED else "")
 
 
 @claim(
-    "claim04_warmup",
+    [f"claim04_warmup {LONG}"],
     "A longer warm-up lowers sensitivity.",
     "25% of the steps beats 5%, without a norm.",
 )
-def warmup(study: Study, _: Material) -> Finding:
+def warmup(study: Study) -> Finding:
     return lower_sensitivity(pick(study.curves, warmup=0.25), pick(study.curves, warmup=0.05))
 
 
 @claim(
-    "claim05_decay",
+    [f"claim05_decay {LONG}"],
     "Independent weight decay gives lower sensitivity than coupled decay.",
     "Independent 1e-4 beats coupled 0.1, with layernorm.",
 )
-def decay(study: Study, _: Material) -> Finding:
+def decay(study: Study) -> Finding:
     return lower_sensitivity(*(pick(study.curves, decay=d) for d in ("independent", "coupled")))
 
 
 @claim(
-    "claim06_depth",
+    [f"claim06_depth {LONG}"],
     "Depth raises sensitivity faster than width.",
     "At four times the parameters, the wider model is less sensitive than the deeper one.",
 )
-def depth(study: Study, _: Material) -> Finding:
+def depth(study: Study) -> Finding:
     outcome, figures = lower_sensitivity(pick(study.curves, width=64), pick(study.curves, depth=8))
     return outcome, f"wide against deep: {figures}"
 
 
 @claim(
-    "claim07_mup",
+    ["claim07_mup seed=0,1,2 train.precision=bf16"],
     "muParam holds the best LR still across widths, and does not replace QK-norm.",
     "With layernorm, the best LR moves without muParam (else inconclusive) and not with it; and "
     "under muParam layernorm is still the less sensitive.",
 )
-def mup(study: Study, _: Material) -> Finding:
+def mup(study: Study) -> Finding:
     def curve(width: int, base: int | None, norm: str = "layernorm") -> Curve:
         return pick(study.curves, width=width, mup_base_width=base, norm=norm)
 
     plain, scaled = ([curve(width, base).best_lr for width in (32, 128)] for base in (None, 32))
-    normed, bare = (
-        fmean(curve(128, 32, n).sensitivities().values()) for n in ("layernorm", "none")
-    )
+    gain, figures = lower_sensitivity(curve(128, 32), curve(128, 32, "none"))
     moved = REPRODUCED if plain[0] != plain[1] else INCONCLUSIVE
-    return all_of(moved, holds(scaled[0] == scaled[1]), holds(normed < bare)), (
+    return all_of(moved, holds(scaled[0] == scaled[1]), gain), (
         f"from width 32 to 128 the best LR goes from {plain[0]} to {plain[1]}, and with muParam "
-        f"from {scaled[0]} to {scaled[1]}; sensitivity under muParam is {normed:.3f} with "
-        f"layernorm and {bare:.3f} without (one seed)"
+        f"from {scaled[0]} to {scaled[1]}; under muParam, layernorm against none: {figures}"
     )
 
 
 @claim(
-    "claim08_per_head",
+    [f"claim08_per_head {LONG}"],
     "Per-head QK-norm is slightly better than the whole-projection form.",
     "rmsnorm has a lower best loss than rmsnorm_full.",
 )
-def per_head(study: Study, _: Material) -> Finding:
+def per_head(study: Study) -> Finding:
     difference = paired_difference(
         *(pick(study.curves, norm=n) for n in ("rmsnorm", "rmsnorm_full"))
     )
@@ -238,22 +215,25 @@ def per_head(study: Study, _: Material) -> Finding:
     )
 
 
-def forecast_and_truth(small: Study, material: Material) -> tuple[Forecast, UsableLR, Curve]:
-    large = pick(material.study("lr_sensitivity_2.4m").curves, norm="none")
+def forecast_and_truth(small: Study, largest: Study) -> tuple[Forecast, UsableLR, Curve]:
+    large = pick(largest.curves, norm="none")
     truth = large.usable_lr(own_ceiling(large, small))
     assert truth is not None
     return forecast(small.curves, large.runs[0].facts["size"], small.margin), truth, large
 
 
 @claim(
-    "claim09_forecast",
+    [LOGIT_FIT, HEADLINE_LARGEST],
     "A quadratic fit of block 0's early max logit predicts which larger model diverges; all runs "
     "above 1e4 did.",
     "The predicted safe LR of the 2.4M model is within a factor of 2 of the real one, and every "
     "run with an early logit above 1e4 diverged or degraded.",
 )
-def forecasting(study: Study, material: Material) -> Finding:
-    predicted, truth, large = forecast_and_truth(study, material)
+def forecasting(study: Study, largest: Study) -> Finding:
+    try:
+        predicted, truth, large = forecast_and_truth(study, largest)
+    except UserError as refusal:
+        return INCONCLUSIVE, f"the fit was refused: {refusal}"
     above = [run for run in study.runs + large.runs if early_logit(run) > 1e4]
     failed = sum(bool(r.verdict and r.verdict.name in ("diverged", "degraded")) for r in above)
     close = holds(0.5 <= predicted.safe_lr.value / truth.lr <= 2)
@@ -264,11 +244,11 @@ def forecasting(study: Study, material: Material) -> Finding:
 
 
 @claim(
-    "claim10_kappa",
+    ["claim10_kappa"],
     "Forcing large logits hurts near kappa 1e3, and at 1e4 is worse than a bigram model.",
     "Kappa 1e3 ends above kappa 10, and kappa 1e4 ends above the bigram loss.",
 )
-def kappa(study: Study, _: Material) -> Finding:
+def kappa(study: Study) -> Finding:
     loss = {k: next(iter(pick(study.curves, kappa=k).points.values())) for k in (10, 1e3, 1e4)}
     bigram = study.runs[0].facts["bigram_loss"]
     outcome = all_of(
@@ -279,13 +259,13 @@ def kappa(study: Study, _: Material) -> Finding:
 
 
 @claim(
-    "claim11_epsilon",
+    ["claim11_epsilon"],
     "Gradient RMS falls with size and LR toward eps; a smaller eps then helps and a larger one "
     "hurts.",
     "The lowest layer's final gradient RMS falls with both. If it stays above 100 eps the rest is "
     "inconclusive; otherwise 1e-15 must beat 1e-8, and 1e-8 beat 1e-6.",
 )
-def epsilon(study: Study, _: Material) -> Finding:
+def epsilon(study: Study) -> Finding:
     small, large = (pick(panel.curves, eps=1e-8) for panel in (study.panels[0], study.panels[-1]))
     low, high = large.lrs[0], large.lrs[-1]
 
@@ -308,12 +288,13 @@ def epsilon(study: Study, _: Material) -> Finding:
 
 
 @claim(
-    "claim12_usable_range",
+    [f"claim12_usable_range {LONG}"],
     "QK-norm widens the usable LR range about tenfold, and moves the threshold rather than the "
     "optimum.",
     "The largest usable LR grows 3 to 30 times, and the best LR moves by at most one grid step.",
+    is_the_papers=False,
 )
-def usable_range(study: Study, _: Material) -> Finding:
+def usable_range(study: Study) -> Finding:
     (panel,) = study.panels
     normed, bare = (pick(panel.curves, norm=name) for name in ("layernorm", "none"))
     gain = paired(*(log_usable_lrs(curve, panel.ceiling) for curve in (normed, bare)))
@@ -325,13 +306,13 @@ def usable_range(study: Study, _: Material) -> Finding:
 
 
 @claim(
-    "claim13_cost",
+    [],
     "QK-norm costs 3-5% of a step when unfused, and less when fused.",
     "In the benchmark, layernorm's eager cost lies between 2% and 8%, and its compiled cost is "
     "lower.",
+    is_the_papers=False,
 )
-def cost(_: Study, material: Material) -> Finding:
-    rounds = material.benchmark()["variants"]
+def cost(rounds: Record) -> Finding:
     eager, fused = (overheads(rounds, mode, "layernorm") for mode in ("eager", "compiled"))
     outcome = all_of(within(Estimate.of(eager), 2, 8), within(paired(fused, eager), high=0))
     return (
@@ -342,14 +323,42 @@ def cost(_: Study, material: Material) -> Finding:
 
 
 @claim(
-    "claim14_other_causes",
+    ["natural_spikes norm=none,layernorm", DRIFT],
     "QK-norm does nothing for output-logit drift or optimiser spikes.",
-    "With layernorm, at least 90% of the diagnosis benchmark's planted runs still show their sign.",
+    f"Of the seeds whose loss rises by over {HARM_NATS} nats by itself without a norm (fewer than "
+    f"{FEWEST_SEEDS} is inconclusive), at least 80% still do with layernorm; and the runs of claim "
+    "3, which have layernorm, fail by drift.",
+    is_the_papers=False,
 )
-def other_causes(_: Study, material: Material) -> Finding:
-    causes = ("output_logit_drift", "optimizer_spike")
-    rows = [r for r in material.diagnosis() if r["arm"] == "qk_norm" and r["planted"] in causes]
-    kept = sum(row["planted"] in row["signs"].split() for row in rows)
-    return holds(
-        kept >= 0.9 * len(rows)
-    ), f"{kept} of {len(rows)} planted runs still show their sign"
+def other_causes(spikes: Study, drift: Study) -> Finding:
+    bare, normed = (
+        {run.seed for run in pick(spikes.curves, norm=norm).runs if largest_rise(run) > HARM_NATS}
+        for norm in ("none", "layernorm")
+    )
+    kept = len(bare & normed)
+    stay = holds(kept >= 0.8 * len(bare)) if len(bare) >= FEWEST_SEEDS else INCONCLUSIVE
+    harmed, _ = output_drift(drift)
+    return all_of(stay, harmed), (
+        f"{len(bare)} seeds spike without a norm, and {kept} of them with layernorm, of "
+        f"{len(normed)} in all; {'the' if harmed == REPRODUCED else 'no'} drift under layernorm "
+        "was shown to harm the loss"
+    )
+
+
+@claim(
+    [HEADLINE],
+    "Sensitivity rises with size, with and without QK-norm.",
+    "For none and for layernorm, the largest size with three seeds is more sensitive than the "
+    "smallest.",
+)
+def sensitivity_rises(study: Study) -> Finding:
+    small, large = study.panels[0], study.panels[-1]
+    rises = {
+        norm: paired(*(pick(p.curves, norm=norm).sensitivities().values() for p in (large, small)))
+        for norm in ("none", "layernorm")
+    }
+    changes = " and ".join(f"{rise:+.3f} with {norm}" for norm, rise in rises.items())
+    return all_of(*(within(rise, low=0) for rise in rises.values())), (
+        f"from {size_label(small.size or 0)} to {size_label(large.size or 0)} it changes by "
+        f"{changes}"
+    )

@@ -11,6 +11,7 @@ from statistics import median
 
 import numpy as np
 
+from repro.analysis.forecast import early_logit
 from repro.analysis.lr_trends import SettingForecast, Trend, forecast_settings, trend
 from repro.analysis.naming import size_label
 from repro.analysis.power_law import Point
@@ -19,8 +20,9 @@ from repro.analysis.study import Study
 from repro.commands.report import load_study
 from repro.report.forecast_figure import render_fits
 from repro.store.csv_output import write_csv
-from studies.markdown import fill_blocks, table
-from studies.sweeps import RESULTS, ROOT
+from studies.claims import LOGIT_FIT, forecast_and_truth
+from studies.markdown import Blocks, fill_blocks, table
+from studies.sweeps import HEADLINE_LARGEST, RESULTS, ROOT, study_of
 
 FOLDER = RESULTS / "forecast_errors"
 NEW_SETTINGS = {"llama": "arch=llama", "prose": "English prose"}
@@ -135,17 +137,38 @@ def score(trials: list[Trial]) -> str:
 
 
 def measured_blocks() -> dict[str, str]:
-    designed_on = hold_out_largest(load_study([RESULTS / "lr_sensitivity" / "runs.csv"]))
+    headline = hold_out_largest(load_study([RESULTS / "lr_sensitivity" / "runs.csv"]))
     new = new_settings()
     return {
         "forecast-new": error_table(new),
         "forecast-score": score(new),
-        "forecast-design": error_table(designed_on),
+        "forecast-headline": error_table(headline),
     }
 
 
 def blocks() -> dict[str, str]:
     return measured_blocks() | {"forecast-synthetic": synthetic_table()}
+
+
+def logit_fit() -> Blocks:
+    predicted, truth, large = forecast_and_truth(study_of(LOGIT_FIT), study_of(HEADLINE_LARGEST))
+    rows = [["LR", "predicted early max logit", "real", "verdict"]] + [
+        [
+            f"{run.lr:g}",
+            str(predicted.early_logit[run.lr]),
+            f"{early_logit(run):.2g}",
+            run.verdict.name,
+        ]
+        for run in large.runs
+        if run.verdict
+    ]
+    text = (
+        f"Fitted on {', '.join(map(size_label, predicted.fitted_sizes))} without a norm, the "
+        f"largest safe LR predicted for {size_label(predicted.size)} is {predicted.safe_lr}. The "
+        f"real sweep gives {truth}, so the prediction is {predicted.safe_lr.value / truth.lr:.2f} "
+        "times the real value."
+    )
+    return {"forecast": f"{text}\n\n{table(rows)}"}
 
 
 def step_law_study(path: Path, budget: Callable[[float], float], margin: float) -> Study:

@@ -9,6 +9,8 @@ from repro.report import tables
 from repro.store.run_folder import Record
 
 BLOCK = re.compile(r"(<!-- generated: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+Blocks = dict[str, str]
+"""Markdown by name, for the marked places in the README and docs."""
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

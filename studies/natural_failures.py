@@ -28,10 +28,10 @@ def excess_loss(run: Run, arms: Arms) -> float:
     return run.final_loss - arms["reference"].final_loss
 
 
-def largest_rise(run: Run, _: Arms) -> float:
+def largest_rise(run: Run, _: Arms | None = None) -> float:
     """Of the smoothed training loss, over its lowest value until then."""
-    assert run.folder is not None
-    _steps, loss = series(run.folder.read(METRICS), "loss")
+    assert run.logs is not None
+    _steps, loss = series(run.logs.metrics, "loss")
     smoothed = np.convolve(loss, np.ones(SMOOTHING_STEPS) / SMOOTHING_STEPS, "valid")
     return float((smoothed - np.minimum.accumulate(smoothed)).max())
 

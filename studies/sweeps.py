@@ -18,6 +18,11 @@ ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "results"
 RUNS = "outputs/published"
 
+# A sweep is an experiment's name, and then any overrides.
+LONG = "train.steps=4000 train.precision=bf16"
+HEADLINE = f"lr_sensitivity norm=none,layernorm {LONG}"
+HEADLINE_LARGEST = f"lr_sensitivity_2.4m {LONG}"
+
 
 def cells_for(*overrides: str) -> list[Cell]:
     return make_cells(expand(make_loader(), overrides), this_machine())
@@ -38,12 +43,16 @@ def train(configs: Sequence[Config]) -> list[Cell]:
     return cells
 
 
+def sweep_configs(sweep: str) -> list[Config]:
+    return configs_of(*f"experiment={sweep}".split())
+
+
 @cache
-def cells_of(experiment: str) -> list[Cell]:
-    return train(configs_of(f"experiment={experiment}"))
+def cells_of(sweep: str) -> list[Cell]:
+    return train(sweep_configs(sweep))
 
 
-def study_of(*experiments: str) -> Study:
+def study_of(*sweeps: str) -> Study:
     notes: list[str] = []
-    cells = [cell for experiment in experiments for cell in cells_of(experiment)]
+    cells = [cell for sweep in sweeps for cell in cells_of(sweep)]
     return make_study([read_run(cell.folder, RUNS, notes) for cell in cells], notes)

@@ -1,0 +1,87 @@
+"""The published LR sweeps: by size, by variant, by block design and on English."""
+
+from collections import Counter
+from statistics import fmean
+
+from repro.analysis.study import size_label
+from repro.report import tables
+from repro.store.run_folder import Record
+from studies.benchmark_tables import overhead
+from studies.claims import pick
+from studies.markdown import Blocks, study_tables, table
+from studies.pages import report, write_page
+from studies.sweeps import HEADLINE, HEADLINE_LARGEST, LONG
+
+LEAGUE, DESIGNS = f"league {LONG}", f"designs {LONG}"
+NORMS = ("none", "layernorm")
+
+
+def headline() -> Blocks:
+    sweeps = HEADLINE, HEADLINE_LARGEST
+    study = report("lr_sensitivity", *sweeps)
+    write_page("lr_sensitivity", "LR sensitivity by size", study_tables(study), sweeps)
+    measures = "sensitivity", "high side", "largest usable LR"
+    rows = [["parameters", "seeds", *(f"{m}, `{norm}`" for m in measures for norm in NORMS)]]
+    for panel in study.panels:
+        pair = [pick(panel.curves, norm=norm) for norm in NORMS]
+        rows.append(
+            [
+                size_label(panel.size or 0),
+                str(len(pair[0].whole_seeds)),
+                *(f"{curve.sensitivity:.3f}" for curve in pair),
+                *(f"{curve.parts_on(None)[2].mean:.3f}" for curve in pair),
+                *(str(curve.usable_lr(panel.ceiling)) for curve in pair),
+            ]
+        )
+    counts = Counter(
+        (curve.labels["norm"], run.verdict and run.verdict.name)
+        for curve in study.curves
+        for run in curve.runs
+    )
+    bare, normed = (
+        f"{counts[norm, 'diverged']} diverged and {counts[norm, 'degraded']} degraded"
+        for norm in NORMS
+    )
+    failures = (
+        f"Nothing is planted. Of the {len(study.runs) // len(NORMS)} runs without a norm, {bare}; "
+        f"of as many with it, {normed}."
+    )
+    return {"headline": f"{table(rows)}\n\n{failures}"}
+
+
+def league(variant_timings: Record) -> Blocks:
+    study = report("league", LEAGUE)
+    (panel,) = study.panels
+    header, *rows = tables.panel_table(panel)
+    ranked = sorted(
+        zip(panel.curves, rows, strict=True),
+        key=lambda pair: fmean(pair[0].sensitivities().values()),
+    )
+    lines = [[*header, "cost per step"]]
+    for curve, row in ranked:
+        cost = overhead(variant_timings, "compiled", curve.name)
+        lines.append([*row, "" if curve.name == "none" else f"{cost:+.1f}%"])
+    body = (
+        f"{panel.title}. {tables.legend(study)} The cost is that of a compiled step in "
+        f"{variant_timings['compiled_precision']} against `none`, from the "
+        f"[benchmark](../../docs/performance.md).\n\n{table(lines)}\n\n"
+        f"{table(tables.difference_table(panel))}"
+    )
+    write_page("league", "Every variant", "\n\n".join([body, *study.notes]), [LEAGUE])
+    return {}
+
+
+def designs() -> Blocks:
+    body = study_tables(report("designs", DESIGNS))
+    write_page("designs", "Llama and OLMo 2 blocks, with and without QK-norm", body, [DESIGNS])
+    return {}
+
+
+def prose() -> Blocks:
+    body = (
+        "The text is the GNU Collaborative International Dictionary of English (GPL), from "
+        "Debian's dict-gcide package, under a BPE of 2,048 tokens. Its last 5% is the validation "
+        f"set. The runs have 400 steps.\n\n{study_tables(report('prose', 'prose'))}"
+    )
+    write_page("prose", "English with a subword tokenizer", body, ["prose"])
+    return {}
