@@ -12,44 +12,34 @@ from repro.store.cure_results import read_cure_results
 from repro.store.run_folder import Record, RunFolder
 from repro.sweep.cells import Cell
 from studies.markdown import table
-from studies.natural_failures import HARM_NATS, RECIPES, SEEDS
-from studies.sweeps import RUNS, configs_of, train
+from studies.natural_failures import HARM_NATS, RECIPES, read_arms, train_arms
+from studies.sweeps import RUNS
 
 # The remedies and the rule were fixed before any trial was trained.
-SIZE = "25k"
-# How many of the benchmark's seeds, taken in order. Each costs two to three CPU-minutes.
-SEED_COUNTS = {"attention_logit_growth": 2, "optimizer_spike": 1}
 TARGET = 0.7
 
 
 def run_trials() -> tuple[list[Record], list[Cell]]:
     """A row for each remedy on each run that fails by the benchmark's own rule."""
-    rows, cells = [], []
-    for name, recipe in RECIPES.items():
-        seeds = SEEDS[: SEED_COUNTS[name]]
-        shared = "+base=study", f"model={SIZE}", f"seed={','.join(map(str, seeds))}"
-        arms = {
-            arm: train(configs_of(*shared, *f"{recipe.overrides} {change}".split()))
-            for arm, change in recipe.arms.items()
-        }
-        for index, cell in enumerate(arms["failing"]):
-            runs = {arm: read_run(each[index].folder, RUNS, []) for arm, each in arms.items()}
-            if (harm := recipe.harm(runs["failing"], runs)) <= HARM_NATS:
-                continue
-            with redirect_stdout(sys.stderr):
-                cure.main([str(cell.folder.path)])
-            result = read_cure_results(cell.folder)[0]
-            for rank, trial in enumerate(result["trials"], start=1):
-                run = read_run(RunFolder(cell.folder.path / trial["folder"]), RUNS, [])
-                rows.append({
-                    "recipe": name, "seed": cell.config.seed, "named": result["cause"],
-                    "conclusion": result["conclusion"], "measure": result["measure"], "rank": rank,
-                    "overrides": " ".join(trial["overrides"]), "purpose": trial["purpose"],
-                    "final_loss": trial["final_loss"], "share": trial["share"],
-                    "benchmark_share": 1 - recipe.harm(run, runs) / harm,
-                })  # fmt: skip
-            cells.append(cell)
-    return rows, cells
+    rows, failed = [], []
+    for (name, size, seed), cells in train_arms().items():
+        recipe, arms, folder = RECIPES[name], read_arms(cells), cells["failing"].folder
+        if (harm := recipe.harm(arms["failing"], arms)) <= HARM_NATS:
+            continue
+        with redirect_stdout(sys.stderr):
+            cure.main([str(folder.path)])
+        result = read_cure_results(folder)[0]
+        for rank, trial in enumerate(result["trials"], start=1):
+            run = read_run(RunFolder(folder.path / trial["folder"]), RUNS, [])
+            rows.append({
+                "recipe": name, "model": size, "seed": seed, "named": result["cause"],
+                "conclusion": result["conclusion"], "measure": result["measure"], "rank": rank,
+                "overrides": " ".join(trial["overrides"]), "purpose": trial["purpose"],
+                "final_loss": trial["final_loss"], "share": trial["share"],
+                "benchmark_share": 1 - recipe.harm(run, arms) / harm,
+            })  # fmt: skip
+        failed.append(cells["failing"])
+    return rows, failed
 
 
 def render(rows: Sequence[Record]) -> dict[str, str]:
@@ -72,8 +62,8 @@ def render(rows: Sequence[Record]) -> dict[str, str]:
             if g
         ),
     ]  # fmt: skip
-    winners = Counter((row["recipe"], row["overrides"]) for row in best)
-    by_remedy = [[f"`{recipe}`", f"`{change}`", str(n)] for (recipe, change), n in winners.items()]
+    winners = Counter((row["recipe"], row["purpose"]) for row in best)
+    by_remedy = [[f"`{recipe}`", purpose, str(n)] for (recipe, purpose), n in winners.items()]
     return {
         "cures": f"{table(summary)}\n\n{table([['failure', 'best remedy', 'runs'], *by_remedy])}"
     }

@@ -70,8 +70,8 @@ RECIPES = {
 }
 
 
-def run_trials(seeds: Sequence[int] = SEEDS) -> tuple[list[Record], list[Cell]]:
-    cases = [(cause, size, seed) for cause in RECIPES for size in SIZES for seed in seeds]
+def train_arms(seeds: Sequence[int] = SEEDS) -> dict[tuple[str, str, int], dict[str, Cell]]:
+    """The arms of each recipe, size and seed."""
     seed_list = f"seed={','.join(map(str, seeds))}"
     configs = {
         (cause, size, config.seed, arm): config
@@ -83,12 +83,22 @@ def run_trials(seeds: Sequence[int] = SEEDS) -> tuple[list[Record], list[Cell]]:
         )
     }
     cells = dict(zip(configs, train(list(configs.values())), strict=True))
-    rows = []
-    for cause, size, seed in cases:
-        recipe = RECIPES[cause]
-        arms = {
-            arm: read_run(cells[cause, size, seed, arm].folder, RUNS, []) for arm in recipe.arms
-        }
+    return {
+        (cause, size, seed): {arm: cells[cause, size, seed, arm] for arm in recipe.arms}
+        for cause, recipe in RECIPES.items()
+        for size in SIZES
+        for seed in seeds
+    }
+
+
+def read_arms(cells: dict[str, Cell]) -> Arms:
+    return {arm: read_run(cell.folder, RUNS, []) for arm, cell in cells.items()}
+
+
+def run_trials(seeds: Sequence[int] = SEEDS) -> tuple[list[Record], list[Cell]]:
+    cases, rows = train_arms(seeds), []
+    for (cause, size, seed), cells in cases.items():
+        recipe, arms = RECIPES[cause], read_arms(cells)
         alone = {arm: run.verdict and run.verdict.name for arm, run in arms.items()}
         if "reference" in arms:
             _, arms["failing"] = with_degraded([arms["reference"], arms["failing"]], HARM_NATS)
@@ -106,7 +116,7 @@ def run_trials(seeds: Sequence[int] = SEEDS) -> tuple[list[Record], list[Cell]]:
             }
             for arm, run in arms.items()
         ]
-    return rows, list(cells.values())
+    return rows, [cell for cells in cases.values() for cell in cells.values()]
 
 
 def truth(arm: str, harms: dict[str, float], cause: str) -> str:
