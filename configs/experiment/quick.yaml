@@ -1,5 +1,5 @@
 # @package _global_
-# What QK-norm does, in three to five minutes on two cores.
+# What QK-norm does, in a few minutes on two cores.
 defaults:
   - override /model: 0.1m
 
