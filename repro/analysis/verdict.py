@@ -12,6 +12,7 @@ from repro.analysis.jumps import SHORT_WINDOW as SHORT_WINDOW
 from repro.analysis.jumps import UNTRAINED_NATS, JumpFinder, least_rise
 from repro.analysis.jumps import Jump as Jump
 from repro.analysis.noise import NOISE_WINDOW as NOISE_WINDOW
+from repro.analysis.turns import TurnFinder
 
 NEAR_UNIGRAM = 0.9
 MAX_SHARE_IN_SPIKES = 0.25
@@ -51,7 +52,7 @@ class LossMonitor:
     def __init__(self, init_loss: float | None = None) -> None:
         self._init_loss = init_loss if init_loss is not None and math.isfinite(init_loss) else None
         self._finder = JumpFinder(self._init_loss)
-        self.jumps = self._finder.jumps
+        self.jumps, self._turns = self._finder.jumps, TurnFinder()
         self.step = 0
         self.non_finite_step: int | None = None
         """From when the loss has not been finite. None again once a finite loss follows."""
@@ -75,6 +76,7 @@ class LossMonitor:
                 if len(self._opening) < 3:
                     self._opening.append((step, loss))
                 self._finder.add(step, loss)
+                self._turns.add(step, loss, self._finder.noise.sigma)
                 jump = self.open_jump if self.jumps else None
                 if jump and _is_blown_up(jump, loss):
                     self._steps_blown_up += step - self.step
@@ -103,6 +105,8 @@ class LossMonitor:
             return verdict
         if self.jumps:
             verdict = self._after_jumps(final_loss, unigram_loss, bigram_loss)
+        elif bigram_loss is not None:
+            verdict = self._after_a_turn(final_loss, bigram_loss)
         if verdict is None or verdict.name != "diverged":
             verdict = self._without_progress(final_loss, unigram_loss) or verdict
         calm = "the loss never jumped" if self._opening else "judged by the final loss alone"
@@ -162,6 +166,18 @@ class LossMonitor:
         if unigram_loss is None and bigram_loss is None and lost > MAX_SHARE_IN_SPIKES * span:
             return Verdict("diverged", first.start, f"{story} and stayed up for {lost} steps")
         return Verdict("spiked", first.start, f"{story} and came back")
+
+    def _after_a_turn(self, final_loss: float | None, bigram_loss: float) -> Verdict | None:
+        """A model that fails during its warm-up has little loss to give back."""
+        if (turn := self._turns.first) is None or (
+            ending := self._ending(final_loss)
+        ) < bigram_loss:
+            return None
+        reason = (
+            f"the loss turned up from {turn.low:.3g} to {turn.high:.3g} and ended at {ending:.3g}; "
+            f"a bigram model has {bigram_loss:.3g}"
+        )
+        return Verdict("diverged", turn.step, reason)
 
     def _without_progress(self, final: float | None, unigram_loss: float | None) -> Verdict | None:
         start, noise = self._init_loss, 0.0
