@@ -200,7 +200,7 @@ def mup(study: Study) -> Finding:
 
 
 @claim(
-    [f"claim08_per_head {LONG}"],
+    ["claim08_per_head train.precision=bf16"],
     "Per-head QK-norm is slightly better than the whole-projection form.",
     "rmsnorm has a lower best loss than rmsnorm_full.",
 )

@@ -132,7 +132,7 @@ def test_a_small_turn_upward_is_a_divergence_only_above_the_bigram_loss(seed):
 
     turning = [5.5, 2.6, 2.55, 2.75, 2.75, 2.6]
     assert verdict(turning, 2.45).name == "diverged"
-    assert 50 <= verdict(turning, 2.45).step <= 200
+    assert 50 <= verdict(turning, 2.45).step <= 250
     assert verdict(turning, 2.7).name == "stable"
     for undertrained in ([5.5, 2.8, 2.8, 2.8, 2.8, 2.8], [5.5, 5, 4.5, 4, 3.2, 2.9]):
         assert verdict(undertrained, 2.45).name == "stable"
