@@ -16,6 +16,8 @@ from repro.config.identity import flatten
 from repro.config.schema import Config
 from repro.report.tables import summary
 from studies.benchmark_tables import render
+from studies.claims import CLAIMS
+from studies.scorecard import tally
 
 README = (ROOT / "README.md").read_text()
 
@@ -50,7 +52,7 @@ def test_the_commands_for_your_own_work_run(tmp_path):
 
 
 def test_the_readmes_table_follows_from_the_published_runs():
-    assert len(rows_of("lr_sensitivity/runs.csv")) == 329
+    assert len(rows_of("lr_sensitivity/runs.csv")) == 3 * 42 + 14
     curves = summary(load_study([ROOT / "results/lr_sensitivity/runs.csv"]))["curves"]
     stored = read_strict_json(ROOT / "results/lr_sensitivity/summary.json")["curves"]
     assert [c["sensitivity"] for c in curves] == [c["sensitivity"] for c in stored]
@@ -61,16 +63,18 @@ def test_the_readmes_table_follows_from_the_published_runs():
     for size, _, *cells in table:
         found = {c["name"]: c for c in curves if c["panel"].startswith(size.strip())}
         pair = [found["none"], found["layernorm"]]
-        expected = [f"{c['sensitivity']:.3f}" for c in pair] + [
-            f"{c['max_usable_lr']:.2g}" for c in pair
-        ]
+        forms = {"sensitivity": ".3f", "sensitivity_high": ".3f", "max_usable_lr": ".2g"}
+        expected = [format(c[key], form) for key, form in forms.items() for c in pair]
         assert [re.search(r"[\d.]+", cell)[0] for cell in cells] == expected
+    verdicts = Counter((r["norm"], r["verdict"]) for r in rows_of("lr_sensitivity/runs.csv"))
+    for norm in ("none", "layernorm"):
+        assert f"{verdicts[norm, 'diverged']} diverged and {verdicts[norm, 'degraded']} " in README
 
 
 def test_the_readmes_counts_follow_from_the_published_tables():
-    outcomes = Counter(row["outcome"] for row in rows_of("claims/scorecard.csv"))
-    assert outcomes.total() == 14
-    assert all(f" {count} {outcome}" in README for outcome, count in outcomes.items())
+    scorecard = rows_of("claims/scorecard.csv")
+    assert [row["test"] for row in scorecard] == [claim.rule for claim in CLAIMS]
+    assert tally(scorecard) in README
     natural = rows_of("diagnosis/natural.csv")
     failures = [r for r in natural if r["truth"] == r["recipe"]]
     healthy = [r for r in natural if r["truth"] == "healthy"]
