@@ -18,7 +18,7 @@ RUN_COLUMNS = ("panel", "curve", "lr", "seed", "verdict", "cause", "final_loss",
 
 
 def judge(claim: Claim, studies: Sequence[Study], variant_timings: Record) -> Record:
-    outcome, figures = claim.test(*studies or [variant_timings])
+    outcome, figures = claim.test(*studies) if studies else claim.test(variant_timings)
     # A timing has rounds where a sweep has seeds.
     counts = [len(curve.whole_seeds) for study in studies for curve in study.curves]
     seeds = min(counts) if studies else len(variant_timings["eager"]["none"])

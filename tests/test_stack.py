@@ -174,7 +174,7 @@ def test_a_compiled_stack_equals_an_eager_one(corpus):
     counted = torch._dynamo.utils.counters["stats"]
     before = counted["unique_graphs"]
     torch.testing.assert_close(losses(True), losses(False), rtol=1e-5, atol=0)
-    assert counted["unique_graphs"] - before == 3  # a block, the loss and the update
+    assert counted["unique_graphs"] - before == 4  # a block, the loss and the update's two parts
 
 
 def test_compiled_bf16_matches_the_reference_and_survives_logits_of_a_trillion(corpus):

@@ -127,12 +127,13 @@ def test_a_return_to_what_a_bigram_model_beats_is_no_recovery(bigram, name):
 def test_a_small_turn_upward_is_a_divergence_only_above_the_bigram_loss(seed):
     def verdict(knots, bigram):
         curve = np.interp(np.arange(2000), [0, 40, 120, 220, 600, 2000], knots)
-        noisy = curve + 0.12 * np.random.default_rng(seed).standard_normal(len(curve))
+        noisy = curve + 0.08 * np.random.default_rng(seed).standard_normal(len(curve))
         return decide(enumerate(noisy.tolist(), 1), final_loss=knots[-1], bigram_loss=bigram)
 
-    turning = [5.5, 2.6, 2.55, 2.75, 2.75, 2.6]
+    turning = [5.5, 2.6, 2.55, 2.72, 2.72, 2.6]
     assert verdict(turning, 2.45).name == "diverged"
-    assert 50 <= verdict(turning, 2.45).step <= 250
+    assert "turned up" in verdict(turning, 2.45).reason
+    assert 50 <= verdict(turning, 2.45).step <= 200
     assert verdict(turning, 2.7).name == "stable"
     for undertrained in ([5.5, 2.8, 2.8, 2.8, 2.8, 2.8], [5.5, 5, 4.5, 4, 3.2, 2.9]):
         assert verdict(undertrained, 2.45).name == "stable"

@@ -10,6 +10,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
@@ -91,7 +92,7 @@ def _loss_against_lr(panels: list[Panel], styles: Styles) -> Figure:
     columns = 2 if count == 4 else min(count, 3)
     rows = -(-count // columns)
     figure = Figure((max(5.5, 4.2 * columns), 3.3 * rows), layout="constrained")
-    marks = {}
+    marks: dict[str, Line2D] = {}
     for index, panel in enumerate(panels):
         axes = figure.add_subplot(rows, columns, index + 1)
         for curve in panel.curves:
