@@ -1,6 +1,7 @@
 """`repro cure`: its remedies, its conclusions, and branches from a snapshot."""
 
 import json
+import logging
 import math
 import shutil
 import time
@@ -24,6 +25,7 @@ from repro.model.custom import Custom
 from repro.report.html import render_page
 from repro.store.checkpoint import SNAPSHOT, saved_steps
 from repro.store.run_folder import METRICS, PROBES, RunFolder
+from repro.sweep import pool
 from repro.sweep.cells import make_cells, register
 from repro.sweep.execute import execute
 from repro.sweep.machine import this_machine
@@ -287,3 +289,11 @@ def test_a_healthy_run_trains_nothing_and_bad_input_says_why(sweep, tmp_path, ca
     ):
         assert run(["cure", *map(str, arguments)]) == 2
         assert words in capsys.readouterr().err
+
+
+def test_trials_in_other_processes_are_as_quiet(caplog):
+    record = logging.makeLogRecord({"name": "repro.quiet", "levelno": logging.WARNING, "msg": "x"})
+    for level, count in ((logging.ERROR, 0), (logging.INFO, 1)):
+        logging.getLogger("repro.quiet").setLevel(level)
+        pool._relay(record)
+        assert len(caplog.records) == count

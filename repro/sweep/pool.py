@@ -64,7 +64,7 @@ def run_in_pool(
                 if kind == "progress":
                     on_progress(*payload)
                 elif kind == "log":
-                    logging.getLogger(payload.name).handle(payload)
+                    _relay(payload)
                 else:
                     process.stack = []
                     queue += [(payload[0].program_key, payload)] if payload else []
@@ -94,6 +94,12 @@ def _bury(process: _Process, stop: StopSignal) -> None:
         hint = " The system may have run out of memory: try run.workers=1." if code == -9 else ""
         for cell in process.stack:
             record_early_end(cell, "failed", f"The worker died with exit code {code}.{hint}\n")
+
+
+def _relay(record: logging.LogRecord) -> None:
+    """A worker does not know which loggers this process has quietened."""
+    if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
+        logger.handle(record)
 
 
 class _PipeHandler(logging.handlers.QueueHandler):
