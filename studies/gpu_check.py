@@ -2,13 +2,16 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psutil
 
@@ -31,12 +34,21 @@ ONE_CHECK = (
 )
 
 
+@cache
+def _compile_cache() -> TemporaryDirectory[str]:
+    """Not the user's: a compiler that the deadline kills leaves a broken file in it."""
+    return TemporaryDirectory(ignore_cleanup_errors=True)
+
+
 def _python(arguments: list[str], deadline: float) -> subprocess.CompletedProcess[str] | None:
     """In a process of its own, since a CUDA error spoils a whole one. None if time ran out."""
     if time.monotonic() >= deadline:
         return None
     command = [sys.executable, *arguments]
-    process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    env = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": _compile_cache().name}
+    process = psutil.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=env
+    )
     try:
         output = process.communicate(timeout=deadline - time.monotonic())
     except subprocess.TimeoutExpired:
@@ -81,7 +93,9 @@ def main(arguments: list[str]) -> int:
     results = {"format": CHECK_FORMAT, "device": args.device, "provenance": provenance()}
     args.results.parent.mkdir(parents=True, exist_ok=True)
     write_json(args.results, {**results, "checks": rows})
-    cells_for(*REFERENCE.split())  # tokenises once, before the checks start
+    # Once each, before the checks start side by side.
+    cells_for(*REFERENCE.split())
+    _compile_cache()
     room = machine.gpu_free[0] // GPU_BYTES_EACH if args.device == "cuda" else machine.cores
     with ThreadPoolExecutor(max(1, min(machine.cores, room))) as pool:
         running = {
