@@ -77,7 +77,12 @@ class Optimizer:
 
         Fills `staleness`, [N, P / ALIGNMENT], with the sums that `stalest` reads.
         """
-        norm, scale, moves, hyper = self._gate(state.alive, grads, loss_N1, hyper)
+        norm, scale, moves = self._gate(state.alive, grads, loss_N1, hyper)
+        # A skipped step holds the moments too. torch 2.11 cannot compile `_replace`.
+        hyper = hyper._replace(
+            beta1_complement=hyper.beta1_complement * hyper.taken,
+            beta2_complement=hyper.beta2_complement * hyper.taken,
+        )
         squares, sums = self._move(state, grads, scale, moves, hyper, lr_factors_NP)
         if staleness is not None:
             staleness.copy_(sums)
@@ -106,7 +111,7 @@ class Optimizer:
         first = state.first_moment.lerp(grads, weight)
         second = state.second_moment.lerp(grads * grads, hyper.beta2_complement)
         update, grad_over_v = self._update(
-            state._replace(first_moment=first, second_moment=second), grads, hyper
+            State(state.params, first, second, state.alive), grads, hyper
         )
         lr = self._lr(hyper, lr_factors_NP)
         decay = hyper.independent_decay + lr * hyper.coupled_decay
@@ -184,12 +189,8 @@ def clip(grads: Tensor, hyper: Hyper) -> tuple[Tensor, Tensor]:
 
 def _gate(
     alive: Tensor, grads: Tensor, loss_N1: Tensor, hyper: Hyper
-) -> tuple[Tensor, Tensor, Tensor, Hyper]:
-    """Each run's gradient norm, clipping factor, and 1 if it moves. A skip holds the moments."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each run's gradient norm, clipping factor, and 1 if it moves."""
     norm = gradient_norm(grads, hyper)
     alive.logical_and_(loss_N1.isfinite() & norm.isfinite())
-    held = hyper._replace(
-        beta1_complement=hyper.beta1_complement * hyper.taken,
-        beta2_complement=hyper.beta2_complement * hyper.taken,
-    )
-    return norm, _clip_scale(norm, hyper), alive * hyper.taken, held
+    return norm, _clip_scale(norm, hyper), alive * hyper.taken
