@@ -12,7 +12,7 @@ from studies.markdown import Blocks, study_tables, table
 from studies.pages import report, write_page
 from studies.sweeps import HEADLINE, HEADLINE_LARGEST, LONG
 
-LEAGUE, DESIGNS = "league", f"designs seed=0 {LONG}"
+LEAGUE, DESIGNS = "league", f"designs {LONG}"
 NORMS = ("none", "layernorm")
 
 
