@@ -181,7 +181,7 @@ def depth(study: Study) -> Finding:
 
 
 @claim(
-    ["claim07_mup seed=0,1,2 train.precision=bf16"],
+    ["claim07_mup train.precision=bf16"],
     "muParam holds the best LR still across widths, and does not replace QK-norm.",
     "With layernorm, the best LR moves without muParam (else inconclusive) and not with it; and "
     "under muParam layernorm is still the less sensitive.",

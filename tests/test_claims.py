@@ -170,8 +170,8 @@ def seeds_of(configs, seeds):
 @pytest.mark.parametrize("number", [claim.number for claim in CLAIMS])
 def test_a_claim_is_reproduced_where_it_is_true_and_not_where_it_is_false(number):
     true, *false = WORLDS[number]
-    # Claim 9's largest size has one seed.
-    assert judged(number, true)["outcome"] == (INCONCLUSIVE if number == 9 else REPRODUCED)
+    # Claims 7 and 9 have curves of one seed.
+    assert judged(number, true)["outcome"] == (INCONCLUSIVE if number in (7, 9) else REPRODUCED)
     assert [judged(number, world)["outcome"] for world in false] == [NOT_REPRODUCED] * len(false)
 
 
@@ -180,7 +180,7 @@ def test_noise_alone_settles_nothing(number):
     assert judged(number, {}, noise=0.05)["outcome"] == INCONCLUSIVE
 
 
-@pytest.mark.parametrize("number", [1, 4, 7, 15])
+@pytest.mark.parametrize("number", [1, 4, 15])
 def test_two_seeds_are_too_few(number):
     row = judged(number, WORLDS[number][0], noise=0, seeds=2)
     assert (row["seeds"], row["outcome"]) == (2, INCONCLUSIVE)
