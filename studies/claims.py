@@ -181,7 +181,7 @@ def depth(study: Study) -> Finding:
 
 
 @claim(
-    ["claim07_mup train.precision=bf16"],
+    ["claim07_mup seed=0,1,2 train.precision=bf16"],
     "muParam holds the best LR still across widths, and does not replace QK-norm.",
     "With layernorm, the best LR moves without muParam (else inconclusive) and not with it; and "
     "under muParam layernorm is still the less sensitive.",
@@ -200,7 +200,7 @@ def mup(study: Study) -> Finding:
 
 
 @claim(
-    ["claim08_per_head train.precision=bf16"],
+    [f"claim08_per_head {LONG}"],
     "Per-head QK-norm is slightly better than the whole-projection form.",
     "rmsnorm has a lower best loss than rmsnorm_full.",
 )

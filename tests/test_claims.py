@@ -170,8 +170,8 @@ def seeds_of(configs, seeds):
 @pytest.mark.parametrize("number", [claim.number for claim in CLAIMS])
 def test_a_claim_is_reproduced_where_it_is_true_and_not_where_it_is_false(number):
     true, *false = WORLDS[number]
-    # Claims 7 and 9 have curves of one seed.
-    assert judged(number, true)["outcome"] == (INCONCLUSIVE if number in (7, 9) else REPRODUCED)
+    # Claim 9's largest size has one seed.
+    assert judged(number, true)["outcome"] == (INCONCLUSIVE if number == 9 else REPRODUCED)
     assert [judged(number, world)["outcome"] for world in false] == [NOT_REPRODUCED] * len(false)
 
 
