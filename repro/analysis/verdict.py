@@ -169,9 +169,8 @@ class LossMonitor:
 
     def _after_a_turn(self, final_loss: float | None, bigram_loss: float) -> Verdict | None:
         """A model that fails during its warm-up has little loss to give back."""
-        if (turn := self._turns.first) is None or (
-            ending := self._ending(final_loss)
-        ) < bigram_loss:
+        turn = self._turns.first
+        if turn is None or (ending := self._ending(final_loss)) < bigram_loss:
             return None
         reason = (
             f"the loss turned up from {turn.low:.3g} to {turn.high:.3g} and ended at {ending:.3g}; "

@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import NullFormatter
 
 from repro.analysis.curves import Curve
-from repro.analysis.grouping import group
+from repro.analysis.grouping import MAX_LRS_OF_A_GRID, group
 from repro.report.style import Style
 
 Styles = dict[Curve, Style]
@@ -49,12 +49,28 @@ def log_x(axes: Axes, ticks: list[float], labels: list[str]) -> None:
     axes.tick_params(axis="x", which="minor", length=0)
 
 
-def mark_failures(axes: Axes, curve: Curve, colour: str) -> dict[str, Line2D]:
-    """Marks the LRs at which a seed failed, and returns the legend's entries."""
+def label_loss_against_lr(axes: Axes, curves: Iterable[Curve]) -> None:
+    lrs = sorted({lr for curve in curves for lr in curve.lrs})
+    log_x(axes, lrs, [f"{lr:.3g}" for lr in lrs])
+    axes.set(xlabel="peak learning rate", ylabel="final validation loss (nats)")
+
+
+def draw_curve(axes: Axes, curve: Curve, style: Style, band: bool) -> dict[str, Line2D]:
+    """Loss against LR, marked where a seed failed. Returns the legend's entries for the marks.
+
+    The `band` is the range over seeds.
+    """
+    (line,) = axes.plot(list(curve.means), list(curve.means.values()), **line_look(style))
+    if len(curve.lrs) > MAX_LRS_OF_A_GRID:  # a random search is a cloud
+        line.set(linestyle="none", markersize=2, rasterized=True)
+        return {}
+    if band:
+        low, high = ([end(each) for each in curve.points.values()] for end in (min, max))
+        axes.fill_between(list(curve.points), low, high, color=style.colour, alpha=0.18, lw=0)
     entries = {}
     for marked in group(curve.worst_verdicts.items(), lambda point: point[1]):
         verdict, lrs = marked[0][1], [lr for lr, _ in marked]
         look = {"linestyle": "none", **UNSTABLE_MARKS[verdict]}
-        axes.plot(lrs, [curve.means[lr] for lr in lrs], color=colour, **look)
+        axes.plot(lrs, [curve.means[lr] for lr in lrs], color=style.colour, **look)
         entries[verdict] = Line2D([], [], color="0.3", **look)
     return entries

@@ -14,12 +14,11 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from repro.analysis.grouping import MAX_LRS_OF_A_GRID
 from repro.analysis.study import Panel, Study
 from repro.report.drawing import MAX_CURVES as MAX_CURVES
 from repro.report.drawing import UNSTABLE_MARKS as UNSTABLE_MARKS
 from repro.report.drawing import Styles as Styles
-from repro.report.drawing import add_legend, line_look, log_x, mark_failures, short
+from repro.report.drawing import add_legend, draw_curve, label_loss_against_lr, line_look, short
 from repro.report.ownership import FIGURE, FIGURE_DPI, replace_files
 from repro.report.size_figures import all_sizes, sensitivity_against_size
 from repro.report.style import PARTS, curve_styles
@@ -96,17 +95,8 @@ def _loss_against_lr(panels: list[Panel], styles: Styles) -> Figure:
     for index, panel in enumerate(panels):
         axes = figure.add_subplot(rows, columns, index + 1)
         for curve in panel.curves:
-            style, lrs, losses = styles[curve], list(curve.points), list(curve.points.values())
-            (line,) = axes.plot(lrs, list(curve.means.values()), **line_look(style))
-            if len(lrs) > MAX_LRS_OF_A_GRID:  # a random search is a cloud
-                line.set(linestyle="none", markersize=2, rasterized=True)
-                continue
-            low, high = [min(each) for each in losses], [max(each) for each in losses]
-            axes.fill_between(lrs, low, high, color=style.colour, alpha=0.18, linewidth=0)
-            marks |= mark_failures(axes, curve, style.colour)
-        lrs = sorted({lr for curve in panel.curves for lr in curve.lrs})
-        log_x(axes, lrs, [f"{lr:.3g}" for lr in lrs])
-        axes.set(xlabel="peak learning rate", ylabel="final validation loss (nats)")
+            marks |= draw_curve(axes, curve, styles[curve], band=True)
+        label_loss_against_lr(axes, panel.curves)
         axes.set_title(textwrap.fill(panel.title, 55, max_lines=3))
     add_legend(figure, [(c.name, styles[c]) for panel in panels for c in panel.curves], **marks)
     return figure

@@ -8,9 +8,16 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from repro.analysis.grouping import MAX_LRS_OF_A_GRID
 from repro.analysis.study import Study, size_label
-from repro.report.drawing import MAX_CURVES, Styles, add_legend, line_look, log_x, mark_failures
+from repro.report.drawing import (
+    MAX_CURVES,
+    Styles,
+    add_legend,
+    draw_curve,
+    label_loss_against_lr,
+    line_look,
+    log_x,
+)
 from repro.report.style import DASHES, MARKERS, PARTS, Style, line_looks
 
 # In one plot, colour is taken by the size, so each setting needs a dash of its own.
@@ -35,15 +42,8 @@ def all_sizes(study: Study, styles: Styles) -> Figure:
     marks: dict[str, Line2D] = {}
     for line, (_, style) in zip(lines, looks, strict=True):
         for size, curve in (point for point in line if point[0] in colours):
-            look = line_look(style._replace(colour=colours[size]))
-            (drawn,) = top.plot(list(curve.means), list(curve.means.values()), **look)
-            if len(curve.lrs) > MAX_LRS_OF_A_GRID:
-                drawn.set(linestyle="none", markersize=2, rasterized=True)
-            else:
-                marks |= mark_failures(top, curve, colours[size])
-    lrs = sorted({lr for line in lines for _, curve in line for lr in curve.lrs})
-    log_x(top, lrs, [f"{lr:.3g}" for lr in lrs])
-    top.set(xlabel="peak learning rate", ylabel="final validation loss (nats)")
+            marks |= draw_curve(top, curve, style._replace(colour=colours[size]), band=False)
+    label_loss_against_lr(top, (curve for line in lines for _, curve in line))
     keys = [Line2D([], [], color=colour, linewidth=4) for colour in colours.values()]
     top.legend(keys, map(size_label, sizes), title="parameters", ncols=-(-len(sizes) // 6))
     _draw_parts([bottom], study, [style for _, style in looks])
