@@ -1,6 +1,6 @@
 """A folder of results/: its report, and a page that says how it was made."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from repro.analysis.study import Study
 from repro.report.build import write_report
@@ -12,27 +12,34 @@ from studies.sweeps import RESULTS, cells_of, study_of
 MAX_SWEEPS_LISTED = 3
 
 
+def origins(cells: Iterable[Cell]) -> tuple[set[str], set[str]]:
+    """The commits, and the hardware, that trained these runs."""
+    each = [(cell.folder.result() or {})["provenance"] for cell in cells]
+    return {o["commit"] for o in each}, {f"{hardware(o)}, on the {o['device']}" for o in each}
+
+
+def origin_facts(commits: set[str], machines: set[str]) -> list[str]:
+    return [
+        f"Trained at commit {', '.join(f'`{commit}`' for commit in sorted(commits))}",
+        f"Hardware: {'; '.join(sorted(machines))}",
+    ]
+
+
 def write_page(
     name: str, title: str, body: str, sweeps: Sequence[str], more: Sequence[Cell] = ()
 ) -> None:
     cells = {cell.folder: cell for cell in [*more, *(c for s in sweeps for c in cells_of(s))]}
-    origins = [(folder.result() or {})["provenance"] for folder in cells]
-    commits = ", ".join(sorted({f"`{origin['commit']}`" for origin in origins}))
-    machines = "; ".join(
-        sorted({f"{hardware(origin)}, on the {origin['device']}" for origin in origins})
-    )
     listed = sweeps if len(sweeps) <= MAX_SWEEPS_LISTED else ()
-    facts = [
-        f"- Command: `scripts/results {name}`",
-        *(f"- Sweep: `repro train -m experiment={sweep}`" for sweep in listed),
-        f"- Runs: {len(cells)}, trained at commit {commits}",
-        f"- Hardware: {machines}",
-    ]
+    facts = [f"Sweep: `repro train -m experiment={sweep}`" for sweep in listed]
+    facts += [f"Runs: {len(cells)}", *origin_facts(*origins(cells.values()))]
+    write_readme(name, title, facts, body)
+
+
+def write_readme(name: str, title: str, facts: Sequence[str], body: str) -> None:
+    listed = "\n".join(f"- {fact}" for fact in [f"Command: `scripts/results {name}`", *facts])
     figures = [f"![{path.stem}]({path.name})" for path in sorted((RESULTS / name).glob("*.png"))]
-    write_text(
-        RESULTS / name / "README.md",
-        "\n\n".join([f"# {title}", "\n".join(facts), body, *figures]) + "\n",
-    )
+    text = "\n\n".join([f"# {title}", listed, body, *figures])
+    write_text(RESULTS / name / "README.md", f"{text}\n")
 
 
 def report(name: str, *sweeps: str) -> Study:

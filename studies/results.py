@@ -3,8 +3,8 @@
 import argparse
 import json
 import sys
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Collection
+from functools import cache, partial
 
 from repro.commands.cli import show_logs
 from repro.errors import Interrupted, RunsFailed, UserError
@@ -26,6 +26,7 @@ from studies import (
     normed_failures,
     scorecard,
 )
+from studies.claims import CLAIMS
 from studies.markdown import Blocks, fill_blocks
 from studies.pages import write_page
 from studies.sweeps import RESULTS, ROOT, study_of
@@ -105,6 +106,10 @@ def performance() -> Blocks:
     return {f"benchmark-{part}": text for part, text in benchmark_tables.render(results).items()}
 
 
+def claims(only: Collection[int] = ()) -> Blocks:
+    return scorecard.publish(benchmark_results()["variants"], only)
+
+
 PARTS: dict[str, Callable[[], Blocks]] = {
     "benchmark": performance,
     "lr_sensitivity": comparisons.headline,
@@ -116,20 +121,31 @@ PARTS: dict[str, Callable[[], Blocks]] = {
     "cures": cure_benchmark,
     "forecast": forecasts.logit_fit,
     "forecast_errors": forecast_errors,
-    "claims": lambda: scorecard.publish(benchmark_results()["variants"]),
+    "claims": claims,
 }
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("scripts/results", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"default: {', '.join(PARTS)}")
-    names = parser.parse_args(arguments).parts or list(PARTS)
+    parser.add_argument(
+        "--claims",
+        nargs="+",
+        type=int,
+        choices=[claim.number for claim in CLAIMS],
+        default=(),
+        metavar="N",
+        help="judges only these claims again, and keeps the scorecard's other rows",
+    )
+    args = parser.parse_args(arguments)
+    names = args.parts or (["claims"] if args.claims else list(PARTS))
     if unknown := set(names) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")
+    parts = PARTS | {"claims": partial(claims, args.claims)}
     show_logs()
     try:
         for name in names:
-            blocks = PARTS[name]()
+            blocks = parts[name]()
             for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
                 fill_blocks(page, blocks)
     except (UserError, RunsFailed) as error:

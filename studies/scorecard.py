@@ -1,7 +1,9 @@
 """Runs the claims' tests, and writes their outcomes."""
 
+import csv
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from pathlib import Path
 
 from repro.analysis.study import Study
 from repro.report import tables
@@ -10,8 +12,8 @@ from repro.store.run_folder import Record
 from studies.claims import CLAIMS, Claim
 from studies.markdown import Blocks, table
 from studies.outcomes import FEWEST_SEEDS, INCONCLUSIVE, NOT_REPRODUCED, REPRODUCED, with_seeds
-from studies.pages import write_page
-from studies.sweeps import RESULTS, study_of
+from studies.pages import origin_facts, origins, write_readme
+from studies.sweeps import RESULTS, cells_of, study_of
 
 SOURCES = {"paper": "The paper's claims", "common": "Common claims"}
 RUN_COLUMNS = ("panel", "curve", "lr", "seed", "verdict", "cause", "final_loss", "max_attn_logit")
@@ -45,21 +47,32 @@ def tally(rows: Sequence[Record]) -> str:
     )
 
 
-def publish(variant_timings: Record) -> Blocks:
+def _kept_rows(path: Path, number_column: str, judged: Collection[int]) -> list[Record]:
+    with path.open(encoding="utf-8", newline="") as stream:
+        return [row for row in csv.DictReader(stream) if int(row[number_column]) not in judged]
+
+
+def publish(variant_timings: Record, only: Collection[int] = ()) -> Blocks:
+    """All sweeps together take hours, so `only` judges some claims and keeps the others' rows."""
     folder = RESULTS / "claims"
     folder.mkdir(exist_ok=True)
-    rows, runs = [], []
-    for claim in CLAIMS:
+    rows = _kept_rows(folder / "scorecard.csv", "number", only) if only else []
+    runs = _kept_rows(folder / "runs.csv", "claim", only) if only else []
+    claims = [claim for claim in CLAIMS if not only or claim.number in only]
+    commits, machines = origins(c for claim in claims for s in claim.sweeps for c in cells_of(s))
+    origin = {"commits": "; ".join(sorted(commits)), "hardware": "; ".join(sorted(machines))}
+    for claim in claims:
         studies = [study_of(sweep) for sweep in claim.sweeps]
-        rows.append(judge(claim, studies, variant_timings))
+        rows.append(judge(claim, studies, variant_timings) | origin)
         runs += [
             {"claim": claim.number, **{key: row[key] for key in RUN_COLUMNS}}
             for study in studies
             for row in tables.run_rows(study)
         ]
+    rows.sort(key=lambda row: int(row["number"]))
     write_csv(folder / "scorecard.csv", rows)
-    write_csv(folder / "runs.csv", runs)
-    columns = [key for key in rows[0] if key != "source"]
+    write_csv(folder / "runs.csv", sorted(runs, key=lambda run: int(run["claim"])))
+    columns = [key for key in rows[0] if key not in ("source", *origin)]
     parts = [
         f"The paper is Wortsman et al. (arXiv 2309.14322). {tally(rows)}",
         f'"Reproduced" needs {FEWEST_SEEDS} seeds in every curve, and a test that was fixed before '
@@ -71,6 +84,6 @@ def publish(variant_timings: Record) -> Blocks:
     for source, title in SOURCES.items():
         own = [[row[key] for key in columns] for row in rows if row["source"] == source]
         parts.append(f"## {title}\n\n{table([columns, *own])}")
-    sweeps = [sweep for claim in CLAIMS for sweep in claim.sweeps]
-    write_page("claims", "Scorecard", "\n\n".join(parts), sweeps)
+    every = ({each for row in rows for each in row[key].split("; ") if each} for key in origin)
+    write_readme("claims", "Scorecard", origin_facts(*every), "\n\n".join(parts))
     return {"claims": tally(rows)}

@@ -2,6 +2,7 @@
 
 import math
 import random
+import shutil
 from functools import cache
 
 import pytest
@@ -14,6 +15,7 @@ from repro.analysis.study import make_study
 from repro.analysis.verdict import decide
 from repro.config.identity import curve_settings, settings
 from repro.config.schema import PlantConfig
+from studies import pages, scorecard
 from studies.claims import CLAIMS
 from studies.outcomes import INCONCLUSIVE, NOT_REPRODUCED, REPRODUCED, all_of, within
 from studies.scorecard import judge, tally
@@ -215,3 +217,19 @@ def test_a_test_reads_every_claims_experiment_and_nothing_is_planted():
     shipped = {path.stem for path in ROOT.glob("configs/experiment/claim*.yaml")}
     assert shipped <= {sweep.split()[0] for sweep in sweeps}
     assert {c.plant for sweep in sweeps for c in configs_of(sweep)} == {PlantConfig()}
+
+
+def test_judging_one_claim_again_keeps_the_others(tmp_path, monkeypatch):
+    published = ROOT / "results/claims"
+    folder = shutil.copytree(published, tmp_path / "claims")
+    for module in (scorecard, pages):
+        monkeypatch.setattr(module, "RESULTS", tmp_path)
+    scorecard.publish(timings(0.2, 0.01)["timings"], only=[13])
+
+    assert (folder / "runs.csv").read_bytes() == (published / "runs.csv").read_bytes()
+    old, new = ((each / "scorecard.csv").read_text().splitlines() for each in (published, folder))
+    (changed,) = (after for before, after in zip(old, new, strict=True) if before != after)
+    assert changed.startswith("13,") and NOT_REPRODUCED in changed
+    page = (folder / "README.md").read_text()
+    assert page.split("\n\n")[:2] == (published / "README.md").read_text().split("\n\n")[:2]
+    assert "it costs 20.0" in page

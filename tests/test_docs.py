@@ -83,6 +83,8 @@ def test_the_readmes_counts_follow_from_the_published_tables():
     assert f"{len(right)} of {len(failures)} failures" in README
     assert f"lead of {median(int(r['lead']) for r in right if r['lead']):g} steps" in README
     assert f"false alarm in {alarms} of {len(healthy)} healthy" in README
+    best = [float(r["share"]) for r in rows_of("cures/trials.csv") if r["rank"] == "1"]
+    assert f"gap in {sum(share >= 0.7 for share in best)} of {len(best)} natural" in README
     planted = [r for r in rows_of("diagnosis/trials.csv") if r["arm"] == "planted"]
     named = sum(r["cause"] == r["planted"] for r in planted)
     assert f"{named} of {len(planted)} planted" in (ROOT / "docs/diagnosis.md").read_text()
