@@ -12,7 +12,7 @@ from studies.markdown import Blocks, study_tables, table
 from studies.pages import report, write_page
 from studies.sweeps import HEADLINE, HEADLINE_LARGEST, LONG
 
-LEAGUE, DESIGNS, PROSE = (f"{name} {LONG}" for name in ("league", "designs", "prose"))
+LEAGUE, DESIGNS = f"league {LONG}", f"designs {LONG}"
 NORMS = ("none", "layernorm")
 
 
@@ -81,7 +81,7 @@ def prose() -> Blocks:
     body = (
         "The text is the GNU Collaborative International Dictionary of English (GPL), from "
         "Debian's dict-gcide package, under a BPE of 2,048 tokens. Its last 5% is the validation "
-        f"set.\n\n{study_tables(report('prose', PROSE))}"
+        f"set. The runs have 400 steps.\n\n{study_tables(report('prose', 'prose'))}"
     )
-    write_page("prose", "English with a subword tokenizer", body, [PROSE])
+    write_page("prose", "English with a subword tokenizer", body, ["prose"])
     return {}
