@@ -96,6 +96,19 @@ def test_the_advice_comes_from_the_largest_size_and_passes_over_a_model_that_nev
     assert scope == "This holds for size=2. Elsewhere the choice differs: b in size=1."
 
 
+def test_the_advice_owns_up_to_a_seed_that_failed_at_a_usable_lr():
+    calm, failing = curve("a", {0.01: 2.0, 0.1: 2.05}), curve("a", {0.01: 2.0, 0.1: 2.3})
+    for run in failing:
+        run.seed = 1
+    assert advice(make_study(calm))[0].endswith("usable at 0.1, the highest that was tried.")
+    assert advice(make_study(calm + failing))[0].endswith("tried, but 1 of 2 seeds failed at 0.1.")
+
+
+def test_names_with_commas_stay_apart_in_a_list():
+    runs = [run for w in (1, 9) for run in curve("a", {0.01: 3.0, 0.1: 2.0, 1: 2.1}, w=w)]
+    assert any("a, w=1 (91%); a, w=9 (91%)" in note for note in make_study(runs).notes)
+
+
 def test_the_advice_avoids_an_lr_at_which_a_seed_failed():
     runs = curve("a", {0.01: 2.1, 0.1: 2.0}) + curve("a", {0.01: 2.1, 0.1: 2.0})
     runs[2].seed = runs[3].seed = 1

@@ -18,7 +18,8 @@ UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
 
 def listed(items: Sequence[str], limit: int = 10) -> str:
     more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
-    return ", ".join(items[:limit]) + more
+    separator = "; " if any(", " in item for item in items[:limit]) else ", "
+    return separator.join(items[:limit]) + more
 
 
 def size_label(size: int) -> str:

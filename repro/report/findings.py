@@ -88,12 +88,20 @@ def _no_answer(curves: list[Curve]) -> str:
 
 
 def _headline(panel: Panel, curve: Curve) -> str:
-    text = f"Use {curve.name} with a learning rate of {_safe_lr(curve):g}."
+    safe = _safe_lr(curve) or 0.0
+    text = f"Use {curve.name} with a learning rate of {safe:g}."
     if (usable := curve.usable_lr(panel.ceiling)) is None:
         return text
     if usable.at_least:
-        return f"{text} It is still usable at {usable.lr:g}, the highest that was tried."
-    return f"{text} It stays usable up to about {usable.lr:.2g}."
+        text += f" It is still usable at {usable.lr:g}, the highest that was tried"
+    else:
+        text += f" It stays usable up to about {usable.lr:.2g}"
+    # The mean over seeds can be usable where some of them fail.
+    if failed := [lr for lr in curve.worst_verdicts if safe < lr <= usable.lr]:
+        runs = [run for run in curve.runs if run.lr == min(failed)]
+        count = sum(map(is_unstable, runs))
+        text += f", but {count} of {_count(len(runs), 'seed')} failed at {min(failed):g}"
+    return f"{text}."
 
 
 def _grounds(panel: Panel, curve: Curve) -> str:
