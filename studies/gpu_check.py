@@ -116,9 +116,8 @@ def main(arguments: list[str]) -> int:
         options = ["--parts", "sizes", "--sizes", *args.sizes, "--out", str(out)]
         done = _python(["-m", "studies.benchmark", *options], deadline)
         benchmark_failed = bool(done and done.returncode)
-        print(
-            done.stdout + done.stderr[-1000:] if done else "The budget ended before the benchmark."
-        )
+        cut_short = "The budget ended before the benchmark did. A larger --budget lets it finish."
+        print(done.stdout + done.stderr[-1000:] if done else cut_short)
     return int(benchmark_failed or counts["failed"] > 0 or not counts["passed"])
 
 
