@@ -46,12 +46,6 @@ def train_with_torch(config, corpus, steps):
     return named, torch.tensor(history)
 
 
-def assert_same_weights(stack, run, expected, config):
-    """Within 2% of a step: Adam magnifies the CPU's own rounding where a gradient is near zero."""
-    for name, weight in stack.weights().items():
-        torch.testing.assert_close(weight[run], expected[name], atol=0.02 * config.optim.lr, rtol=0)
-
-
 def test_a_stack_of_different_settings_equals_torch_adamw_on_each(corpus):
     settings = [
         "optim.lr=1e-2",
@@ -65,7 +59,10 @@ def test_a_stack_of_different_settings_equals_torch_adamw_on_each(corpus):
     for run, config in enumerate(configs):
         expected, history = train_with_torch(config, corpus, 12)
         torch.testing.assert_close(signals[run, :, :2], history, rtol=1e-4, atol=0)
-        assert_same_weights(stack, run, expected, config)
+        # 2% of a step: Adam magnifies the CPU's own rounding where a gradient is near zero.
+        tolerance = 0.02 * config.optim.lr
+        for name, weight in stack.weights().items():
+            torch.testing.assert_close(weight[run], expected[name], atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("decay", ["independent", "coupled"])
@@ -77,7 +74,8 @@ def test_mup_equals_adamw_with_scaled_groups(corpus, decay):
     for _ in range(6):
         stack.train_step()
     expected, _ = train_with_torch(config, corpus, 6)
-    assert_same_weights(stack, 1, expected, config)
+    for name, weight in stack.weights().items():
+        torch.testing.assert_close(weight[1], expected[name], atol=1e-5, rtol=0)
 
 
 def test_muon_equals_torch_muon_up_to_its_bf16(corpus):
