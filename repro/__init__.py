@@ -8,7 +8,7 @@ from repro.moved import OldNames
 
 if TYPE_CHECKING:
     from repro.analysis.alerts import Alert
-    from repro.analysis.frames import load_runs
+    from repro.analysis.frames import load_head_maps, load_runs
     from repro.external.loading import load_model
     from repro.external.recorder import Recorder
     from repro.external.trainer import TrainerCallback
@@ -27,6 +27,7 @@ __all__ = [
     "TrainerCallback",
     "UpdateRule",
     "Variant",
+    "load_head_maps",
     "load_model",
     "load_runs",
     "watch",
@@ -44,6 +45,7 @@ _HOMES = {
     "TrainerCallback": "repro.external.trainer",
     "UpdateRule": "repro.training.rules",
     "Variant": "repro.model.variants",
+    "load_head_maps": "repro.analysis.frames",
     "load_model": "repro.external.loading",
     "load_runs": "repro.analysis.frames",
     "watch": "repro.external.watching",

@@ -15,3 +15,8 @@ class Interrupted(BaseException):
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
         self.signal_number = signal_number
+
+
+def first_line(error: Exception) -> str:
+    """Another library's error, short enough for a note."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

@@ -6,6 +6,8 @@ from hypothesis import settings
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_X_DISABLE_STATS="true")
 os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
+# Before anything imports Triton: `run.attention=fused` then runs on the CPU.
+os.environ["TRITON_INTERPRET"] = "1"
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 

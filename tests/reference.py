@@ -40,7 +40,7 @@ def head_norm(name, x, side, gains, config):
     return x
 
 
-def attention(x, weights, linear, config):
+def attention(x, weights, linear, config, softmaxes):
     name, heads, dim = config.norm["name"], config.model.heads, config.model.head_dim
     prefix = "attention.variant."
     gains = {key[len(prefix) :]: w for key, w in weights.items() if key.startswith(prefix)}
@@ -49,7 +49,11 @@ def attention(x, weights, linear, config):
         full.update({side: rms_norm(full[side], gains[f"{side}_norm.gain"]) for side in "qk"})
     outputs, max_logits = [], []
     for head in range(heads):
-        q, k, v = (full[side][:, head * dim : (head + 1) * dim] for side in "qkv")
+        shared = head * (config.model.kv_heads or heads) // heads
+        q, k, v = (
+            full[side][:, at * dim : (at + 1) * dim]
+            for side, at in zip("qkv", (head, shared, shared), strict=True)
+        )
         if config.model.norm_after_rope:
             q, k = (head_norm(name, rope(z), s, gains, config) for z, s in ((q, "q"), (k, "k")))
         else:
@@ -64,7 +68,8 @@ def attention(x, weights, linear, config):
             largest = max(largest, logits.max().item())
             if "softcap" in name:
                 logits = 50 * torch.tanh(logits / 50)
-            rows.append(torch.softmax(logits, 0) @ v[: t + 1])
+            softmaxes.append(torch.softmax(logits, 0))
+            rows.append(softmaxes[-1] @ v[: t + 1])
         outputs.append(torch.stack(rows))
         max_logits.append(largest)
     mixed = torch.cat(outputs, 1)
@@ -73,9 +78,12 @@ def attention(x, weights, linear, config):
     return linear("attention.out", mixed), max_logits
 
 
-def logits(all_weights, tokens, config):
-    """One sequence's output logits, and its max attention logits as [layer][head]."""
-    name = config.norm["name"]
+def logits(all_weights, tokens, config, softmaxes=None):
+    """One sequence's output logits, and its max attention logits as [layer][head].
+
+    Given a list, it appends the attention weights of each layer, head and position in turn.
+    """
+    name, softmaxes = config.norm["name"], [] if softmaxes is None else softmaxes
     x, max_logits = all_weights["embedding"][tokens], []
     for layer in range(config.model.depth):
         prefix = f"blocks.{layer}."
@@ -90,7 +98,7 @@ def logits(all_weights, tokens, config):
             return inputs @ weight.T
 
         inputs = x if name == "qkv_norm" else layer_norm(x, weights["attention_norm.gain"])
-        attended, largest = attention(inputs, weights, linear, config)
+        attended, largest = attention(inputs, weights, linear, config, softmaxes)
         x = x + attended
         up = linear("up", layer_norm(x, weights["mlp_norm.gain"]))
         x = x + linear("down", up * (1 + torch.erf(up / math.sqrt(2))) / 2)
@@ -98,6 +106,16 @@ def logits(all_weights, tokens, config):
     out = layer_norm(x, all_weights["final_norm.gain"]) @ all_weights["head.weight"].T
     cap = config.loss.output_cap
     return (out if cap is None else cap * torch.tanh(out / cap)), max_logits
+
+
+def head_signals(weights, tokens, config):
+    """A batch's max logit, mean entropy and share of saturated queries, as [layer, head, 3]."""
+    softmaxes = []
+    largest = torch.tensor([logits(weights, row, config, softmaxes)[1] for row in tokens])
+    by_query = torch.tensor([[torch.special.entr(p).sum(), p.max() > 0.99] for p in softmaxes])
+    entropy, saturated = by_query.view(*largest.shape, -1, 2).unbind(-1)
+    signals = largest.amax(0), entropy.mean((0, 3)), saturated[..., 1:].mean((0, 3))
+    return torch.stack(signals, -1).double()
 
 
 def objective(weights, windows, config):

@@ -24,7 +24,7 @@ from repro.cure.trials import REFERENCE, plan_cure
 from repro.model.custom import Custom
 from repro.report.html import render_page
 from repro.store.checkpoint import SNAPSHOT, saved_steps
-from repro.store.run_folder import METRICS, PROBES, RunFolder
+from repro.store.run_folder import HEAD_MAPS, METRICS, PROBES, RunFolder
 from repro.sweep import pool
 from repro.sweep.cells import make_cells, register
 from repro.sweep.execute import execute
@@ -48,7 +48,8 @@ def cells_of(out_dir, *changes):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cure") / "sweep"
-    cells = cells_of(folder, *(f"optim.lr={lr} run.checkpoint_seconds=0" for lr in (0.003, 0.1, 1)))
+    logging = "run.checkpoint_seconds=0 probe.each_step=true"
+    cells = cells_of(folder, *(f"optim.lr={lr} {logging}" for lr in (0.003, 0.1, 1)))
     execute([as_stack(cells)], [Worker(1)])
     return folder
 
@@ -122,7 +123,7 @@ def test_a_branch_with_no_change_is_the_run_bit_for_bit(sweep, capsys):
     rescue = cure(capsys, failed, "--at", str(kept), "--at", "13")
     replay = RunFolder(failed.path / rescue["repeat"]["folder"])
     assert replay.result()["provenance"]["resumed_at"] == kept and rescue["repeat"]["exact"]
-    for log in (METRICS, PROBES):
+    for log in (METRICS, PROBES, HEAD_MAPS):
         assert (replay.path / log).read_bytes() == (failed.path / log).read_bytes()
     assert {trial["from_step"] for trial in rescue["trials"]} == {kept, 13}
     for trial in rescue["trials"]:

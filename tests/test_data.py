@@ -379,6 +379,36 @@ def test_each_epoch_visits_every_window_once(windows, seed):
         assert (batch == batch[:, :1] + np.arange(4)).all()
 
 
+class Positions:
+    """A corpus of any length, in which each token is its own position."""
+
+    def __init__(self, length):
+        self.length = length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, positions):
+        return positions
+
+
+@pytest.mark.parametrize(
+    ("place", "expected"),
+    [
+        ((1, 0, 1, 3), [0, 0, 0]),
+        ((7, 3, 2, 20), [6, 1, 504]),
+        ((1000, 0, 1, 4), [190, 601, 2946]),
+        ((1000, 5, 683, 6), [907, 986, 8644]),
+        ((4099, 4294967295, 3, 5000), [1159, 127, 25769731936]),
+        ((8589934593, 7, 1099511627776, 4), [3552128411, 1586866369, 19809387933]),
+    ],
+)
+def test_batches_take_the_windows_that_e6741d5_took(place, expected):
+    windows, seed, step, batch_size = place
+    taken = training_batch(Positions(2 * windows + 1), seed, step, batch_size, 2)[:, 0] // 2
+    assert [taken[0], taken[-1], (taken * np.arange(batch_size)).sum()] == expected
+
+
 def test_batches_depend_on_seed_and_step_and_validation_is_spread():
     tokens = np.arange(100_001)
     starts = [

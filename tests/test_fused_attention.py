@@ -1,21 +1,21 @@
-"""No fused kernel can change a result: not through vmap, a crash or a NaN."""
+"""When the fused kernel is used, and that no crash or NaN of its own can change a result."""
 
 import math
 
 import pytest
 import torch
-from helpers import tiny_config
+from helpers import TINY, results, tiny_config
 from test_stack import run, with_lr
-from torch.nn.attention import SDPBackend
 
-from repro.model import folded, kernels
-from repro.model.variants import Shape, Variant
+from repro.commands import cli
+from repro.model import kernels
+from repro.model.variants import QKClip, Shape, Variant
 from repro.training import program, stack
 from repro.training.kernel_check import find_fault
 from repro.training.loop import train
 from repro.training.stack import Stack
 
-CPU = torch.device("cpu")
+CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def use_kernel(monkeypatch):
 
     def use(kernel, checked=True):
         def choose(*arguments):
-            return kernels.written_out if arguments[-1] == "written_out" else kernel
+            return kernels.written_out if arguments[-1] == "written_out" else kernel, None
 
         stack._program_slot.cache_clear()
         monkeypatch.setattr(program, "choose_kernel", choose)
@@ -38,8 +38,8 @@ def use_kernel(monkeypatch):
 def nan_above(limit):
     """Right going forward. Its gradient is NaN once a logit passes the limit."""
 
-    def stand_in(q, k, v, variant):
-        output, _ = kernels.written_out(q, k, v, variant)
+    def stand_in(q, k, v, variant, seen=None):
+        output, _ = kernels.written_out(q, k, v, variant, seen)
         fine = (q @ k.mT).detach().abs().amax() * variant.scale < limit
         zero = (output - output.detach()).square().sum() + fine.float()
         return output + (zero.sqrt() - zero.sqrt().detach()) * 0, None
@@ -50,79 +50,110 @@ def nan_above(limit):
 def crashes_after(calls):
     count = iter(range(calls))
 
-    def stand_in(q, k, v, variant):
+    def stand_in(*arguments, **options):
         if next(count, None) is None:
             raise RuntimeError("no kernel image is available")
-        return kernels.written_out(q, k, v, variant)
+        return kernels.written_out(*arguments, **options)
 
     return stand_in
 
 
-def forgets_the_mask(q, k, v, variant):
+def forgets_the_mask(q, k, v, variant, seen):
+    kernels.written_out(q, k, v, variant, seen)
     return (q @ k.mT * variant.scale).softmax(-1) @ v, None
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_stack_reaches_one_named_backend_folded_and_needing_gradients(
-    corpus, monkeypatch, use_kernel, compiled
-):
-    """CUDA's backends save their logsumexp if, and only if, an input requires a gradient."""
-    calls, real = [], torch.nn.functional.scaled_dot_product_attention
-
-    def spy(q, k, v, **options):
-        allowed = torch.nn.attention._cur_sdpa_kernel_backends()
-        calls.append((torch._C._functorch.is_batchedtensor(q), len(q), q.requires_grad, allowed))
-        return real(q, k, v, **options)
-
-    use_kernel(kernels.fused, checked=False)
-    runs = Stack([tiny_config("run.attention=fused", "model.depth=1")] * 3, corpus)
-    monkeypatch.setattr(folded.F, "scaled_dot_product_attention", spy)
-    if compiled:
-        torch.compiler.reset()
-        losses = torch.compile(runs.program.losses, fullgraph=True, backend="aot_eager")
-        monkeypatch.setattr(runs.program, "losses", losses)
-    assert runs.train_step().isfinite().all()
-    assert calls
-    assert all(call == (False, 12, True, [SDPBackend.FLASH_ATTENTION]) for call in calls)
+def counts_in_bits(q, k, v, variant, seen):
+    attended = kernels.written_out(q, k, v, variant, seen)
+    seen[0] = seen[0]._replace(entropy=seen[0].entropy / math.log(2))
+    return attended
 
 
-def test_cuda_backends_are_named_by_dtype_and_short_sequences_are_written_out():
-    cuda = torch.device("cuda")
-    assert kernels.kernel_name(kernels.fused, torch.bfloat16, cuda) == "flash_attention"
-    assert kernels.kernel_name(kernels.fused, torch.float32, cuda) == "efficient_attention"
-    assert kernels.choose_kernel(Variant(Shape(2, 64, 64)), 7, True, cuda) is kernels.written_out
+def test_cuda_gets_the_fused_kernel_wherever_it_suits(monkeypatch):
+    def choice(variant, dtype=torch.bfloat16, device=CUDA, wanted="auto"):
+        return kernels.choose_kernel([variant], dtype, device, wanted)
+
+    monkeypatch.delenv("TRITON_INTERPRET")
+    shape, fused, eager = Shape(4, 48, 64, 2), (kernels.fused, None), (kernels.written_out, None)
+    usual, learned, wide = Variant(shape), Variant(shape), Variant(Shape(1, 256, 64))
+    learned.scale = torch.nn.Parameter(torch.ones(()))
+    assert choice(usual) == choice(Variant(shape, cap=50)) == choice(QKClip(shape, 100)) == fused
+    assert choice(usual, wanted="written_out") == eager
+    for arguments, reason in {
+        (usual, torch.float32): "needs bf16",
+        (usual, torch.bfloat16, CPU): "needs a GPU",
+        (wide,): "takes at most 128 channels a head",
+        (learned,): "needs a scale that is a number above 0",
+    }.items():
+        assert choice(*arguments) == eager
+        assert choice(*arguments, wanted="fused") == (kernels.written_out, reason)
 
 
-def test_a_folded_stack_trains_as_a_written_out_one(corpus, use_kernel):
-    def rows(attention):
-        config = tiny_config(f"run.attention={attention}")
-        logs = run([config, with_lr(config, 0.02)], corpus)
-        return [[row[key] for row in log.rows] for log in logs for key in ("loss", "grad_norm")]
+def test_a_compiled_stack_through_the_kernel_trains_as_an_eager_one(corpus):
+    """The GPU's whole step but for the graph: folded, grouped, clipped, joined and compiled."""
 
-    expected = rows("written_out")
-    use_kernel(kernels.fused, checked=False)
-    torch.testing.assert_close(rows("fused"), expected, rtol=1e-4, atol=0)
+    def signals(attention, compiled):
+        config = tiny_config(
+            "norm=qk_clip", "norm.tau=2", "model.kv_heads=1", "train.batch_size=1",
+            "probe.each_step=true", f"run.attention={attention}", f"run.compile={compiled}",
+        )  # fmt: skip
+        runs = Stack([config, with_lr(config, 0.02)], corpus)
+        if compiled:
+            runs.program.tune_for_gpu(memory=2**36)
+        assert runs.execution["attention"] == attention
+        return [runs.train_step() for _ in range(3)]
+
+    counted = torch._dynamo.utils.counters["stats"]
+    before = counted["unique_graphs"]
+    torch.testing.assert_close(
+        signals("fused", True), signals("written_out", False), rtol=1e-3, atol=0
+    )
+    assert counted["unique_graphs"] - before == 4  # a block, the loss and the update's two parts
 
 
-@pytest.mark.parametrize("stacked", [False, True])
+def test_a_stack_collapses_through_the_kernel_and_gets_eager_attentions_verdicts(tmp_path):
+    tiny = "model.depth=1", "model.heads=1", "train.batch_size=1", "train.seq_len=64"
+    sweep = *TINY, *tiny, "train.steps=60", "optim.lr=1e-2,1", "run.workers=1", "run.stack_size=2"
+    outcomes, losses = [], []
+    for attention in ("fused", "written_out"):
+        options = f"run.attention={attention}", f"out_dir={tmp_path / attention}"
+        assert cli.run(["train", "-m", *sweep, "probe.each_step=true", *options]) == 0
+        healthy, collapsed = results(tmp_path / attention).values()
+        origin = collapsed["provenance"]
+        assert (origin["attention"], origin["stack_size"], origin["fallbacks"]) == (
+            attention,
+            2,
+            [],
+        )
+        assert collapsed["max_attn_logit"] > 1e4
+        judged = [(result["verdict"], result["cause"]) for result in (healthy, collapsed)]
+        outcomes.append([*judged, collapsed["evidence"][0]["step"]])
+        losses.append(healthy["final_loss"])
+    assert outcomes[0] == outcomes[1]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+    assert healthy["verdict"] == "stable" != collapsed["verdict"]
+    assert collapsed["cause"] == "attention_logit_growth"
+
+
 @pytest.mark.parametrize(
     ("kernel", "fault"),
     [
         (nan_above(math.inf), None),
-        (nan_above(1e5), "gave gradients that were not finite at logits of 1e+07"),
+        (nan_above(1e5), "gave gradients that were not finite at logits of 1e+10"),
         (forgets_the_mask, "gave outputs that were off by"),
+        (counts_in_bits, "gave entropies that were off by"),
         (crashes_after(0), "raised RuntimeError: no kernel image"),
     ],
 )
-def test_the_check_finds_a_kernels_fault_and_passes_a_sound_one(kernel, fault, stacked):
-    found = find_fault(kernel, Variant(Shape(2, 8, 16)), torch.float32, CPU, stacked)
+def test_the_check_finds_a_kernels_fault_and_passes_a_sound_one(kernel, fault):
+    found = find_fault(kernel, Variant(Shape(2, 8, 16)), torch.float32, CPU)
     assert found is None if fault is None else found.startswith(fault)
 
 
 @pytest.mark.parametrize(
     ("kernel", "checked", "when"),
     [
-        (nan_above(1e5), True, "at logits of 1e+07"),
+        (nan_above(1e5), True, "at logits of 1e+10"),
         (nan_above(300), False, "not finite by step"),
         (crashes_after(0), False, "by step 0"),
         (crashes_after(31), False, "by step 14"),
@@ -132,14 +163,14 @@ def test_the_check_finds_a_kernels_fault_and_passes_a_sound_one(kernel, fault, s
 def test_a_kernel_that_crashes_or_gives_nan_changes_nothing(
     corpus, use_kernel, kernel, checked, when
 ):
-    config = tiny_config("train.steps=30", "probe.every=10")
+    config = tiny_config("train.steps=30", "probe.every=10", "probe.each_step=true")
     configs = [config, with_lr(config, 1.0)]
     expected = run(configs, corpus)
     use_kernel(kernel, checked)
     runs, logs = Stack(configs, corpus), [type(log)() for log in expected]
     train(runs, logs, lambda: False)
     for log, wanted in zip(logs, expected, strict=True):
-        assert (log.rows, log.probes) == (wanted.rows, wanted.probes)
+        assert (log.rows, log.probes, log.heads) == (wanted.rows, wanted.probes, wanted.heads)
         assert log.final_loss == wanted.final_loss
     (note,) = runs.execution["fallbacks"]
     assert when in note

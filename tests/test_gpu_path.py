@@ -1,82 +1,25 @@
 """As much of the CUDA path as can run without a GPU."""
 
+import multiprocessing
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
 import torch
-from helpers import NORMS, ROOT, TINY, results, tiny_config
-from torch._subclasses.fake_tensor import FakeTensorMode
+from helpers import ROOT, TINY, results, tiny_config
 
 from repro.commands.cli import run
 from repro.config.compose import expand, make_loader
 from repro.errors import UserError
-from repro.model import kernels
-from repro.model.kernels import choose_kernel
-from repro.model.variants import QKClip, Shape, Variant
-from repro.probes.gpt import probe_gpt
-from repro.sweep import gpus, machine, throughput
+from repro.sweep import compile_ahead, execute, gpus, machine, throughput
 from repro.sweep.cells import make_cells, register
 from repro.sweep.costs import activation_bytes, run_bytes, step_flops
 from repro.sweep.machine import Machine
 from repro.sweep.stacking import Worker, form_stacks, lease_workers
-from repro.training.optimizer import State
-from repro.training.program import Program
-from repro.training.schedule import Hyper
 from repro.training.stack import Stack, width_for
 
 GPUS = Machine(12, 2**37, False, True, gpus=3, gpu_memory=5 * 2**28, gpu_has_bf16=True)
-
-
-def step_on_a_fake_device(config, runs, stray=False):
-    """A CPU build of torch cannot index fake CUDA tensors, so fake `meta` ones stand in."""
-    device = torch.device("meta")
-    program = Program(config, 32, runs, device)
-    program.kernel = choose_kernel(program.model.variants[0], runs, False, torch.device("cuda"))
-    if stray:
-        program.model.rope = torch.zeros(program.model.rope.shape)
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        params = torch.zeros(runs, program.layout.length, device=device, requires_grad=True)
-        buffers = {
-            n: torch.zeros(runs, *b.shape, device=device) for n, b in program.model.named_buffers()
-        }
-        hyper = Hyper(*torch.ones(len(Hyper._fields), runs, 1, device=device).unbind())
-        windows = torch.zeros(runs, 4, 17, dtype=torch.long, device=device)
-        objective, losses, max_logit = program.losses(params, buffers, windows, hyper)
-        (grads,) = torch.autograd.grad(objective, params)
-        state = State(params.detach(), grads.clone(), grads.clone(), hyper.lr > 0)
-        signals = program.update(state, grads, losses.mean(1, keepdim=True), hyper)
-        weights = {**program.layout.views(state.params), **buffers}
-        program.adjust(weights, max_logit, state.alive)
-        probes = probe_gpt(
-            program.model, {n: w[0] for n, w in weights.items()}, windows[0, :, 1:], None
-        )
-    return objective, grads, signals, probes["entropy"], probes["log_z"]
-
-
-@pytest.mark.parametrize(
-    ("overrides", "runs"),
-    [(f"norm={norm}", 2) for norm in NORMS] + [("optim=muon", 1), ("optim.mup_base_width=8", 1)],
-)
-def test_nothing_is_left_on_the_cpu_or_in_the_wrong_dtype(overrides, runs):
-    config = tiny_config(overrides, "train.precision=bf16", "model.depth=1")
-    for tensor in step_on_a_fake_device(config, runs):
-        assert (tensor.device.type, tensor.dtype) == ("meta", torch.float32)
-
-
-def test_the_fake_device_notices_a_tensor_on_the_cpu():
-    with pytest.raises(RuntimeError, match="device"):
-        step_on_a_fake_device(tiny_config(), 1, stray=True)
-
-
-def test_cuda_gets_a_fused_kernel_wherever_one_applies(monkeypatch):
-    monkeypatch.setattr(kernels, "make_flex", lambda *_: "flex")
-    shape, cuda = Shape(2, 64, 128), torch.device("cuda")
-    assert choose_kernel(Variant(shape), 3, True, cuda) is kernels.fused
-    for variant in (Variant(shape, cap=50), QKClip(shape, tau=100)):
-        assert choose_kernel(variant, 1, True, cuda) == "flex"
-        assert choose_kernel(variant, 3, True, cuda) is kernels.written_out
 
 
 def test_stacks_fit_free_memory_and_each_gpu_gets_one_worker(monkeypatch):
@@ -133,6 +76,52 @@ def test_a_stack_that_runs_out_of_memory_splits_until_it_fits(tmp_path, monkeypa
     assert {origin["resumed_at"] for origin in origins} == {5}
     assert all("A stack of 5 had to split. Out of memory" in o["fallbacks"][0] for o in origins)
     assert all(origin["tokens_per_second"] > 0 for origin in origins)
+
+
+H100 = Machine(16, 2**37, False, True, gpus=1, gpu_memory=78 * 2**30, gpu_has_bf16=True)
+FOUR_PROGRAMS = "model=0.1m,2.4m", "norm=none,layernorm", "seed=range(14)", "run.stack_size=7"
+
+
+def helpers_for(machine, *overrides):
+    """For each helper, the model width and norm of the stacks that it compiles."""
+    stacks = form_stacks(make_cells(expand(make_loader(), overrides), machine), machine)
+    jobs = compile_ahead.plan_helpers(stacks, lease_workers(stacks, machine), machine)
+    return [[(s[0].config.model.width, s[0].config.norm["name"]) for s in job] for _, job in jobs]
+
+
+def test_each_later_program_is_compiled_ahead_once_where_there_is_room():
+    later = [(64, "layernorm"), (256, "none"), (256, "layernorm")]
+    assert helpers_for(H100, *FOUR_PROGRAMS) == [[program] for program in later]
+    assert helpers_for(replace(H100, cores=4), *FOUR_PROGRAMS) == [later]
+    assert helpers_for(replace(H100, gpus=2), *FOUR_PROGRAMS) == [[later[1]], [later[2]]]
+    for machine_ in (
+        replace(H100, gpu_memory=2**32),
+        replace(H100, cores=2),
+        replace(H100, gpus=0),
+    ):
+        assert helpers_for(machine_, *FOUR_PROGRAMS) == []
+    assert helpers_for(H100, *FOUR_PROGRAMS, "run.compile=false") == []
+
+
+def test_helpers_start_after_the_worker_and_end_with_the_sweep(tmp_path, monkeypatch):
+    """The helper here is given so much that it must be stopped."""
+    sweep = [*TINY, "norm=none,l2", "run.workers=1", f"out_dir={tmp_path}"]
+    cells = make_cells(expand(make_loader(), sweep), machine.this_machine())
+    monkeypatch.setattr(execute, "plan_helpers", lambda *_: [(Worker(1), [cells[1:]] * 10**5)])
+    helpers, init, train_step = [], Stack.__init__, Stack.train_step
+
+    def noting(method):
+        def call(*arguments):
+            helpers.append(len(multiprocessing.active_children()))
+            return method(*arguments)
+
+        return call
+
+    monkeypatch.setattr(Stack, "__init__", noting(init))
+    monkeypatch.setattr(Stack, "train_step", noting(train_step))
+    assert run(["train", "-m", *sweep]) == 0
+    assert [count - helpers[0] for count in helpers] == [0] + [1] * 25
+    assert len(multiprocessing.active_children()) == helpers[0]
 
 
 def test_a_busy_gpu_sits_out_and_does_not_narrow_the_stacks(monkeypatch):

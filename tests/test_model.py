@@ -118,17 +118,24 @@ def test_attention_matches_transformers(family):
     torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
 
 
-def test_the_fused_kernel_agrees_with_the_written_out_one():
-    model, sequence = random_model(tiny_config("norm=l2")), tokens(2, 16)
-    torch.testing.assert_close(model(sequence, kernels.fused)[0], model(sequence)[0])
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@torch.no_grad()
-def test_the_flex_kernel_agrees_with_the_written_out_one():
-    model, sequence = random_model(tiny_config("norm=softcap"), qk_scale=6), tokens(2, 16)
-    flex = kernels.make_flex(16, torch.device("cpu"))
-    torch.testing.assert_close(model(sequence, flex)[0], model(sequence)[0], atol=1e-4, rtol=0)
+@pytest.mark.parametrize(
+    "overrides", ["arch=gpt2", "arch=llama model.kv_heads=1 norm=rmsnorm", "norm=sigma_reparam"]
+)
+def test_the_forms_for_a_gpu_change_only_rounding(overrides):
+    config, windows = tiny_config(*overrides.split()), tokens(2, 2, 17)
+    model, outcomes = random_model(config), []
+    buffers = {name: buffer.repeat(2, 1) for name, buffer in model.named_buffers()}
+    hyper = Hyper(*torch.tensor([hyper_row(config, 1)] * 2).T[..., None])
+    for is_tuned in (False, True):
+        program = Program(config, VOCAB, 2, torch.device("cpu"))
+        if is_tuned:
+            program.tune_for_gpu(memory=2**36)
+        flat = program.layout.flatten(dict(model.named_parameters())).repeat(2, 1).requires_grad_()
+        objective, losses, _ = program.losses(flat, buffers, windows, hyper)
+        outcomes.append([objective, losses, *torch.autograd.grad(objective, flat)])
+    assert program.model.blocks[0].attention.joins_qkv == ("sigma" not in overrides)
+    assert VOCAB % 64, "the head is not padded"
+    torch.testing.assert_close(*outcomes)
 
 
 def test_bf16_attention_has_fp32_logits_and_the_float64_gradients():

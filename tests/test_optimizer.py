@@ -128,8 +128,8 @@ def test_the_schedule_matches_torchs_warm_up_and_cosine():
 def test_first_step_signals_have_their_closed_forms(corpus):
     """Adam's first update is the gradient's sign, and its second moment is the squared gradient."""
     stack = Stack([tiny_config("optim.eps=1e-20", "optim.clip=null")], corpus)
-    _, grad_norm, update_rms, grad_over_v = stack.train_step()[0].tolist()
-    probe = stack.probe(0)
+    _, grad_norm, update_rms, grad_over_v = stack.train_step()[0, :4].tolist()
+    probe = stack.probe_all()[0]
     assert probe["update_rms"] == pytest.approx([1, 1], rel=1e-4)
     assert probe["grad_over_v"] == pytest.approx([1, 1], rel=1e-4)
     grads = stack.program.layout.views(stack.state.first_moment[0] / 0.1)
@@ -146,15 +146,15 @@ def test_each_matrixs_staleness_and_relative_step_follow_from_the_weights(corpus
     stack = Stack([tiny_config("optim.weight_decay=0", "optim.lr=0.01")] * 2, corpus)
     for _ in range(4):
         before = [stack.program.layout.views(t[1].double()) for t in stack.state[:3]]
-        stack.train_step()
+        signals = stack.train_step()
     after = [stack.program.layout.views(t[1].double()) for t in stack.state[:3]]
-    probe, staleness = stack.probe(1), {}
+    probe, staleness = stack.probe_all()[1], {}
     for name in (name for name, weight in after[0].items() if weight.ndim == 2):
         grad = (after[1][name] - 0.9 * before[1][name]) / 0.1
         staleness[name] = (grad**2 / (after[2][name] / (1 - 0.95**4) + 1e-37)).mean().item()
         step = (after[0][name] - before[0][name]).norm() / after[0][name].norm()
         assert probe["relative_step"][name] == pytest.approx(step.item(), rel=1e-3)
     assert probe["matrix_grad_over_v"] == pytest.approx(staleness, rel=1e-3)
-    value, index = stack.stalest()[1].tolist()
+    value, index = signals[1, 4:6].tolist()
     assert stack.program.optimizer.matrices[int(index)] == max(staleness, key=staleness.get)
     assert value == pytest.approx(max(staleness.values()), rel=1e-3)

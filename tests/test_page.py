@@ -1,5 +1,6 @@
 import shutil
 from contextlib import contextmanager
+from urllib.parse import parse_qs
 
 import pytest
 from helpers import TINY, write_run
@@ -8,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from repro.commands.cli import run
 from repro.commands.report import load_study
 from repro.report.html import render_page
-from repro.store.run_folder import METRICS, PROBES
+from repro.store.run_folder import METRICS, PROBES, RunFolder
 
 HOSTILE = '</script><img src=x onerror="console.error(1)"> $\\bad$ {data} ' + "long" * 100
 CHROMIUM = (
@@ -197,7 +198,8 @@ def test_printing_draws_every_plot_to_fit_the_paper(page):
 
 def test_a_sweeps_page_leads_with_the_answer_and_opens_each_run(browser, tmp_path):
     grid = ["norm=none,layernorm", "optim.lr=1e-2,1,1e30", "model.width=16,32", "train.steps=20"]
-    assert run(["train", "-m", *TINY, *grid, "run.workers=1", f"out_dir={tmp_path}"]) == 0
+    options = "run.workers=1", "probe.each_step=true", f"out_dir={tmp_path}"
+    assert run(["train", "-m", *TINY, *grid, *options]) == 0
     with opened(browser, tmp_path / "report/index.html") as page:
         expect(page.locator("#answer")).to_contain_text("Lowest loss:")
         expect(page.locator("#size-plot .scatterlayer .trace")).to_have_count(2)
@@ -206,6 +208,10 @@ def test_a_sweeps_page_leads_with_the_answer_and_opens_each_run(browser, tmp_pat
         expect(page.locator("#diagnosis")).to_contain_text("attention logit growth")
         expect(page.locator("#diagnosis code").first).to_have_text("norm=layernorm")
         expect(page.locator("#run .heatmaplayer image")).to_have_count(2)
+        folder = RunFolder(tmp_path / "runs" / parse_qs(page.url.partition("#")[2])["run"][0])
+        batches = page.locator("#run .attention .plot").first.evaluate("node => node.data[0].y")
+        assert batches == pytest.approx([row["max_logit"] for row in folder.read(METRICS)], 1e-3)
+        assert page.locator("#run .entropy").evaluate("node => node.data[0].x") == [*range(1, 21)]
         page.get_by_role("button", name="Close").click()
         page.get_by_label("none, LR 1e+30, seed 0").first.click()
         expect(page.locator("#diagnosis")).to_contain_text("not finite")

@@ -82,7 +82,7 @@ def test_model_probes_match_the_reference(corpus, norm):
     stack = Stack([config], corpus)
     for _ in range(5):
         stack.train_step()
-    probe = stack.probe(0)
+    probe = stack.probe_all()[0]
     weights = {name: weight[0].double() for name, weight in stack.weights().items()}
     windows = torch.from_numpy(validation_windows(corpus.val, 4, 16))
     outputs, largest = zip(
@@ -154,5 +154,5 @@ def test_a_wide_stack_is_probed_with_no_more_operations_than_a_narrow_one(corpus
     assert "aten._local_scalar_dense.default" not in wide
     alone = Stack([tiny_config("norm=layernorm", "seed=1")], corpus)
     alone.train_step()
-    for name, value in alone.probe(0).items():
+    for name, value in alone.probe_all()[0].items():
         torch.testing.assert_close([first[name], second[name]], [value] * 2, rtol=1e-4, atol=1e-6)

@@ -38,7 +38,7 @@ def wandb_runs(out_dir):
 
 
 def test_the_smoke_sweep_shows_the_effect_and_mirrors_it_to_wandb(tmp_path):
-    done = run_repro(*SMOKE, "wandb.mode=offline", cwd=tmp_path)
+    done = run_repro(*SMOKE, "wandb.mode=offline", "probe.each_step=true", cwd=tmp_path)
     out_dir = tmp_path / "outputs/smoke"
     stored = results(out_dir)
     top = {result["norm"]: result for result in stored.values() if result["lr"] == 0.3}
@@ -64,9 +64,9 @@ def test_the_smoke_sweep_shows_the_effect_and_mirrors_it_to_wandb(tmp_path):
             sent["summary"][key] == result[key] for key in ("verdict", "cause", "final_loss")
         )
         lines = (out_dir / "runs" / name / "metrics.jsonl").read_text().splitlines()
-        assert [row["loss"] for row in sent["history"][1:]] == [
-            json.loads(line)["loss"] for line in lines
-        ]
+        for key in ("loss", "max_logit", "min_entropy", "max_logit_head"):
+            expected = [json.loads(line)[key] for line in lines]
+            assert [row[key] for row in sent["history"][1:]] == expected
         assert ("alert" in sent) >= (result["cause"] == "attention_logit_growth")
     assert "degraded" in {sent["summary"].get("verdict") for sent in mirrored.values()}
     assert len(list(out_dir.glob("wandb/offline-run-*"))) == len(mirrored)

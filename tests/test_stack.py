@@ -14,11 +14,19 @@ from repro.training.stack import Stack
 
 class MemoryLog:
     def __init__(self):
-        self.rows, self.probes, self.final_loss = [], [], None
+        self.rows, self.probes, self.heads, self.final_loss = [], [], [], None
         self.log_steps, self.log_probe = self.rows.extend, self.probes.append
 
     def start(self, init_loss):
         self.init_loss = init_loss
+
+    def log_heads(self, first_step, heads):
+        assert first_step == self.next_step
+        self.heads += heads.tolist()
+
+    @property
+    def next_step(self):
+        return self.rows[-1]["step"] + 1 if self.rows else 1
 
     def loss_jumped_after(self, step):
         return False
@@ -153,7 +161,7 @@ def test_centering_zeroes_the_mean_output_embedding_and_keeps_the_loss(corpus):
 
 @pytest.mark.parametrize(
     ("overrides", "part"),
-    [("arch=gpt2", "losses"), ("arch=llama model.kv_heads=1", "_run_block")]
+    [("arch=gpt2", "losses"), ("arch=llama model.kv_heads=1 probe.each_step=true", "_run_block")]
     + [(f"norm={norm}", "_run_block") for norm in NORMS],
 )
 def test_the_loss_traces_as_one_graph(corpus, monkeypatch, overrides, part):

@@ -2,8 +2,10 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from repro.analysis.diagnosis import Evidence, Logs, diagnose
 from repro.analysis.series import losses, number
@@ -41,8 +43,10 @@ class Alert:
 class Alarm:
     """Takes a run's records in order. Each sign raises one alert."""
 
-    def __init__(self, header: Record) -> None:
-        self.header = header
+    def __init__(
+        self, header: Record, read_heads: Callable[[], np.ndarray | None] = lambda: None
+    ) -> None:
+        self.header, self._read_heads = header, read_heads
         self._monitor = LossMonitor(header.get("init_loss"))
         self._metrics: deque[Record] = deque(maxlen=RECENT_STEPS)
         self._probes: deque[Record] = deque(maxlen=RECENT_PROBES)
@@ -80,17 +84,19 @@ class Alarm:
 
     def on_probe(self, record: Record) -> Alert | None:
         self._probes.append(record)
-        for evidence in self._evidence(Verdict("stable", None, "")):
-            if evidence.cause not in self._causes:
-                self._causes.add(evidence.cause)
-                return Alert(record["step"], "sign", f"{evidence.cause}: {evidence}", evidence)
-        return None
+        calm = Verdict("stable", None, "")
+        if not (new := {item.cause for item in self._evidence(calm)} - self._causes):
+            return None
+        # Only now, because the maps grow with the run.
+        evidence = next(e for e in self._evidence(calm, self._read_heads()) if e.cause in new)
+        self._causes.add(evidence.cause)
+        return Alert(record["step"], "sign", f"{evidence.cause}: {evidence}", evidence)
 
-    def _evidence(self, verdict: Verdict) -> list[Evidence]:
-        _, found = diagnose(Logs(self.header, [*self._metrics], [*self._probes]), verdict)
+    def _evidence(self, verdict: Verdict, heads: np.ndarray | None = None) -> list[Evidence]:
+        _, found = diagnose(Logs(self.header, [*self._metrics], [*self._probes], heads), verdict)
         return [item for item in found if not item.doubt]
 
     def _explained(self, step: int, kind: str, verdict: Verdict) -> Alert:
-        evidence = next(iter(self._evidence(verdict)), None)
+        evidence = next(iter(self._evidence(verdict, self._read_heads())), None)
         cause = f", with the signs of {evidence.cause}" if evidence else ""
         return Alert(step, kind, verdict.reason + cause, evidence)

@@ -33,6 +33,7 @@ SPIKE_REACH = 100
 
 
 def attention_logit_growth(logs: Logs) -> Evidence | None:
+    """The probes decide whether heads collapsed. The training batches, if logged, say when."""
     steps, logit, capped, saturated = series(
         logs.probes, "max_logit", "max_logit_capped", "saturated"
     )
@@ -41,18 +42,40 @@ def attention_logit_growth(logs: Logs) -> Evidence | None:
         return None
     # Unit-gain norms bound a logit by sqrt(D), and singling out one of T keys takes a gap of ln T.
     threshold = LOGIT_FACTOR * math.sqrt(facts["head_dim"]) * math.log(facts["seq_len"])
-    stuck = (saturated > SATURATED_SHARE) | (logit > BEYOND_CAP * capped)
-    shows = (logit > threshold) & stuck
+    shows = _has_collapsed(logit, capped, saturated, threshold)
+    if not (onset := _first_collapse(steps, logit, shows)):
+        return None
+    if logs.heads is not None:
+        # Step n + 1 trains on the weights that the probe of step n saw.
+        maps, cap = logs.heads[logs.heads["step"] <= onset[0] + 1], facts.get("attention_cap")
+        top = maps["max_logit"]
+        found = _has_collapsed(
+            top, cap * np.tanh(top / cap) if cap else top, maps["saturated"], threshold
+        )
+        onset = _first_collapse(maps["step"], top, found) or onset
+    step, layer, head, value = onset
+    ordinary = (steps < step) & ~(logit[:, layer, head] > threshold / LOGIT_FACTOR)
+    return Evidence(
+        "attention_logit_growth", "max_logit", step, value, threshold, cures.for_attention(logs),
+        layer, head, lasts=bool(shows[-1].any()), calm_step=_last(steps[ordinary]),
+    )  # fmt: skip
+
+
+def _has_collapsed(
+    logit: np.ndarray, capped: np.ndarray, saturated: np.ndarray, threshold: float
+) -> np.ndarray:
+    return (logit > threshold) & ((saturated > SATURATED_SHARE) | (logit / BEYOND_CAP > capped))
+
+
+def _first_collapse(
+    steps: np.ndarray, logit: np.ndarray, shows: np.ndarray
+) -> tuple[int, int, int, float] | None:
+    """The first step that shows it, and the layer, head and logit of the worst head there."""
     if not shows.any():
         return None
-    onset = int(shows.any(axis=(1, 2)).argmax())
-    layer, head = np.unravel_index(np.where(shows, logit, 0)[onset].argmax(), logit.shape[1:])
-    ordinary = ~(logit[:onset, layer, head] > threshold / LOGIT_FACTOR)
-    return Evidence(
-        "attention_logit_growth", "max_logit", int(steps[onset]), float(logit[onset, layer, head]),
-        threshold, cures.for_attention(logs), int(layer), int(head), lasts=bool(shows[-1].any()),
-        calm_step=_last(steps[:onset][ordinary]),
-    )  # fmt: skip
+    at = int(shows.any(axis=(1, 2)).argmax())
+    layer, head = np.unravel_index(np.where(shows[at], logit[at], 0).argmax(), logit.shape[1:])
+    return int(steps[at]), int(layer), int(head), float(logit[at, layer, head])
 
 
 def output_logit_drift(logs: Logs) -> Evidence | None:

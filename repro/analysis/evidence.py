@@ -1,7 +1,9 @@
 """What a diagnosis reads, and what it finds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from repro.store.run_folder import Record
 
@@ -11,6 +13,8 @@ class Logs:
     header: Record
     metrics: Sequence[Record]
     probes: Sequence[Record]
+    heads: np.ndarray | None = field(default=None, compare=False)
+    """Every head's signals on each step's training batch, if they were logged."""
 
     @property
     def is_outside(self) -> bool:

@@ -1,4 +1,4 @@
-"""A sweep as tidy pandas frames."""
+"""A sweep as tidy pandas frames, and a run's head maps as arrays."""
 
 import os
 from collections.abc import Iterator
@@ -9,7 +9,8 @@ import numpy as np
 
 from repro.analysis.runs import Run, read_folder
 from repro.analysis.study import DEFAULT_MARGIN, make_study
-from repro.store.run_folder import Record
+from repro.errors import UserError
+from repro.store.run_folder import HEAD_MAPS, Record, RunFolder
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -50,6 +51,17 @@ def load_runs(folder: str | os.PathLike[str], margin: float = DEFAULT_MARGIN) ->
     )
     frames.runs.attrs["notes"] = study.notes
     return frames
+
+
+def load_head_maps(run: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    """`step`, and `max_logit`, `entropy` and `saturated` as [step, layer, head]."""
+    if (maps := RunFolder(Path(run).expanduser()).head_maps()) is None:
+        raise UserError(
+            f"{run} has no readable {HEAD_MAPS}. Name the folder of one run that trained on a GPU "
+            "or with probe.each_step=true."
+        )
+    names = maps.dtype.names or ()
+    return {name: maps[name].astype(int if name == "step" else np.float32) for name in names}
 
 
 def _outcome(run: Run) -> Record:

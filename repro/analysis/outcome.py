@@ -15,7 +15,7 @@ def read_logs(folder: RunFolder) -> Logs:
     header = folder.header()
     if header is None:
         raise FileNotFoundError(f"{folder.path / 'run.json'} is missing or damaged")
-    return Logs(header, folder.read(METRICS), folder.read(PROBES))
+    return Logs(header, folder.read(METRICS), folder.read(PROBES), folder.head_maps())
 
 
 def judge(logs: Logs, final_loss: float | None) -> Verdict:

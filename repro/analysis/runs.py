@@ -12,7 +12,7 @@ from repro.analysis.series import number, series, stays_above
 from repro.analysis.verdict import Verdict
 from repro.config.identity import curve_settings
 from repro.errors import UserError
-from repro.store.run_folder import LOGS, PROBES, Record, RunFolder, find_runs
+from repro.store.run_folder import HEAD_MAPS, LOGS, PROBES, Record, RunFolder, find_runs
 
 # Parsed logs take several times their size. Past this, they are read again where they are needed.
 MAX_KEPT_LOG_BYTES = 2**26
@@ -139,4 +139,5 @@ def _restore_diagnosis(run: Run, result: Record) -> None:
 
 
 def _log_bytes(folder: RunFolder) -> int:
-    return sum(path.stat().st_size for name in LOGS if (path := folder.path / name).exists())
+    paths = (folder.path / name for name in (*LOGS, HEAD_MAPS))
+    return sum(path.stat().st_size for path in paths if path.exists())

@@ -52,6 +52,12 @@ def _of_users_model(config: Config) -> Iterator[str]:
             f"{setting} cannot change the model that {config.arch.factory} builds. Leave it at its "
             "default, and give the factory an argument under arch. instead."
         )
+    if config.probe.each_step is True:
+        yield (
+            "probe.each_step=true needs our attention, which the model that "
+            f"{config.arch.factory} builds does not use. Set probe.every=1 to probe it at every "
+            "step instead."
+        )
 
 
 def _of_training(config: Config) -> Iterator[str]:

@@ -104,6 +104,7 @@ class ProbeConfig:
     enabled: bool = True
     every: Count | None = None
     sequences: Count = 4
+    each_step: Literal["auto", True, False] = "auto"
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,7 @@ class RunConfig:
     attention: Literal["auto", "fused", "written_out"] = "auto"
     keep_snapshot: bool = True
     snapshot_steps: tuple[Count, ...] = ()
+    cuda_graph: bool = True
 
 
 @dataclass(frozen=True)
@@ -165,3 +167,11 @@ class Config:
     @property
     def probe_every(self) -> int:
         return self.probe.every or max(20, self.train.steps // 200)
+
+    @property
+    def probes_each_step(self) -> bool:
+        """The signals are by-products of the fused kernel, but cost too much on a CPU."""
+        if self.probe.each_step != "auto":
+            return self.probe.each_step
+        is_cheap = self.run.device == "cuda" or self.run.attention == "fused"
+        return is_cheap and self.probe.enabled and not self.arch.factory

@@ -80,5 +80,7 @@ def give_past(trial: Trial) -> bool:
     folder.write_header({**(folder.header() or {}), "init_loss": header["init_loss"]})
     for log in LOGS:
         folder.append(log, (row for row in source.read(log) if row["step"] <= trial.from_step))
+    if (maps := source.head_maps()) is not None:
+        folder.append_head_maps(maps[maps["step"] <= trial.from_step])
     save_checkpoint(folder, trial.from_step, arrays)
     return True

@@ -1,8 +1,11 @@
 """Batches as pure functions, so that runs are paired and a resumed run needs no loader state."""
 
+from functools import lru_cache
+
 import numpy as np
 
-_MASK64 = 2**64 - 1
+# Array operations pay only on many windows at once, so the order is worked out in pages.
+PAGE = 4096
 
 
 def window_count(tokens: int, seq_len: int) -> int:
@@ -15,9 +18,10 @@ def training_batch(
 ) -> np.ndarray:
     """The windows of a step (counted from 1). Each epoch visits every window once."""
     count = window_count(len(tokens), seq_len)
-    positions = (divmod(i, count) for i in range((step - 1) * batch_size, step * batch_size))
-    chosen = [_permute(index, count, seed << 32 | epoch) for epoch, index in positions]
-    return _windows(tokens, np.array(chosen), seq_len)
+    page, start = divmod((step - 1) * batch_size, PAGE)
+    pages = range(page, page - (-(start + batch_size) // PAGE))
+    order = np.concatenate([_page_of_order(count, seed, number) for number in pages])
+    return _windows(tokens, order[start : start + batch_size], seq_len)
 
 
 def validation_windows(tokens: np.ndarray, count: int, seq_len: int) -> np.ndarray:
@@ -31,22 +35,30 @@ def _windows(tokens: np.ndarray, indices: np.ndarray, seq_len: int) -> np.ndarra
     return tokens[indices[:, None] * seq_len + np.arange(seq_len + 1)].astype(np.int64)
 
 
-def _permute(index: int, count: int, key: int) -> int:
+@lru_cache(maxsize=256)
+def _page_of_order(count: int, seed: int, page: int) -> np.ndarray:
+    """The windows that a run takes from position `page` x PAGE on, through all its epochs."""
+    epochs, indices = divmod(page * PAGE + np.arange(PAGE, dtype=np.uint64), count)
+    return _permute(indices, count, seed << 32 | epochs).astype(np.int64)
+
+
+def _permute(indices: np.ndarray, count: int, keys: np.ndarray) -> np.ndarray:
     """A keyed permutation of range(count) that needs no table: a cycle-walking Feistel network."""
     half_bits = max(1, ((count - 1).bit_length() + 1) // 2)
-    mask, key = (1 << half_bits) - 1, _mix(key)
-    while True:
-        left, right = index >> half_bits, index & mask
+    mask, keys, indices = (1 << half_bits) - 1, _mix(keys), indices.copy()
+    walking = np.arange(len(indices))
+    while len(walking):
+        left, right = indices[walking] >> half_bits, indices[walking] & mask
         for round_number in range(4):
-            left, right = right, left ^ (_mix(key + 4 * right + round_number) & mask)
-        index = left << half_bits | right
-        if index < count:
-            return index
+            left, right = right, left ^ (_mix(keys[walking] + 4 * right + round_number) & mask)
+        indices[walking] = left << half_bits | right
+        walking = walking[indices[walking] >= count]
+    return indices
 
 
-def _mix(x: int) -> int:
-    """The SplitMix64 finaliser."""
-    x = (x + 0x9E3779B97F4A7C15) & _MASK64
-    x = ((x ^ x >> 30) * 0xBF58476D1CE4E5B9) & _MASK64
-    x = ((x ^ x >> 27) * 0x94D049BB133111EB) & _MASK64
+def _mix(x: np.ndarray) -> np.ndarray:
+    """The SplitMix64 finaliser. It relies on uint64 wrapping round."""
+    x = x + 0x9E3779B97F4A7C15
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9
+    x = (x ^ x >> 27) * 0x94D049BB133111EB
     return x ^ x >> 31

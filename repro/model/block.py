@@ -3,6 +3,8 @@
 Shapes in names: B sequences, T positions, C width, H heads, D head dim.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,7 +13,7 @@ from repro.config.arch import ArchConfig
 from repro.config.schema import ModelConfig
 from repro.errors import UserError
 from repro.model.gelu import Gelu
-from repro.model.kernels import Attended, Kernel
+from repro.model.kernels import Attended, Kernel, repeat_heads
 from repro.model.layers import Linear, Norm, rotate, upcast
 from repro.model.variants import Variant
 
@@ -40,7 +42,17 @@ class Projections(nn.Module):
             self.register_parameter(f"{name}_bias", own_bias)
 
     def project(self, name: str, x: Tensor) -> Tensor:
-        y, bias = getattr(self, name)(x), getattr(self, f"{name}_bias")
+        return self._add_bias(name, getattr(self, name)(x))
+
+    def project_together(self, names: Sequence[str], x: Tensor) -> list[Tensor]:
+        """The same as `project` for each name, in one matmul. Only for plain `Linear` layers."""
+        weights = [getattr(self, name).weight for name in names]
+        joined = x.to(weights[0].dtype) @ torch.cat(weights).mT
+        parts = joined.split([weight.shape[0] for weight in weights], -1)
+        return [self._add_bias(name, part) for name, part in zip(names, parts, strict=True)]
+
+    def _add_bias(self, name: str, y: Tensor) -> Tensor:
+        bias = getattr(self, f"{name}_bias")
         return y if bias is None else y + bias
 
 
@@ -57,17 +69,25 @@ class Attention(Projections):
         super().__init__()
         self.config = config
         self.variant = variant
-        self.group = config.heads // (config.kv_heads or config.heads)
-        full, shared = (config.width, config.width), (config.width, config.width // self.group)
+        self.joins_qkv = False
+        shared_width = config.head_dim * (config.kv_heads or config.heads)
+        full, shared = (config.width, config.width), (config.width, shared_width)
         self.add_linears(variant, arch.bias, q=full, k=shared, v=shared, out=full)
         if config.gate:
             self.add_linears(variant, arch.bias, gate=full)
         else:
             self.gate = None
 
+    def tune_for_gpu(self) -> None:
+        """One wide matmul for q, k and v fills a GPU better than three, and reads x once."""
+        self.joins_qkv = all(type(linear) is Linear for linear in (self.q, self.k, self.v))
+
     def forward(self, x_BTC: Tensor, rope: Tensor | None, kernel: Kernel) -> Attended:
-        split = (*x_BTC.shape[:2], -1, self.config.head_dim)
-        q, k, v = (self.project(name, x_BTC).reshape(split) for name in "qkv")
+        if self.joins_qkv:
+            projected = self.project_together("qkv", x_BTC)
+        else:
+            projected = [self.project(name, x_BTC) for name in "qkv"]
+        q, k, v = (x.reshape(*x_BTC.shape[:2], -1, self.config.head_dim) for x in projected)
         q, k, v = upcast(q), upcast(k), self.variant.values(v).to(self.v.weight.dtype)
         if rope is None:
             q, k = self.variant(q, k)
@@ -75,7 +95,6 @@ class Attention(Projections):
             q, k = self.variant(rotate(q, rope), rotate(k, rope))
         else:
             q, k = (rotate(x, rope) for x in self.variant(q, k))
-        k, v = (self._for_each_head(x, dim=2) for x in (k, v))
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         heads_BHTD, max_logit_H = kernel(q, k, v, self.variant)
         mixed_BTC = heads_BHTD.transpose(1, 2).flatten(2)
@@ -83,15 +102,12 @@ class Attention(Projections):
             mixed_BTC = mixed_BTC * torch.sigmoid(self.project("gate", x_BTC))
         return self.project("out", mixed_BTC), max_logit_H
 
-    def _for_each_head(self, shared: Tensor, dim: int) -> Tensor:
-        return shared if self.group == 1 else shared.repeat_interleave(self.group, dim)
-
     def head_weights(self) -> tuple[Tensor, Tensor]:
         """The query and key weights as [H, D, C]."""
         wq, wk = (
             w.unflatten(0, (-1, self.config.head_dim)) for w in (self.q.weight, self.k.weight)
         )
-        return wq, self._for_each_head(wk, dim=0)
+        return wq, repeat_heads(wk, self.config.heads, dim=0)
 
     def after_step(self, max_logit_H: Tensor) -> dict[str, Tensor]:
         """The variant's new query and key weights. A bias goes along as one more column."""

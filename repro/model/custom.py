@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from repro.model.kernels import Attended, Kernel
+from repro.model.kernels import Attended
 from repro.model.seam import Anatomy, Stage, tensor_names, vector_gains
 from repro.model.variants import Variant
 
@@ -52,8 +52,8 @@ class Custom(nn.Module):
             output = self.user(tokens_BT.contiguous())
         return getattr(output, "logits", output), None
 
-    def stages(self, kernel: Kernel) -> list[Stage]:
-        return [Stage(self, lambda model, tokens: model(tokens, self.bf16), tensor_names(self))]
+    def stages(self) -> list[Stage]:
+        return [Stage(self, lambda model, tokens, _: model(tokens, self.bf16), tensor_names(self))]
 
     def block_modules(self) -> list[nn.Module]:
         """The members of its largest list of modules that hold matrices, or else all of it."""
@@ -111,3 +111,6 @@ class Custom(nn.Module):
     def place(self, device: torch.device) -> None:
         self._head_name = str(self.anatomy().head)
         self.to(device)
+
+    def tune_for_gpu(self) -> None:
+        """The user's code runs as it is written."""

@@ -60,7 +60,7 @@ class GPT(nn.Module):
 
         The loss applies the head, so that it need not hold all output logits at once.
         """
-        x_BTC, _ = self._embed(tokens_BT)
+        x_BTC, _ = self._embed(tokens_BT, kernel)
         max_logits = []
         for block in self.blocks:
             x_BTC, max_logit_H = block(x_BTC, self.rope, kernel)
@@ -69,12 +69,12 @@ class GPT(nn.Module):
         max_logit_LH = torch.stack(max_logits) if max_logits else x_BTC.new_zeros(0)
         return self.final_norm(x_BTC), max_logit_LH
 
-    def _embed(self, tokens_BT: Tensor) -> Attended:
+    def _embed(self, tokens_BT: Tensor, kernel: Kernel) -> Attended:
         x_BTC = F.embedding(tokens_BT, self.embedding)
         return x_BTC if self.positions is None else x_BTC + self.positions[: x_BTC.shape[1]], None
 
-    def stages(self, kernel: Kernel) -> list[Stage]:
-        def through(block: Block, x_BTC: Tensor) -> Any:
+    def stages(self) -> list[Stage]:
+        def through(block: Block, x_BTC: Tensor, kernel: Kernel) -> Any:
             return block(x_BTC, self.rope, kernel)
 
         def stage(path: str, call: Callable[..., Any]) -> Stage:
@@ -84,7 +84,7 @@ class GPT(nn.Module):
         return [
             Stage(self, GPT._embed, self.table_names),
             *(stage(f"blocks.{layer}", through) for layer in range(len(self.blocks))),
-            stage("final_norm", lambda norm, x_BTC: (norm(x_BTC), None)),
+            stage("final_norm", lambda norm, x_BTC, kernel: (norm(x_BTC), None)),
         ]
 
     def anatomy(self) -> Anatomy:
@@ -102,6 +102,7 @@ class GPT(nn.Module):
             head_dim=shape.head_dim,
             casts=[name for block in blocks for name in block],
             adjusts=has_buffers or self.center_head or self.variants[0].needs_max_logit,
+            facts={"attention_cap": cap} if (cap := self.variants[0].cap) else {},
             qk=qk,
             vo=[name for name in matrices if name.startswith(attentions) and name not in qk],
             gains=vector_gains(self),
@@ -110,6 +111,11 @@ class GPT(nn.Module):
     def place(self, device: torch.device) -> None:
         self.to("meta")
         self.rope = None if self.rope is None else self.rope.to(device)
+
+    def tune_for_gpu(self) -> None:
+        for module in self.modules():
+            if isinstance(module, Attention):
+                module.tune_for_gpu()
 
     def linears(self) -> dict[str, Linear]:
         return {name: module for name, module in self.named_modules() if isinstance(module, Linear)}

@@ -1,34 +1,48 @@
-"""Three implementations of causal attention with one signature.
+"""Causal attention in two forms with one signature: eager (`written_out`) and `fused`.
 
-Each takes q, k and v as [B, H, T, D], and returns the output and, if the variant asks for it,
-each head's largest logit. Inputs are rounded to v's dtype; logits are always at least fp32.
+Each takes q as [B, H, T, D], and k and v with H heads or a divisor of H. It returns the output
+and, if the variant asks for it, each head's largest logit. Given a list, it also appends the
+statistics of every query to it. Inputs are rounded to v's dtype; logits are at least fp32.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from repro.model.folded import backend_for, causal_attention
+from repro.model.fused_attention import attend, why_unsuited
 from repro.model.layers import soft_cap
 from repro.model.variants import Variant
 
-# Below this length the logits are smaller than the MLP's activations, and fusing saves little.
-SHORTEST_FUSED = 128
-
 Attended = tuple[Tensor, Tensor | None]
-Kernel = Callable[[Tensor, Tensor, Tensor, Variant], Attended]
+Kernel = Callable[..., Attended]
 
 
-def written_out(q: Tensor, k: Tensor, v: Tensor, variant: Variant) -> Attended:
+class QueryStats(NamedTuple):
+    """Each is [B, H, T], and carries no gradient."""
+
+    max_logit: Tensor
+    """Before any cap."""
+    entropy: Tensor
+    top_weight: Tensor
+
+
+def written_out(
+    q: Tensor, k: Tensor, v: Tensor, variant: Variant, seen: list[QueryStats] | None = None
+) -> Attended:
     """Holds all T x T logits. Runs on any device, with any variant, under vmap."""
-    logits = _wide_product(q.to(v.dtype), k.to(v.dtype).mT) * variant.scale
+    k, v = (repeat_heads(x, q.shape[1], dim=1) for x in (k, v))
+    uncapped = _wide_product(q.to(v.dtype), k.to(v.dtype).mT) * variant.scale
     positions = torch.arange(q.shape[-2], device=q.device)
+    future = positions > positions[:, None]
     # The cap comes first: it would turn the mask's -inf into -cap.
-    logits = soft_cap(logits, variant.cap).masked_fill(positions > positions[:, None], -torch.inf)
+    logits = soft_cap(uncapped, variant.cap).masked_fill(future, -torch.inf)
+    weights = logits.softmax(-1)
+    if seen is not None:
+        seen.append(_query_stats(uncapped.detach(), logits.detach(), weights.detach(), future))
     max_logit = logits.detach().amax((0, 2, 3)) if variant.needs_max_logit else None
-    return logits.softmax(-1).to(v.dtype) @ v, max_logit
+    return weights.to(v.dtype) @ v, max_logit
 
 
 def _wide_product(a: Tensor, b: Tensor) -> Tensor:
@@ -40,44 +54,39 @@ def _wide_product(a: Tensor, b: Tensor) -> Tensor:
     return a.detach().float() @ b.detach().float() + (narrow - narrow.detach())
 
 
-def fused(q: Tensor, k: Tensor, v: Tensor, variant: Variant) -> Attended:
-    """PyTorch's fused attention, which can neither cap the logits nor report them."""
-    return causal_attention(q.to(v.dtype), k.to(v.dtype), v, variant.scale), None
+def _query_stats(uncapped: Tensor, logits: Tensor, weights: Tensor, future: Tensor) -> QueryStats:
+    # log p is the top weight's log plus the logit's distance below the top: one log a row.
+    top_weight = weights.amax(-1)
+    below_top = (logits - logits.amax(-1, keepdim=True)).masked_fill(future, 0)
+    entropy = -(weights * below_top).sum(-1) - top_weight.log()
+    return QueryStats(uncapped.masked_fill(future, -torch.inf).amax(-1), entropy, top_weight)
 
 
-def make_flex(seq_len: int, device: torch.device) -> Kernel:
-    """FlexAttention: fused, with a cap and max logits. Its backward pass needs CUDA."""
-    from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
-
-    mask = create_block_mask(lambda b, h, q, k: q >= k, None, None, seq_len, seq_len, device=device)
-
-    def flex(q: Tensor, k: Tensor, v: Tensor, variant: Variant) -> Attended:
-        def capped(score: Tensor, *indices: Any) -> Tensor:
-            return soft_cap(score, variant.cap)
-
-        request = AuxRequest(max_scores=variant.needs_max_logit)
-        out, aux = flex_attention(
-            q.to(v.dtype), k.to(v.dtype), v, capped, mask, variant.scale, return_aux=request
-        )
-        return out, None if aux.max_scores is None else aux.max_scores.detach().amax((0, 2))
-
-    return flex
+def fused(
+    q: Tensor, k: Tensor, v: Tensor, variant: Variant, seen: list[QueryStats] | None = None
+) -> Attended:
+    """Our Triton kernel, which holds one tile of the logits at a time."""
+    output, _, totals, max_logits, entropies = attend(
+        q.to(v.dtype), k.to(v.dtype), v, variant.scale, variant.cap
+    )
+    if seen is not None:
+        seen.append(QueryStats(max_logits, entropies, 1 / totals))
+    wanted = variant.needs_max_logit
+    return output, soft_cap(max_logits.amax((0, 2)), variant.cap) if wanted else None
 
 
 def choose_kernel(
-    variant: Variant, runs: int, compiled: bool, device: torch.device, wanted: str = "auto"
-) -> Kernel:
-    """`wanted` is `run.attention`."""
-    pays = device.type == "cuda" and variant.shape.seq_len >= SHORTEST_FUSED
-    if wanted == "written_out" or (wanted == "auto" and not pays):
-        return written_out
-    if variant.cap is None and not variant.needs_max_logit:
-        return fused
-    # FlexAttention has no rule for vmap, is fused only when compiled, and needs 16 channels.
-    if device.type == "cuda" and runs == 1 and compiled and variant.shape.head_dim >= 16:
-        return make_flex(variant.shape.seq_len, device)
-    return written_out
+    variants: Sequence[Variant], dtype: torch.dtype, device: torch.device, wanted: str
+) -> tuple[Kernel, str | None]:
+    """The kernel for `run.attention`, and the reason if that asks for `fused` in vain."""
+    if not variants or wanted == "written_out" or (wanted == "auto" and device.type != "cuda"):
+        return written_out, None
+    if reason := next(filter(None, (why_unsuited(v, dtype, device) for v in variants)), None):
+        return written_out, reason if wanted == "fused" else None
+    return fused, None
 
 
-def kernel_name(kernel: Kernel, dtype: torch.dtype, device: torch.device) -> str:
-    return backend_for(dtype, device).name.lower() if kernel is fused else kernel.__name__
+def repeat_heads(shared: Tensor, heads: int, dim: int) -> Tensor:
+    """Gives each query head its own copy of the key or value head that its group shares."""
+    group = heads // shared.shape[dim]
+    return shared if group == 1 else shared.repeat_interleave(group, dim)

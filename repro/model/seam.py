@@ -7,7 +7,6 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from repro.errors import UserError
-from repro.model.kernels import Kernel
 from repro.model.variants import Variant
 
 
@@ -34,7 +33,7 @@ class Anatomy:
     cautions: Sequence[str] = ()
     """Sentences for the user."""
     facts: Mapping[str, Any] = field(default_factory=dict)
-    """What a cure has to know."""
+    """What a diagnosis and its cure have to know."""
     qk: Sequence[str] = ()
     """The matrices that make queries and keys."""
     vo: Sequence[str] = ()
@@ -88,15 +87,19 @@ class Model(Protocol):
 
     def initialise(self, seed: int) -> None: ...
 
-    def stages(self, kernel: Kernel) -> list[Stage]:
-        """The forward pass. Each takes the last one's output, the first the tokens, and returns
-        its own with its heads' max logits, or None. Stages that look alike compile once."""
+    def stages(self) -> list[Stage]:
+        """The forward pass. Each takes the last one's output (the first, the tokens) and the
+        attention kernel. It returns its own output, with its heads' max logits or None.
+        Stages that look alike compile once."""
 
     def after_step(self, max_logit_LH: Tensor) -> dict[str, Tensor]:
         """New values, by name, for the tensors that change outside the optimiser."""
 
     def place(self, device: Any) -> None:
         """Becomes a template for that device: `functional_call` will supply every weight."""
+
+    def tune_for_gpu(self) -> None:
+        """Switches to forms that a GPU runs faster, and that differ only in rounding."""
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]: ...
     def named_buffers(self) -> Iterator[tuple[str, Tensor]]: ...

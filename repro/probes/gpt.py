@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.func import functional_call
 
 from repro.model.gpt import GPT
-from repro.model.kernels import Attended
+from repro.model.kernels import Attended, repeat_heads
 from repro.model.loss import output_logits
 from repro.model.variants import Variant
 from repro.probes.attention import MAX_LOGITS_AT_ONCE, causal_bias, measure_attention
@@ -33,6 +33,7 @@ def probe_gpt(
             by_layer[name].append(value)
 
     def observing_kernel(q: Tensor, k: Tensor, v: Tensor, variant: Variant) -> Attended:
+        k, v = (repeat_heads(x, q.shape[1], dim=1) for x in (k, v))
         stats, output = measure_attention(q, k, variant.scale, bias, variant.cap, v)
         note(stats)
         assert output is not None

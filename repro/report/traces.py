@@ -1,5 +1,6 @@
 """A run's logs, thinned to what a plot can show."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +24,14 @@ class Trace:
     max_logit: np.ndarray
     """As [probe, layer, head], like `entropy`."""
     entropy: np.ndarray
+    batch_steps: np.ndarray
+    batch_max_logit: np.ndarray
+    """The extreme over all heads and the training batches since the previous point."""
+    batch_min_entropy: np.ndarray
+    map_steps: np.ndarray
+    map_max_logit: np.ndarray
+    """The same for each head, as [point, layer, head]."""
+    map_entropy: np.ndarray
 
 
 def read_trace(run: Run) -> Trace | None:
@@ -31,16 +40,39 @@ def read_trace(run: Run) -> Trace | None:
     steps, loss = series(logs.metrics, "loss")
     if not len(steps):
         return None
-    starts = np.arange(0, len(steps), -(-len(steps) // MAX_LOSS_POINTS))
-    ends = np.append(starts[1:], len(steps))
+    starts, ends = _stretches(len(steps), MAX_LOSS_POINTS)
     probe_steps, max_logit, entropy = series(logs.probes, "max_logit", "entropy")
     kept = (
         np.linspace(0, len(probe_steps) - 1, min(len(probe_steps), MAX_PROBES)).round().astype(int)
     )
+    maps = [np.empty(0)] * 3
+    if logs.heads is not None:
+        maps = [logs.heads[name] for name in ("step", "max_logit", "entropy")]
     return Trace(
         steps[ends - 1], np.add.reduceat(loss, starts) / (ends - starts),
         np.maximum.reduceat(loss, starts), probe_steps[kept], max_logit[kept], entropy[kept],
+        *_extremes(series(logs.metrics, "max_logit", "min_entropy"), MAX_LOSS_POINTS),
+        *_extremes(maps, MAX_PROBES),
     )  # fmt: skip
+
+
+def _stretches(count: int, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """The starts and ends of at most `most` equal stretches."""
+    starts = np.arange(0, count, -(-count // most))
+    return starts, np.append(starts[1:], count)
+
+
+def _extremes(columns: Sequence[np.ndarray], most: int) -> tuple[np.ndarray, ...]:
+    """Thins steps, logits and entropies so that no extreme is lost."""
+    steps, logit, entropy = columns
+    if not len(steps):
+        return steps, logit, entropy
+    starts, ends = _stretches(len(steps), most)
+    return (
+        steps[ends - 1].astype(int),
+        np.fmax.reduceat(logit, starts),
+        np.fmin.reduceat(entropy, starts),
+    )
 
 
 def collapsed_heads(run: Run) -> str:

@@ -9,14 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
 from repro.store.files import children, read_json, strict, write_json, write_text
+from repro.store.head_maps import append_maps, read_maps, rewind_maps
 
 RUN_FORMAT = 1
 METRICS = "metrics.jsonl"
 PROBES = "attention.jsonl"
 LOGS = (METRICS, PROBES)
+HEAD_MAPS = "heads.bin"
 
 Record = dict[str, Any]
 
@@ -78,16 +81,22 @@ class RunFolder:
             pass
         return records, offset
 
+    def append_head_maps(self, maps: np.ndarray) -> None:
+        append_maps(self.path / HEAD_MAPS, maps)
+
+    def head_maps(self) -> np.ndarray | None:
+        return read_maps(self.path / HEAD_MAPS)
+
     def sync_logs(self) -> dict[str, int]:
         """Flushes the logs to disk, and returns their sizes."""
         sizes = {}
-        for log in LOGS:
+        for log in (*LOGS, HEAD_MAPS) if (self.path / HEAD_MAPS).exists() else LOGS:
             with (self.path / log).open("ab") as stream:
                 os.fsync(stream.fileno())
                 sizes[log] = stream.tell()
         return sizes
 
-    def rewind(self, sizes: dict[str, int]) -> None:
+    def rewind(self, sizes: dict[str, int], step: int = 0) -> None:
         """Back to a checkpoint's logs, with no trace of how the last attempt ended."""
         for path in (
             self.path / "result.json",
@@ -98,6 +107,7 @@ class RunFolder:
         for log in LOGS:
             with (self.path / log).open("ab") as stream:
                 stream.truncate(sizes.get(log, 0))
+        rewind_maps(self.path / HEAD_MAPS, step)
 
 
 def find_runs(source: Path) -> list[RunFolder]:

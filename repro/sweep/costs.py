@@ -17,6 +17,8 @@ COPIES_IN_SNAPSHOT = 3
 ACTIVATIONS_PER_CHANNEL = 10 / 9
 COPIES_OF_LOGITS = 3
 PROCESS_BYTES = 600 * 2**20
+# On a GPU, for a CUDA context and its libraries.
+GPU_PROCESS_BYTES = 2**30
 
 
 def counts(config: Config, vocab_size: int) -> "Counts":
@@ -56,7 +58,8 @@ def run_bytes(config: Config, vocab_size: int) -> int:
 def log_bytes(config: Config) -> int:
     probes = config.probe.enabled * (config.train.steps // config.probe_every + 2)
     probe = 600 + 11 * config.model.depth * (13 * config.model.heads + 55)
-    return 8_000 + 180 * config.train.steps + probes * probe
+    step = 180 + config.probes_each_step * (140 + 8 * config.model.depth * config.model.heads)
+    return 8_000 + step * config.train.steps + probes * probe
 
 
 def checkpoint_bytes(config: Config, vocab_size: int) -> int:

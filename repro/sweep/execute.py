@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from tqdm import tqdm
 
 from repro.sweep.cells import Cell
+from repro.sweep.compile_ahead import compiling_ahead, plan_helpers
 from repro.sweep.costs import step_flops
+from repro.sweep.machine import this_machine
 from repro.sweep.pool import run_in_pool
 from repro.sweep.signals import stop_signals
 from repro.sweep.stacking import Worker
@@ -33,19 +35,28 @@ def execute(stacks: Sequence[Sequence[Cell]], workers: Sequence[Worker]) -> None
     weight = {name: step_flops(c.config, c.corpus.vocab_size) for name, c in left.items()}
     total = sum(weight[name] * cell.config.train.steps for name, cell in left.items())
     reached = dict.fromkeys(left, 0)
+    workers = workers[: len(queue)]
+    helpers = plan_helpers(queue, workers, this_machine()) if queue else []
+    stack_of = {cell.folder.path.name: at for at, stack in enumerate(queue) for cell in stack}
+    begun: set[int] = set()
 
     with (
         stop_signals() as stop,
         mirrored([(cell.folder, cell.config.wandb) for cell in cells]),
+        compiling_ahead(helpers) as start_helpers,
         tqdm(total=total, bar_format=BAR, smoothing=0, disable=None if queue else True) as bar,
     ):
 
         def on_progress(name: str, step: int) -> None:
             bar.update((step - reached[name]) * weight[name])
             reached[name] = step
+            begun.add(stack_of[name])
+            # No sooner, or a helper could take a GPU that admits only one process.
+            if len(begun) >= len(workers):
+                start_helpers()
 
-        if min(len(workers), len(queue)) > 1:
-            run_in_pool(queue, workers[: len(queue)], stop, on_progress)
+        if len(workers) > 1:
+            run_in_pool(queue, workers, stop, on_progress)
         else:
             from repro.sweep.runner import run_stack
 

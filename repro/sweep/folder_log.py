@@ -24,6 +24,7 @@ from repro.store.checkpoint import (
     saved_steps,
 )
 from repro.store.files import write_text
+from repro.store.head_maps import head_maps
 from repro.store.provenance import provenance
 from repro.store.run_folder import METRICS, PROBES, Record
 from repro.sweep.cells import Cell
@@ -43,7 +44,7 @@ class FolderLog:
         self.cell, self.folder, self.on_progress = cell, cell.folder, on_progress
         # Not a copy: the stack keeps `execution` up to date.
         self.execution = ChainMap({"resumed_at": resumed and resumed.step}, execution)
-        self.folder.rewind(resumed.log_sizes if resumed else {})
+        self.folder.rewind(resumed.log_sizes if resumed else {}, resumed.step if resumed else 0)
         self.folder.write_config(dataclasses.asdict(cell.config))
         logs = read_logs(self.folder)
         self.header = logs.header
@@ -67,11 +68,15 @@ class FolderLog:
             self._keep_snapshot(before=self.monitor.jumps[0].start)
         self.on_progress(self.folder.path.name, self.monitor.step)
 
+    def log_heads(self, first_step: int, heads_SLH3: np.ndarray) -> None:
+        self.folder.append_head_maps(head_maps(first_step, heads_SLH3))
+
     def log_probe(self, record: dict[str, Any]) -> None:
         self.folder.append(PROBES, [record])
         logs = Logs(self.header, [], [record])
-        if not self._warned and (sign := attention_logit_growth(logs)):
+        if not self._warned and attention_logit_growth(logs):
             self._warned = True
+            sign = attention_logit_growth(dataclasses.replace(logs, heads=self.folder.head_maps()))
             log.warning("%s: heads are collapsing: %s.", self.folder.path.name, sign)
         if self._awaits_trouble and any(shows(logs) for shows in FORWARD_SIGNS):
             self._keep_snapshot(before=record["step"])

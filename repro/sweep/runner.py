@@ -115,6 +115,8 @@ def _train(
         logs = [FolderLog(cell, saved, stack.execution, on_progress) for cell, saved in group]
         if step:
             stack.restore(step, [saved.arrays for _, saved in group if saved])
+        for cell, _ in group:
+            on_progress(cell.folder.path.name, step)
         del group
         train(stack, logs, stop.requested)
         if config.run.compile:

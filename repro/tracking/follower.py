@@ -101,7 +101,7 @@ class Follower:
             mark_rejected(path, run.id, False)
         elif run.resumed:
             self._arrived_step = run.summary.get("step", -1)
-        self._alarm = Alarm(header)
+        self._alarm = Alarm(header, self.folder.head_maps)
         return run
 
     def _send_new_records(self, ending: bool) -> None:

@@ -41,6 +41,8 @@ def build_workspace(entity: str, project: str, group: str | None) -> Any:
         "Attention": [
             lines("Max logit", True, y=["attention/max_logit"]),
             lines("Lowest entropy", y=["attention/min_entropy"]),
+            lines("Max logit of each training batch", True, y=["max_logit"]),
+            lines("Lowest entropy of each training batch", y=["min_entropy"]),
             lines("Max logit of each head", True, metric_regex=r"^max_logit/L\d+H\d+$"),
             lines("Entropy of each head", metric_regex=r"^entropy/L\d+H\d+$"),
         ],

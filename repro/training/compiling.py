@@ -13,8 +13,8 @@ def start_afresh() -> None:
     torch.compiler.reset()
 
 
-def compile_loss(function: Function, device: torch.device, cuda_graphs: bool = False) -> Function:
-    options: dict[str, Any] = {"triton.cudagraphs": cuda_graphs}
+def compile_loss(function: Function, device: torch.device) -> Function:
+    options: dict[str, Any] = {}
     if device.type == "cuda":
         # Triton would fuse a multiply and an add, and round a huge logit unlike its row's maximum.
         options["emulate_precision_casts"] = True

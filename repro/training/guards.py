@@ -1,4 +1,7 @@
-"""Guards against spikes. Each acts on the runs that ask for it, and never waits for the device."""
+"""Guards against spikes. Each acts on the runs that ask for it.
+
+The step number is a tensor and nothing branches on it, so that a CUDA graph can hold the guards.
+"""
 
 from collections.abc import Sequence
 
@@ -27,8 +30,6 @@ class Guards:
         self.skips, self.zclips = column("skip_steps"), column("zclip")
         self.clips_updates = column("update_clip")
         self.any_update_clip = any(config.optim.update_clip for config in configs)
-        self.signals = torch.zeros(runs, len(GUARD_SIGNALS), device=optimizer.device)
-        """Of the last step."""
         self.state: dict[str, Tensor] = {}
         """Goes into checkpoints. Empty if no run needs any."""
         if any(config.optim.skip_steps or config.optim.zclip for config in configs):
@@ -38,16 +39,18 @@ class Guards:
                 for name, shape in shapes.items()
             }
 
-    def steer(self, step: int, grads: Tensor, loss_N1: Tensor, hyper: Hyper) -> Hyper:
-        """`hyper` with any skip and any tighter clip."""
+    def steer(
+        self, step: Tensor, grads: Tensor, loss_N1: Tensor, hyper: Hyper
+    ) -> tuple[Hyper, Tensor]:
+        """`hyper` with any skip and any tighter clip, and GUARD_SIGNALS as [N, 2]."""
         if not self.state:
-            return hyper
+            return hyper, loss_N1.new_zeros(len(loss_N1), len(GUARD_SIGNALS))
         history, norm = self.state["guard.history"], gradient_norm(grads, hyper)
         latest = torch.stack([loss_N1, norm], 1)
-        skip = self.skips & _is_outlier(latest, history[..., : min(step - 1, WINDOW)])
-        history[..., (step - 1) % WINDOW] = latest[..., 0]
+        skip = self.skips & _is_outlier(latest, history, step)
+        is_slot = torch.arange(WINDOW, device=step.device) == (step - 1) % WINDOW
+        history.copy_(torch.where(is_slot, latest, history))
         limit = torch.where(self.zclips, self._zclip_limit(step, norm), torch.inf)
-        self.signals = torch.cat([skip, limit < torch.inf], 1).float()
 
         # Bias correction counts the steps that were taken.
         skipped = self.state["guard.skipped"].add_(skip)
@@ -61,21 +64,22 @@ class Guards:
             )
         )
         taken = (~skip).float()
-        return hyper._replace(clip=hyper.clip.minimum(limit), taken=taken, bias1=bias1, bias2=bias2)
+        hyper = hyper._replace(
+            clip=hyper.clip.minimum(limit), taken=taken, bias1=bias1, bias2=bias2
+        )
+        return hyper, torch.cat([skip, limit < torch.inf], 1).float()
 
-    def _zclip_limit(self, step: int, norm: Tensor) -> Tensor:
-        moments = self.state["guard.norm_moments"]
-        if step <= ZCLIP_WARMUP:
-            variance, mean = torch.var_mean(self.state["guard.history"][:, 1, :step], 1, False)
-            moments.copy_(torch.stack([mean, variance], 1))
-            return torch.full_like(norm, torch.inf)
+    def _zclip_limit(self, step: Tensor, norm: Tensor) -> Tensor:
+        moments, warming_up = self.state["guard.norm_moments"], step <= ZCLIP_WARMUP
         mean, variance = moments.split(1, dim=1)
         z = (norm - mean) / (variance.sqrt() + 1e-6)
         limit = mean + ZCLIP_THRESHOLD**2 * variance.sqrt() / z
-        limit = torch.where(z > ZCLIP_THRESHOLD, limit, torch.inf)
+        limit = torch.where((z > ZCLIP_THRESHOLD) & ~warming_up, limit, torch.inf)
         clipped = norm.minimum(limit)
-        mean.lerp_(clipped, 1 - ZCLIP_ALPHA)
-        variance.lerp_((clipped - mean).square(), 1 - ZCLIP_ALPHA)
+        mean = mean.lerp(clipped, 1 - ZCLIP_ALPHA)
+        variance = variance.lerp((clipped - mean).square(), 1 - ZCLIP_ALPHA)
+        so_far = torch.cat(_moments(self.state["guard.history"][:, 1], step, correction=0), 1)
+        moments.copy_(torch.where(warming_up, so_far, torch.cat([mean, variance], 1).double()))
         return limit
 
     def update_factors(self, state: State, grads: Tensor, hyper: Hyper) -> Tensor:
@@ -93,9 +97,17 @@ class Guards:
         return factors
 
 
-def _is_outlier(latest: Tensor, earlier: Tensor) -> Tensor:
+def _is_outlier(latest: Tensor, history: Tensor, step: Tensor) -> Tensor:
     """[N, 1], from the loss and the gradient norm as [N, 2, steps]. It needs half a window."""
-    if earlier.shape[2] + 1 < WINDOW // 2:
-        return torch.zeros_like(latest[:, 0], dtype=torch.bool)
-    deviation, mean = torch.std_mean(earlier, 2, keepdim=True)
-    return (latest - mean > SKIP_SIGMAS * deviation).any(1)
+    mean, variance = _moments(history, step - 1, correction=1)
+    is_far = latest.double() - mean > SKIP_SIGMAS * variance.sqrt()
+    return is_far.any(1) & (step >= WINDOW // 2)
+
+
+def _moments(history: Tensor, steps: Tensor, correction: int) -> tuple[Tensor, Tensor]:
+    """The mean and variance, in float64, of the slots that `steps` steps have filled."""
+    count = steps.clamp(max=WINDOW)
+    filled, values = torch.arange(WINDOW, device=steps.device) < count, history.double()
+    mean = torch.where(filled, values, 0).sum(-1, keepdim=True) / count
+    squares = torch.where(filled, values - mean, 0).square().sum(-1, keepdim=True)
+    return mean, squares / (count - correction)

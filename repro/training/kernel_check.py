@@ -1,50 +1,45 @@
-"""Compares an attention kernel with the written-out one, on the device that will train."""
+"""Compares the fused attention kernel with eager attention, on the device that will train."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.func import vmap
 
-from repro.model.kernels import Kernel, written_out
+from repro.errors import first_line
+from repro.model.kernels import Kernel, QueryStats, written_out
 from repro.model.variants import Variant
 
-Attend = Callable[..., tuple[Tensor, ...]]
-
-# The spread of the logits: a healthy run's, and a collapsed one's.
-LOGIT_SIZES = (1.0, 1e7)
+# The spread of a collapsed run's logits. At a smaller one, a row's top two would now and then lie
+# within rounding of each other, and two sound kernels would disagree.
+HUGE_LOGITS = 1e10
+# The same happens where a cap levels off, so capped logits are tried at this many times the cap.
+BEYOND_CAP = 10.0
 TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 3e-2}
+LONGEST_CHECKED = 1024
 
 
 def find_fault(
-    kernel: Kernel,
-    variant: Variant,
-    dtype: torch.dtype,
-    device: torch.device,
-    stacked: bool,
-    compiled: bool = False,
+    kernel: Kernel, variant: Variant, dtype: torch.dtype, device: torch.device
 ) -> str | None:
     """What is wrong with the kernel, as the rest of a sentence about it. None if nothing is."""
-    shape = variant.shape
-    size = (3, 2, 2, min(2, shape.heads), shape.seq_len, shape.head_dim)
-    unit = torch.randn(size, generator=torch.Generator().manual_seed(0)).to(device)
-    unit = unit if stacked else unit[:, 0]
-
-    def on_a_stack(kernel: Kernel) -> Attend:
-        def attend(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
-            return tuple(part for part in kernel(q, k, v, variant) if part is not None)
-
-        return vmap(attend) if stacked else attend
-
-    tested = torch.compile(on_a_stack(kernel), dynamic=False) if compiled else on_a_stack(kernel)
-    for logit in LOGIT_SIZES:
+    shape, draw = variant.shape, torch.Generator().manual_seed(0)
+    # Triton compiles a kernel for the heads, and for whether 16 divides the length.
+    length = min(shape.seq_len, LONGEST_CHECKED + shape.seq_len % 16)
+    kv_heads = shape.kv_heads or shape.heads
+    q, k, v, out_grad = (
+        torch.randn(2, 1, length, heads, shape.head_dim, generator=draw).to(device).transpose(2, 3)
+        for heads in (shape.heads, kv_heads, kv_heads, shape.heads)
+    )
+    for logit in (1.0, HUGE_LOGITS if variant.cap is None else BEYOND_CAP * variant.cap):
         gain = math.sqrt(logit / (variant.scale * math.sqrt(shape.head_dim)))
-        inputs = [x.to(dtype) for x in (gain * unit[0], gain * unit[1], unit[2])]
-        expected = _outcome(on_a_stack(written_out), inputs)
+        inputs = [x.to(dtype) for x in (gain * q, gain * k, v, out_grad)]
+        expected = _outcome(written_out, variant, *inputs)
         try:
-            actual = _outcome(tested, inputs)
+            actual = _outcome(kernel, variant, *inputs)
             errors = {n: ((actual[n] - x).norm() / x.norm()).item() for n, x in expected.items()}
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
             return f"raised {first_line(error)}"
         for name, error_size in errors.items():
@@ -54,15 +49,22 @@ def find_fault(
     return None
 
 
-def first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+def _outcome(
+    kernel: Kernel, variant: Variant, q: Tensor, k: Tensor, v: Tensor, out_grad: Tensor
+) -> dict[str, Tensor]:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        seen: list[QueryStats] = []
+        return kernel(q, k, v, variant, seen)[0], *seen[0]
 
-
-def _outcome(attend: Attend, inputs: list[Tensor]) -> dict[str, Tensor]:
-    leaves = [x.clone().requires_grad_() for x in inputs]
+    leaves = [x.clone().requires_grad_() for x in (q, k, v)]
     with torch.enable_grad():
-        output, *max_logit = attend(*leaves)
-        grads = torch.autograd.grad(output, leaves, inputs[2].flip(-2))
-    # One norm for all three: a saturated softmax leaves q and k no gradient to be relative to.
-    found = {"outputs": output.detach().float(), "gradients": torch.stack(grads).float()}
-    return found | ({"max logits": max_logit[0].float()} if max_logit else {})
+        output, max_logit, entropy, top_weight = vmap(attend)(*leaves)
+        grads = torch.autograd.grad(output, leaves, out_grad)
+    # Saturated rows have no entropy, and give q and k no gradient. So each shares a norm.
+    found = {
+        "outputs": output.detach(),
+        "gradients": torch.cat([grad.flatten() for grad in grads]),
+        "max logits": max_logit,
+        "entropies": torch.stack([entropy, top_weight]),
+    }
+    return {name: tensor.double() for name, tensor in found.items()}

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Container, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from repro.training.guards import GUARD_SIGNALS
 from repro.training.optimizer import STEP_SIGNALS
 from repro.training.schedule import learning_rate
@@ -13,11 +15,13 @@ from repro.training.stepper import Stepper
 
 # Decisions fall on these steps alone, so that an interruption never changes one.
 CHECK_EVERY = 10
+SCALARS = (*STEP_SIGNALS, *GUARD_SIGNALS)
 
 
 class RunLog(Protocol):
     def start(self, init_loss: float) -> None: ...
     def log_steps(self, rows: list[dict[str, Any]]) -> None: ...
+    def log_heads(self, first_step: int, heads_SLH3: np.ndarray) -> None: ...
     def log_probe(self, record: dict[str, Any]) -> None: ...
     def loss_jumped_after(self, step: int) -> bool: ...
     def is_hopeless(self) -> bool: ...
@@ -82,7 +86,12 @@ def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], boo
         val_losses = stepper.evaluate() if at_eval else None
         ending, frozen, probed = [], [], {}
         for run, log in live.items():
-            rows = _rows(stack, run, signals[run])
+            scalars, heads = np.split(signals[run], [len(SCALARS)], axis=1)
+            rows = _rows(stack, run, scalars)
+            if heads.size:
+                heads = heads[: len(rows)].reshape(len(rows), -1, config.model.heads, 3)
+                _add_extreme_heads(rows, heads)
+                log.log_heads(rows[0]["step"], heads)
             if val_losses and rows[-1]["step"] == step:
                 rows[-1]["val_loss"] = val_losses[run]
             log.log_steps(rows)
@@ -116,20 +125,32 @@ def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], boo
             live = dict(enumerate(live.values()))
 
 
-def _rows(stack: Stack, run: int, signals: list[list[float]]) -> list[dict[str, Any]]:
+def _rows(stack: Stack, run: int, scalars: np.ndarray) -> list[dict[str, Any]]:
     """One run's latest steps, up to its first non-finite one."""
     rows: list[dict[str, Any]] = []
-    matrices, first = stack.program.optimizer.matrices, stack.step - len(signals) + 1
-    optim = stack.configs[run].optim
-    for step, (*values, staleness, stalest, skipped, z_clipped) in enumerate(signals, start=first):
-        lr = learning_rate(stack.configs[run], step)
-        rows.append({"step": step, "lr": lr, **dict(zip(STEP_SIGNALS, values, strict=True))})
-        rows[-1] |= {"max_grad_over_v": staleness, "stalest": matrices[int(stalest)]}
-        if optim.skip_steps or optim.zclip:
-            rows[-1] |= zip(GUARD_SIGNALS, (int(skipped), int(z_clipped)), strict=True)
-        if not _is_finite(rows[-1]):
+    config, matrices = stack.configs[run], stack.program.optimizer.matrices
+    for step, values in enumerate(scalars.tolist(), start=stack.step - len(scalars) + 1):
+        row: dict[str, Any] = {"step": step, "lr": learning_rate(config, step)}
+        row |= zip(STEP_SIGNALS, values, strict=False)
+        row["stalest"] = matrices[int(row["stalest"])]
+        if config.optim.skip_steps or config.optim.zclip:
+            row |= zip(GUARD_SIGNALS, map(int, values[len(STEP_SIGNALS) :]), strict=True)
+        rows.append(row)
+        if not _is_finite(row):
             break
     return rows
+
+
+def _add_extreme_heads(rows: list[dict[str, Any]], heads_SLH3: np.ndarray) -> None:
+    """Gives each row its largest logit and lowest entropy, and their heads. A NaN wins both."""
+    flat, heads = heads_SLH3.reshape(len(rows), -1, 3), heads_SLH3.shape[2]
+    for name, values, find in (
+        ("max_logit", flat[..., 0], np.argmax),
+        ("min_entropy", flat[..., 1], np.argmin),
+    ):
+        for row, of_step, place in zip(rows, values, find(values, axis=1).tolist(), strict=True):
+            row[name] = float(of_step[place])
+            row[f"{name}_layer"], row[f"{name}_head"] = divmod(place, heads)
 
 
 def _is_finite(row: dict[str, float]) -> bool:

@@ -8,14 +8,13 @@ from torch.func import functional_call, vmap
 
 from repro.config.schema import Config
 from repro.config.sources import source_digest
-from repro.errors import UserError
+from repro.errors import UserError, first_line
 from repro.model.build import build_model
 from repro.model.custom import Behaviour, Custom
 from repro.model.factory import blamed, call_factory
 from repro.model.gpt import GPT
 from repro.model.seam import check_anatomy
 from repro.probes.watcher import Observed, Watcher
-from repro.training.kernel_check import first_line
 
 _behaviours: dict[str, Behaviour] = {}
 

@@ -19,7 +19,8 @@ from repro.training.rules import UpdateRule, make_rule
 from repro.training.rules import orthogonalise as orthogonalise
 from repro.training.schedule import Hyper
 
-STEP_SIGNALS = ("loss", "grad_norm", "update_rms", "grad_over_v")
+# The last is a place in `Optimizer.matrices`.
+STEP_SIGNALS = ("loss", "grad_norm", "update_rms", "grad_over_v", "max_grad_over_v", "stalest")
 MATRIX_SIGNALS = ("matrix_grad_over_v", "relative_step")
 
 
@@ -70,13 +71,9 @@ class Optimizer:
         grads: Tensor,
         loss_N1: Tensor,
         hyper: Hyper,
-        staleness: Tensor | None = None,
         lr_factors_NP: Tensor | None = None,
     ) -> Tensor:
-        """Updates `state` in place, and returns STEP_SIGNALS as [N, 4].
-
-        Fills `staleness`, [N, P / ALIGNMENT], with the sums that `stalest` reads.
-        """
+        """Updates `state` in place, and returns STEP_SIGNALS as [N, 6]."""
         norm, scale, moves = self._gate(state.alive, grads, loss_N1, hyper)
         # A skipped step holds the moments too. torch 2.11 cannot compile `_replace`.
         hyper = hyper._replace(
@@ -84,11 +81,9 @@ class Optimizer:
             beta2_complement=hyper.beta2_complement * hyper.taken,
         )
         squares, sums = self._move(state, grads, scale, moves, hyper, lr_factors_NP)
-        if staleness is not None:
-            staleness.copy_(sums)
         update_rms = (squares / self.trained_count).sqrt() * hyper.taken
         mean_grad_over_v = sums.sum(1, keepdim=True) / self.trained_count
-        return torch.cat([loss_N1, norm, update_rms, mean_grad_over_v], dim=1)
+        return torch.cat([loss_N1, norm, update_rms, mean_grad_over_v, self._stalest(sums)], dim=1)
 
     def compile(self) -> None:
         """In two parts. As one, a run's scalars would be worked out again for every weight."""
@@ -104,7 +99,7 @@ class Optimizer:
         hyper: Hyper,
         lr_factors_NP: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        """Returns the update's sum of squares, and the sums for `staleness`."""
+        """Returns the update's sum of squares, and `grad_over_v` summed over each ALIGNMENT."""
         grads, weight = grads * scale_N1, hyper.beta1_complement
         if self.is_muon is not None and self.rule.momentum is not None:
             weight = torch.where(self.is_muon, (1 - self.rule.momentum) * hyper.taken, weight)
@@ -138,7 +133,7 @@ class Optimizer:
             update[:, where] = self.rule.direction(*parts).reshape(len(update), -1)
         return update, grad_over_v
 
-    def stalest(self, staleness: Tensor) -> Tensor:
+    def _stalest(self, staleness: Tensor) -> Tensor:
         """The largest of the matrices' mean `grad_over_v`, and its place in `matrices`: [N, 2]."""
         sums = [staleness[:, self.layout.aligned(name)].sum(1) for name in self.matrices]
         value, index = (torch.stack(sums, 1) / self._matrix_sizes).max(1)

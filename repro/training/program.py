@@ -11,10 +11,11 @@ from torch.func import functional_call, vmap
 
 from repro.config.schema import Config
 from repro.model.custom import Custom
-from repro.model.kernels import Kernel, choose_kernel, fused, kernel_name, written_out
+from repro.model.kernels import QueryStats, choose_kernel, written_out
 from repro.model.layers import soft_cap, upcast
-from repro.model.loss import logit_losses, token_losses
+from repro.model.loss import MAX_LOGITS_PER_RUN, logit_losses, token_losses
 from repro.model.seam import Stage, tensor_names
+from repro.probes.attention import summarise_heads
 from repro.probes.custom import probe_custom
 from repro.probes.gpt import probe_gpt
 from repro.training.compiling import compile_loss, start_afresh
@@ -26,8 +27,10 @@ from repro.training.schedule import Hyper
 
 Tensors = dict[str, Tensor]
 
-# Below this many activations per layer, launching kernels costs more than running them.
-CUDA_GRAPH_LIMIT = 2**23
+# A GPU's fastest matmuls need aligned rows, which T5's 32,100 tokens do not give.
+GPU_HEAD_ROWS = 64
+# Output logits and their gradient take 4 bytes each in compiled bf16, so 1/16 of the memory.
+GPU_BYTES_PER_LOGIT = 64
 
 
 class Program:
@@ -37,66 +40,44 @@ class Program:
         self.config, self.vocab_size, self.runs, self.device = config, vocab_size, runs, device
         self.model = make_model(config, vocab_size)
         self.model.place(device)
-        self.anatomy = self.model.anatomy()
+        self.anatomy, self._stages = self.model.anatomy(), self.model.stages()
         self.layout = Layout(dict(self.model.named_parameters()))
         self.optimizer = Optimizer(config, self.model, self.layout, device)
         self.dtype = torch.bfloat16 if config.train.precision == "bf16" else torch.float32
         self._dtypes = dict.fromkeys(self.anatomy.casts, self.dtype)
         self.adjusts = self.anatomy.adjusts
         self._after_step = Stage(self.model, type(self.model).after_step, tensor_names(self.model))
+        self._max_logits, self._head_rows = MAX_LOGITS_PER_RUN, 1
+        if device.type == "cuda":
+            self.tune_for_gpu(torch.cuda.get_device_properties(device).total_memory)
+
+        self.kernel, self.kernel_fault = choose_kernel(
+            self.model.variants, self.dtype, device, config.run.attention
+        )
+        if self.is_fused:
+            self.kernel_fault = find_fault(self.kernel, self.model.variants[0], self.dtype, device)
+        if self.kernel_fault:
+            self.kernel = written_out
+        self.each_step = config.probes_each_step
+
+        self._run_block, self._run_ending = self._run_stage, self._ending
         if config.run.compile:
             start_afresh()
-
-        self.fallbacks: list[str] = []
-        self.kernel = written_out
-        for variant in self.model.variants[:1]:
-            self.kernel = choose_kernel(
-                variant, runs, config.run.compile, device, config.run.attention
-            )
-        if self.is_fused and device.type != "meta":
-            self._check_kernel()
-
-        activations = runs * config.train.micro_batch * config.train.seq_len * config.model.width
-        self.cuda_graphs = (
-            config.run.compile and device.type == "cuda" and activations <= CUDA_GRAPH_LIMIT
-        )
-        self._by_stage = config.run.compile and not self.cuda_graphs
-        self.losses, self.update = self._losses, self.optimizer.step
-        self._run_block, self._run_ending = self._run_stage, self._ending
-        if self.cuda_graphs:
-            self.losses = compile_loss(self._losses, device, cuda_graphs=True)
-        if self._by_stage:
             self._run_block = compile_loss(self._run_stage, device)
             self._run_ending = compile_loss(self._ending, device)
-        if config.run.compile and not self.optimizer.muon_names:
-            self.optimizer.compile()
+            if not self.optimizer.muon_names:
+                self.optimizer.compile()
 
-    @property
-    def kernel(self) -> Kernel:
-        return self._kernel
-
-    @kernel.setter
-    def kernel(self, kernel: Kernel) -> None:
-        self._kernel, self._stages = kernel, self.model.stages(kernel)
+    def tune_for_gpu(self, memory: int) -> None:
+        """Joins q, k and v, pads the head, and keeps output logits rather than recompute them."""
+        self.model.tune_for_gpu()
+        self._head_rows = GPU_HEAD_ROWS
+        if self.config.run.compile and self.dtype == torch.bfloat16:
+            self._max_logits = max(self._max_logits, memory // GPU_BYTES_PER_LOGIT // self.runs)
 
     @property
     def is_fused(self) -> bool:
         return self.kernel is not written_out
-
-    @property
-    def kernel_name(self) -> str:
-        return kernel_name(self.kernel, self.dtype, self.device)
-
-    def fallback(self, fault: str) -> str:
-        return f"The {self.kernel_name} kernel {fault}, so attention was written out."
-
-    def _check_kernel(self) -> None:
-        # PyTorch's fused call is the same kernel whether compiled or not.
-        compiled = self.config.run.compile and self.kernel is not fused
-        variant, stacked = self.model.variants[0], self.runs > 1
-        if fault := find_fault(self.kernel, variant, self.dtype, self.device, stacked, compiled):
-            self.fallbacks.append(self.fallback(fault))
-            self.kernel = written_out
 
     def initial_weights(self, seed: int) -> tuple[Tensor, Tensors]:
         """One run's flat parameters and its buffers, drawn on the CPU for every device."""
@@ -113,41 +94,52 @@ class Program:
 
     def _run_stage(self, stage: Stage, weights: Tensors, inputs: Tensor) -> Tensors:
         def forward(weights: Tensors, inputs: Tensor) -> Tensors:
-            output, max_logit = functional_call(stage, weights, (inputs,))
-            return {"output": output} | ({} if max_logit is None else {"max_logit": max_logit})
+            seen: list[QueryStats] = []
+            kernel = partial(self.kernel, seen=seen) if self.each_step else self.kernel
+            output, max_logit = functional_call(stage, weights, (inputs, kernel))
+            found = {"output": output} | ({} if max_logit is None else {"max_logit": max_logit})
+            if seen:
+                found["heads"] = torch.stack([summarise_heads(stats) for stats in seen])
+            return found
 
         return self._each_run(forward, weights, inputs)
 
-    def _losses(
+    def losses(
         self, params_NP: Tensor, buffers: Tensors, windows_NBT: Tensor, hyper: Hyper
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The objective summed over runs, cross-entropy as [N, B], and max logits."""
-        if self._by_stage:
+    ) -> tuple[Tensor, Tensor, Tensors]:
+        """The objective summed over runs, cross-entropy as [N, B], and what attention showed.
+
+        That is `max_logit` as [N, L, H] if the variant needs it, and with `each_step`, `heads`
+        as [N, L, H, 3].
+        """
+        if self.config.run.compile:
             # A copy hides where in the flat vector it lay, so other variants share the code.
             weights = self.layout.copies(params_NP, self._dtypes)
+            weights |= {name: buffer.clone() for name, buffer in buffers.items()}
         else:
-            weights = self.layout.views(params_NP)
-        weights |= {
-            name: buffer.clone() if self._by_stage else buffer for name, buffer in buffers.items()
-        }
+            weights = self.layout.views(params_NP) | buffers
         for name in self.optimizer.frozen:
             weights[name] = weights[name].detach()
         for name, dtype in self._dtypes.items():
             weights[name] = weights[name].to(dtype)
 
         x = windows_NBT[..., :-1]
-        max_logits: list[Tensor] = []
+        by_stage: list[Tensors] = []
         for index, stage in enumerate(self._stages[:-1]):
             # The first stage is a look-up, which is not worth compiling.
             run = self._run_block if index else self._run_stage
-            outputs = run(stage, stage.select(weights), x)
-            x = outputs.pop("output")
-            max_logits += outputs.values()
+            by_stage.append(run(stage, stage.select(weights), x))
+            x = by_stage[-1].pop("output")
         last, head = self._stages[-1], weights.get(self.anatomy.head or "")
         objective, losses = self._run_ending(
             last, last.select(weights), head, x, windows_NBT[..., 1:], hyper
         )
-        return objective, losses, torch.stack(max_logits, 1) if max_logits else losses[:, :0]
+        attention = {
+            name: join(parts, 1)
+            for name, join in (("max_logit", torch.stack), ("heads", torch.cat))
+            if (parts := [found[name] for found in by_stage if name in found])
+        }
+        return objective, losses, attention
 
     def _ending(
         self,
@@ -163,7 +155,9 @@ class Program:
         if head_NVC is None or self.anatomy.returns_logits:
             cross_entropy, log_z = logit_losses(soft_cap(upcast(outputs), cap), targets_NM)
         else:
-            cross_entropy, log_z = token_losses(outputs, head_NVC.to(self.dtype), targets_NM, cap)
+            cross_entropy, log_z = token_losses(
+                outputs, head_NVC.to(self.dtype), targets_NM, cap, self._max_logits, self._head_rows
+            )
         per_token = cross_entropy + (hyper.z_loss * log_z + hyper.logit_push) * log_z
         objective = per_token.mean(1).sum()
         if head_NVC is not None:

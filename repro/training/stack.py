@@ -1,10 +1,10 @@
 """The state of N runs that train together. A single run is a stack of one."""
 
 import logging
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,17 +14,27 @@ from repro.config.identity import digest, program_key
 from repro.config.schema import Config
 from repro.data.batches import training_batch, validation_windows
 from repro.data.corpus import Corpus
+from repro.training.cuda_graph import GraphFault, can_capture, checked_replay
 from repro.training.guards import Guards
-from repro.training.layout import ALIGNMENT
 from repro.training.optimizer import MATRIX_SIGNALS, State
 from repro.training.program import Program, Tensors
 from repro.training.schedule import Hyper, hyper_row
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Arrays = dict[str, np.ndarray]
 Snapshot = tuple[int, list[Tensor]]
 SAVED_STATE = ("params", "first_moment", "second_moment")
+
+
+class StepOutputs(NamedTuple):
+    """A replay overwrites these. All but `signals` are for a probe of the optimiser."""
+
+    signals: Tensor
+    grads: Tensor
+    hyper: Hyper
+    lr_factors: Tensor | None
 
 
 @lru_cache(maxsize=1)
@@ -76,37 +86,44 @@ class Stack:
         alive = torch.ones(len(configs), 1, dtype=torch.bool, device=device)
         self.state = State(params, torch.zeros_like(params), torch.zeros_like(params), alive)
         self.buffers = {n: torch.stack([b[n] for b in buffers]).to(device) for n in buffers[0]}
-        self._last_step: tuple[Tensor, Hyper, Tensor | None] | None = None
-        self._prefetched: tuple[Tensor, Hyper] | None = None
         self.guards = Guards(configs, self.program.optimizer)
-        self._adopt_params()
+        self._prepare_steps()
 
     def _load_program(self) -> None:
         self.program = _program(self.configs[0], self.corpus, len(self.configs))
-        self.execution["attention"] = self.program.kernel_name
-        for note in self.program.fallbacks:
-            self._note(note)
+        self.execution["attention"] = "fused" if self.program.is_fused else "written_out"
+        if self.program.kernel_fault:
+            self._note_kernel_fault(self.program.kernel_fault)
 
     def _note(self, fallback: str) -> None:
         if fallback not in self.execution["fallbacks"]:
             self.execution["fallbacks"].append(fallback)
             log.warning(fallback)
 
-    def write_out_attention(self, fault: str) -> None:
-        """From here on."""
-        self._note(self.program.fallback(fault))
-        run = replace(self.configs[0].run, attention="written_out")
-        self.configs = [replace(config, run=run) for config in self.configs]
-        self._load_program()
-        self._adopt_params()
+    def _note_kernel_fault(self, fault: str) -> None:
+        self._note(f"The fused kernel {fault}, so the stack used eager attention.")
 
-    def _adopt_params(self) -> None:
-        # Shares its memory with the optimiser's state.
-        self._leaf = self.state.params.detach().requires_grad_()
+    def use_eager_attention(self, fault: str) -> None:
+        """Switches this stack to eager attention for the rest of its training."""
+        self._note_kernel_fault(fault)
+        first = self.configs[0]
+        run = replace(first.run, attention="written_out")
+        probe = replace(first.probe, each_step=self.program.each_step)
+        self.configs = [replace(config, run=run, probe=probe) for config in self.configs]
+        self._load_program()
+        self._prepare_steps()
+
+    def _prepare_steps(self) -> None:
+        """Allocates a step's inputs. They stay in place, where a CUDA graph expects them."""
+        train, runs, device = self.configs[0].train, len(self.configs), self.program.device
+        shape = train.accumulation, runs, train.micro_batch, train.seq_len + 1
+        self._micro_batches = torch.zeros(shape, dtype=torch.long, device=device)
+        self._hyper_columns = torch.zeros(len(Hyper._fields), runs, 1, device=device)
+        self._step_number = torch.zeros((), dtype=torch.long, device=device)
         self._lr_factors = self._group_lr_factors()
-        self._staleness = torch.zeros_like(self.state.params[:, ::ALIGNMENT])
-        if self.program.cuda_graphs:
-            torch._dynamo.mark_static_address(self._leaf, guard=False)
+        self._last_step: StepOutputs | None = None
+        self._replay: Callable[[], StepOutputs] | None = None
+        self._may_capture = can_capture(self.configs[0])
 
     def _group_lr_factors(self) -> Tensor | None:
         """[N, P], or None if all are 1."""
@@ -119,71 +136,107 @@ class Stack:
                 factors = torch.where(self.program.optimizer.mask(names), own, others)
         return factors
 
-    def _upload(self, array: np.ndarray) -> Tensor:
+    def _pinned(self, array: np.ndarray) -> Tensor:
+        """From pinned memory, a copy to the GPU does not make this process wait."""
         tensor = torch.from_numpy(array)
-        if self.program.device.type == "cpu":
-            return tensor
-        return tensor.pin_memory().to(self.program.device, non_blocking=True)
+        return tensor.pin_memory() if self.program.device.type == "cuda" else tensor
 
-    def _hyper(self, step: int) -> Hyper:
-        columns = np.array([hyper_row(c, step) for c in self.configs], np.float32).T.copy()
-        return Hyper(*self._upload(columns[..., None]).unbind())
+    def _upload(self, array: np.ndarray) -> Tensor:
+        return self._pinned(array).to(self.program.device, non_blocking=True)
 
-    def _inputs(self, step: int) -> tuple[Tensor, Hyper]:
-        train = self.configs[0].train
+    def _hyper_array(self, step: int) -> np.ndarray:
+        return np.array([hyper_row(c, step) for c in self.configs], np.float32).T[..., None].copy()
+
+    def _begin_step(self, step: int) -> None:
+        """Loads all that differs from one step to the next."""
+        self.step, train = step, self.configs[0].train
         places = [(config.seed, step + config.train.skip_batches) for config in self.configs]
         batches = {
             place: training_batch(self.corpus.train, *place, train.batch_size, train.seq_len)
             for place in set(places)
         }
-        micro_batches = np.stack([np.split(batches[p], train.accumulation) for p in places], axis=1)
-        return self._upload(micro_batches), self._hyper(step)
-
-    def _losses(self, windows_NBT: Tensor, hyper: Hyper) -> tuple[Tensor, Tensor, Tensor]:
-        if self.program.cuda_graphs:
-            torch.compiler.cudagraph_mark_step_begin()
-        return self.program.losses(self._leaf, self.buffers, windows_NBT, hyper)
-
-    def train_step(self) -> Tensor:
-        """One update. Returns its signals as [N, 4], without waiting for the device."""
-        self.step += 1
-        self._last_step = None
-        micro_batches, hyper = self._prefetched or self._inputs(self.step)
+        split = train.accumulation, train.micro_batch, -1
+        windows = np.stack([batches[place].reshape(split) for place in places], axis=1)
+        self._micro_batches.copy_(self._pinned(windows), non_blocking=True)
+        self._hyper_columns.copy_(self._pinned(self._hyper_array(step)), non_blocking=True)
+        self._step_number.fill_(step)
         if self.program.anatomy.cannot_stack:
             # It may draw random numbers, and a resumed run must draw the same.
-            torch.manual_seed(int(digest([self.configs[0].seed, self.step]), 16))
-        # What outlives a call is copied, because a CUDA graph reuses its outputs' memory.
-        reused = self.program.cuda_graphs
-        grads, losses, max_logits = None, [], []
-        for windows in micro_batches:
-            objective, cross_entropy_NB, max_logit = self._losses(windows, hyper)
-            losses.append(cross_entropy_NB.mean(1, keepdim=True))
-            max_logits.append(max_logit.detach().clone())
-            (part,) = torch.autograd.grad(objective, self._leaf)
-            grads = (part.clone() if reused else part) if grads is None else grads.add_(part)
+            torch.manual_seed(int(digest([self.configs[0].seed, step]), 16))
+
+    def train_step(self) -> Tensor:
+        """One update, without waiting for the device. Returns a row of signals for each run.
+
+        A row has STEP_SIGNALS, GUARD_SIGNALS and, with `each_step`, a flat [L, H, 3] of heads.
+        """
+        self._last_step = None
+        if self._may_capture:
+            self._capture()
+        self._begin_step(self.step + 1)
+        self._last_step = (self._replay or self._compute_step)()
+        self.execution["cuda_graph"] = self._replay is not None
+        return self._last_step.signals.clone()
+
+    def _compute_step(self) -> StepOutputs:
+        """Forward, backward, guards, update and signals: all that a CUDA graph holds.
+
+        So it must run the same operations at every step, change state only in place, and read
+        nothing back from the device.
+        """
+        hyper, params = Hyper(*self._hyper_columns.unbind()), self._trainable_params()
+        grads, losses, attention = None, [], []
+        for windows in self._micro_batches:
+            objective, loss_NB, seen = self.program.losses(params, self.buffers, windows, hyper)
+            (part,) = torch.autograd.grad(objective, params)
+            grads = part if grads is None else grads.add_(part)
+            losses.append(loss_NB.mean(1, keepdim=True))
+            attention.append(seen)
         assert grads is not None
         if len(losses) > 1:
             grads /= len(losses)
 
         with torch.no_grad():
-            loss = torch.stack(losses).mean(0)
-            hyper, factors = self.guards.steer(self.step, grads, loss, hyper), self._lr_factors
+            loss, seen = torch.stack(losses).mean(0), _over_micro_batches(attention)
+            hyper, of_guards = self.guards.steer(self._step_number, grads, loss, hyper)
+            factors = self._lr_factors
             if self.guards.any_update_clip:
                 clipped = self.guards.update_factors(self.state, grads, hyper)
                 factors = clipped if factors is None else clipped * factors
-            signals = self.program.update(self.state, grads, loss, hyper, self._staleness, factors)
+            signals = [self.program.optimizer.step(self.state, grads, loss, hyper, factors)]
             if self.program.adjusts:
-                max_logit = torch.stack(max_logits).amax(0)
+                max_logit = seen.get("max_logit", loss[:, :0])
                 self.program.adjust(self.weights(), max_logit, self.state.alive)
-        self._last_step = grads, hyper, factors
-        # The next batch is read and uploaded while the device works on this one.
-        finished = self.step == self.configs[0].train.steps
-        self._prefetched = None if finished else self._inputs(self.step + 1)
-        return signals
+            signals += [of_guards, seen["heads"].flatten(1)] if "heads" in seen else [of_guards]
+            return StepOutputs(torch.cat(signals, 1), grads, hyper, factors)
 
-    def stalest(self) -> Tensor:
-        """`Optimizer.stalest` of the last step."""
-        return self.program.optimizer.stalest(self._staleness)
+    def _trainable_params(self) -> Tensor:
+        """A new leaf over the optimiser's memory. An old one would be tied to its first stream."""
+        return self.state.params.detach().requires_grad_()
+
+    def _capture(self) -> None:
+        self._may_capture, done = False, self.step
+        if done + 2 > self.configs[0].train.steps:  # the check takes two steps' inputs
+            return
+        try:
+            self._replay = checked_replay(
+                self._compute_step, self._changing(), lambda ahead: self._begin_step(done + ahead)
+            )
+        except GraphFault as fault:
+            self._note(f"The CUDA graph {fault}, so the stack trained without it.")
+        finally:
+            self.step = done
+
+    def _making_room(self, work: Callable[[], T]) -> T:
+        """A graph keeps a step's memory to itself, so it goes if other work does not fit."""
+        try:
+            return work()
+        except torch.OutOfMemoryError:
+            if self._replay is None:
+                raise
+        self._replay = None
+        if self.step < self.configs[0].train.steps:
+            self._note("The CUDA graph left too little memory, so the stack went on without it.")
+        return work()
 
     def weights(self) -> Tensors:
         """Views of every parameter and buffer, as [N, ...]."""
@@ -191,28 +244,31 @@ class Stack:
 
     def evaluate(self) -> list[float]:
         """Each run's cross-entropy on the validation windows, which no seed affects."""
+        return self._making_room(self._evaluate)
+
+    def _evaluate(self) -> list[float]:
         train, runs = self.configs[0].train, len(self.configs)
         count = -(-train.eval_tokens // train.seq_len)
         windows = validation_windows(self.corpus.val, count, train.seq_len)
-        hyper, losses = self._hyper(1), []
+        hyper = Hyper(*self._upload(self._hyper_array(1)).unbind())
+        params, losses = self._trainable_params(), []
         # The training program serves, to spare a compilation. So the last batch is padded.
         with self.program.evaluating():
             for start in range(0, len(windows), train.micro_batch):
                 batch = windows.take(range(start, start + train.micro_batch), axis=0, mode="wrap")
                 windows_NBT = self._upload(np.stack([batch] * runs))
-                losses.append(self._losses(windows_NBT, hyper)[1].clone())
+                losses.append(self.program.losses(params, self.buffers, windows_NBT, hyper)[1])
         return torch.cat(losses, 1)[:, : len(windows)].double().mean(1).tolist()
-
-    def probe(self, run: int, with_optimizer: bool = True) -> dict[str, Any]:
-        """One run's part of `probe_all`."""
-        return self.probe_all(() if with_optimizer else (run,))[run]
 
     def probe_all(self, frozen: Container[int] = ()) -> list[dict[str, Any]]:
         """Each run's signals, in fp32 on a fixed batch. `frozen` runs get none of the optimiser."""
-        config, optimizer = self.configs[0], self.program.optimizer
+        return self._making_room(lambda: self._probe_all(frozen))
+
+    def _probe_all(self, frozen: Container[int]) -> list[dict[str, Any]]:
+        config, optimizer, last = self.configs[0], self.program.optimizer, self._last_step
         windows = validation_windows(self.corpus.val, config.probe.sequences, config.train.seq_len)
         signals = self.program.probe(self.weights(), self._upload(windows)[:, :-1])
-        of_step = optimizer.layer_signals(self.state, *self._last_step) if self._last_step else {}
+        of_step = optimizer.layer_signals(self.state, *last[1:]) if last else {}
         records = download({**signals, **of_step})
         for run, record in enumerate(records):
             if "dead_heads" in record:
@@ -228,11 +284,15 @@ class Stack:
         state = {name: getattr(self.state, name) for name in SAVED_STATE}
         return state | self.buffers | self.guards.state
 
+    def _changing(self) -> list[Tensor]:
+        """Every tensor that a step changes, as [N, ...]."""
+        return [self.state.alive, *self._saved().values()]
+
     def export(self, run: int) -> Arrays:
         return {name: tensor[run].cpu().numpy() for name, tensor in self._saved().items()}
 
     def restore(self, step: int, runs: Sequence[Arrays]) -> None:
-        self.step, self._prefetched = step, None
+        self.step = step
         for name, tensor in self._saved().items():
             for run, arrays in enumerate(runs):
                 # A run without a guard may have been saved in a stack without one.
@@ -241,21 +301,34 @@ class Stack:
 
     def snapshot(self) -> Snapshot:
         """A copy that stays on the device."""
-        return self.step, [tensor.clone() for tensor in (self.state.alive, *self._saved().values())]
+        return self.step, [tensor.clone() for tensor in self._changing()]
 
     def go_back(self, snapshot: Snapshot) -> None:
         self.step, saved = snapshot
-        self._last_step = self._prefetched = None
-        for tensor, copy in zip((self.state.alive, *self._saved().values()), saved, strict=True):
+        self._last_step = None
+        for tensor, copy in zip(self._changing(), saved, strict=True):
             tensor.copy_(copy)
 
     def keep(self, runs: list[int]) -> None:
         """Drops all other runs."""
         self.configs = [self.configs[run] for run in runs]
+        self._replay = self._last_step = None  # frees the graph's memory for the copies below
         self._load_program()
         self.state = State(*(tensor[runs] for tensor in self.state))
         self.buffers = {name: buffer[runs] for name, buffer in self.buffers.items()}
         history, self.guards = self.guards.state, Guards(self.configs, self.program.optimizer)
         self.guards.state = {name: history[name][runs] for name in self.guards.state}
-        self._last_step = self._prefetched = None
-        self._adopt_params()
+        self._prepare_steps()
+
+
+def _over_micro_batches(attention: list[Tensors]) -> Tensors:
+    """What the whole batch would have shown: the largest logits, and the mean of the rest."""
+    if len(attention) == 1:
+        return attention[0]
+    whole = {}
+    for name in attention[0]:
+        each = torch.stack([seen[name] for seen in attention])
+        whole[name] = each.amax(0)
+        if name == "heads":
+            whole[name][..., 1:] = each[..., 1:].mean(0)
+    return whole

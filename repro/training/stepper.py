@@ -4,17 +4,18 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from repro.training.kernel_check import first_line
+from repro.errors import first_line
 from repro.training.stack import Snapshot, Stack
 
 T = TypeVar("T")
 
 
 class Stepper:
-    """Steps that have not been read yet can be taken again, with attention written out."""
+    """Steps that have not been read yet can be taken again, with eager attention."""
 
     def __init__(self, stack: Stack) -> None:
         self.stack = stack
@@ -28,15 +29,15 @@ class Stepper:
         self._step += 1
         self._confirmed(self._catch_up, lambda _: True)
 
-    def read(self) -> list[list[list[float]]]:
-        """Waits for the unread steps: [run][step] holds STEP_SIGNALS, `stalest`, GUARD_SIGNALS."""
+    def read(self) -> np.ndarray:
+        """Waits for the unread steps, and returns their signals as [run, step, signal]."""
 
-        def download() -> list[list[list[float]]]:
+        def download() -> np.ndarray:
             self._catch_up()
-            return torch.stack(self._unread, dim=1).tolist()
+            return torch.stack(self._unread, dim=1).cpu().numpy()
 
-        def is_finite(signals: list[list[list[float]]]) -> bool:
-            return all(math.isfinite(x) for run in signals for step in run for x in step[:2])
+        def is_finite(signals: np.ndarray) -> bool:
+            return bool(np.isfinite(signals[..., :2]).all())  # the loss and the gradient norm
 
         signals = self._confirmed(download, is_finite)
         self._unread, self._before_unread = [], None
@@ -47,8 +48,7 @@ class Stepper:
 
     def _catch_up(self) -> None:
         while self.stack.step < self._step:
-            signals = self.stack.train_step(), self.stack.stalest(), self.stack.guards.signals
-            self._unread.append(torch.cat(signals, 1))
+            self._unread.append(self.stack.train_step())
 
     def _confirmed(self, work: Callable[[], T], is_finite: Callable[[T], bool]) -> T:
         if not self.stack.program.is_fused:
@@ -58,10 +58,10 @@ class Stepper:
                 return outcome
             fault = "gave a loss or gradient that was not finite"
         except torch.OutOfMemoryError:
-            raise  # written out, it would need more
+            raise  # eager attention would need more
         except Exception as error:
             fault = f"raised {first_line(error)}"
-        self.stack.write_out_attention(f"{fault} by step {self._step}")
+        self.stack.use_eager_attention(f"{fault} by step {self._step}")
         if self._before_unread is not None:
             self.stack.go_back(self._before_unread)
             self._unread, self._before_unread = [], None

@@ -147,23 +147,38 @@ function sensitivityAgainstSize(title, part) {
   }], "short");
 }
 
-// The most extreme head at each probe. `lines` returns pairs of a probed run and its look.
+// The most extreme head at each probe, over a faint line for the training batches between them.
+// `lines` returns pairs of a run and its look.
 function attentionOverTraining(lines, shapes = {}) {
-  const extreme = (key, choose, yaxis) => plot(() => [
-    lines().map(([{ trace }, look]) => ({
-      ...lineLook(look), mode: "lines", x: trace.probe_steps,
-      y: trace[key].map((probe) => (probe.flat().includes(null) ? null : choose(...probe.flat()))),
-    })),
+  const extreme = (key, batchKey, choose, yaxis) => plot(() => [
+    [
+      ...lines().filter(([run]) => hasEachStep(run)).map(([{ trace }, look]) => ({
+        ...lineLook(look), mode: "lines", x: trace.batch_steps, y: trace[batchKey],
+        name: "training batches", line: { color: `${look.colour}77`, width: 1 },
+      })),
+      ...lines().map(([{ trace }, look]) => ({
+        ...lineLook(look), mode: "lines", x: trace.probe_steps,
+        y: trace[key].map((probe) => (probe.flat().includes(null) ? null : choose(...probe.flat()))),
+      })),
+    ],
     { xaxis: axis("step"), yaxis: { ...yaxis }, ...shapes },
   ], "short");
   return element("div", { className: "row attention" },
-    extreme("max_logit", Math.max, axis("largest attention logit", { type: "log", exponentformat: "power" })),
-    extreme("entropy", Math.min, axis("lowest head entropy (nats)", { rangemode: "tozero" })));
+    extreme("max_logit", "batch_max_logit", Math.max, axis("largest attention logit", { type: "log", exponentformat: "power" })),
+    extreme("entropy", "batch_min_entropy", Math.min, axis("lowest head entropy (nats)", { rangemode: "tozero" })));
 }
 
+const eachStepKey = (shown) => shown.some(hasEachStep) && quiet(
+  "Bold lines are probes on fixed sequences. Faint lines are the extremes of all training batches, whose logits run higher because they hold more tokens.");
+
+// A run's maps come from its training batches if it logged them, and otherwise from its probes.
+const headsOf = ({ trace }) => (trace?.map_steps.length
+  ? { steps: trace.map_steps, max_logit: trace.map_max_logit, entropy: trace.map_entropy, source: ", training batches" }
+  : { steps: trace?.probe_steps ?? [], max_logit: trace?.max_logit, entropy: trace?.entropy ?? [], source: "" });
+
 // Every run has the same colour scales, so that two maps can be compared by eye.
-const TOP_ENTROPY = [...runs.values()].filter(isProbed)
-  .reduce((top, run) => Math.max(top, ...run.trace.entropy.map((probe) => Math.max(...probe.flat()))), 0);
+const TOP_ENTROPY = [...runs.values()]
+  .reduce((top, run) => Math.max(top, ...headsOf(run).entropy.map((map) => Math.max(...map.flat()))), 0);
 const HEAD_MAPS = {
   entropy: { title: "Attention entropy (nats)", scale: (value) => value, zmax: TOP_ENTROPY, colorbar: {} },
   max_logit: {
@@ -172,16 +187,17 @@ const HEAD_MAPS = {
   },
 };
 
-function headMap({ trace }, key, prefix) {
+function headMap(run, key, prefix) {
   const { title, scale, colorbar, ...more } = HEAD_MAPS[key];
-  const heads = trace[key][0].flatMap((layer, l) => layer.map((_, h) => [l, h]));
-  const values = heads.map(([l, h]) => trace[key].map((probe) => probe[l][h]));
+  const { steps, source, [key]: maps } = headsOf(run);
+  const heads = maps[0].flatMap((layer, l) => layer.map((_, h) => [l, h]));
+  const values = heads.map(([l, h]) => maps.map((map) => map[l][h]));
   const node = plot(() => [[{
-    type: "heatmap", x: trace.probe_steps, y: heads.map(([l, h]) => `L${l} H${h}`),
+    type: "heatmap", x: steps, y: heads.map(([l, h]) => `L${l} H${h}`),
     z: values.map((row) => row.map((value) => (value === null ? null : scale(value)))),
     customdata: values, hovertemplate: "step %{x}, %{y}: %{customdata}<extra></extra>",
     colorscale: "Viridis", zmin: 0, colorbar: { thickness: 12, ...colorbar }, ...more,
-  }], { title: heading(prefix + title), xaxis: axis("step"), yaxis: axis("", { autorange: "reversed" }) }], key);
+  }], { title: heading(prefix + title + source), xaxis: axis("step"), yaxis: axis("", { autorange: "reversed" }) }], key);
   node.style.height = `${Math.min(700, 150 + 12 * heads.length)}px`;
   return node;
 }

@@ -48,7 +48,7 @@ function attentionByVariant(panel) {
   const select = element("select", { ariaLabel: "LR of the attention curves", onchange: () => drawAll(plots) },
     lrs.map((lr) => element("option", { selected: lr === first }, String(lr))));
   const plots = attentionOverTraining(() => probedAt(Number(select.value)));
-  return [element("h3", {}, "Attention over training, at LR ", select), plots, legend(panel.curves), quiet("Each line is a variant's first seed.")];
+  return [element("h3", {}, "Attention over training, at LR ", select), plots, legend(panel.curves), quiet("Each line is a variant's first seed."), eachStepKey(panel.runs)];
 }
 
 function panelSection(panel, index) {

@@ -27,7 +27,7 @@ function outcome(run) {
 function missingLogs(run) {
   if (run.inTable) return "This run has no logs: it is a row of a table.";
   if (!run.trace) return `This run has no logs${run.finished ? ": they are missing from its folder" : ""}.`;
-  return isProbed(run) ? "" : "This run has no attention logs: its probes were off, or their file is missing.";
+  return isProbed(run) || hasEachStep(run) ? "" : "This run has no attention logs: its probes were off, or their file is missing.";
 }
 
 function cureTrials({ title, conclusion, table: rows, notes }) {
@@ -98,12 +98,13 @@ function runPlots(shown) {
     { ...lineLook(look), mode: "lines", x: trace.loss_steps, y: trace.loss_max, name: "highest", line: { color: `${look.colour}55`, width: 1 } },
     { ...lineLook(look), mode: "lines", x: trace.loss_steps, y: trace.loss_mean },
   ];
-  const probed = lines.filter(([run]) => isProbed(run));
-  const maps = (key) => element("div", { className: "row" }, probed.map(([run]) => headMap(run, key, letter(run))));
+  const probed = lines.filter(([run]) => isProbed(run) || hasEachStep(run));
+  const mapped = pick(lines, 0).filter((run) => headsOf(run).steps.length);
+  const maps = (key) => element("div", { className: "row" }, mapped.map((run) => headMap(run, key, letter(run))));
   return [
     shown.length > 1 && legend(pick(lines, 1)),
     plot(() => [lines.flatMap(losses), { xaxis: axis("step"), yaxis: axis("training loss (nats)"), ...stepMarks(lines) }], "short training-loss"),
-    probed.length > 0 && [attentionOverTraining(() => probed, stepMarks(probed)), Object.keys(HEAD_MAPS).map(maps)],
+    probed.length > 0 && [attentionOverTraining(() => probed, stepMarks(probed)), eachStepKey(shown), Object.keys(HEAD_MAPS).map(maps)],
   ];
 }
 

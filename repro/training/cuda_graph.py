@@ -1,0 +1,129 @@
+"""Captures a whole training step as one CUDA graph, and checks a replay before it is trusted."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from repro.config.schema import OPTIMIZERS, Config
+from repro.errors import first_line
+
+Outputs = TypeVar("Outputs", bound=Sequence[Any])
+
+# A replay runs the same kernels, so only the order of atomic additions can set it apart.
+SIGNAL_TOLERANCE = 1e-3
+# The state may be off by a share of what the step changed, and by fp32's rounding of its size.
+CHANGE_TOLERANCE, ROUNDING = 1e-2, 1e-6
+
+
+class GraphFault(Exception):
+    """Its message is the rest of a sentence about the graph."""
+
+
+def can_capture(config: Config) -> bool:
+    """A user's model or update rule may keep state in Python, which a graph would freeze."""
+    run, is_ours = config.run, not config.arch.factory and config.optim.name in OPTIMIZERS
+    return run.device == "cuda" and run.compile and run.cuda_graph and is_ours
+
+
+def checked_replay(
+    step: Callable[[], Outputs], state: Sequence[Tensor], load_inputs: Callable[[int], None]
+) -> Callable[[], Outputs]:
+    """Returns a function that replays `step`, or raises GraphFault. `state` ends as it began.
+
+    `step` changes `state` in place, and its first output is a row of signals for each run.
+    `load_inputs(n)` readies the n-th step from now. The graph is captured on the first and checked
+    on the second, so a value that was frozen into it shows.
+    """
+    start = [tensor.clone() for tensor in state]
+
+    def rewind() -> None:
+        for tensor, saved in zip(state, start, strict=True):
+            tensor.copy_(saved)
+
+    def outcome(run: Callable[[], Outputs]) -> list[Tensor]:
+        rewind()
+        load_inputs(2)
+        # A wait would spoil the capture, and PyTorch does not promise to recover from that.
+        with _forbidding_waits():
+            signals = run()[0]
+        return [tensor.clone() for tensor in (signals, *state)]
+
+    with _on_side_stream():
+        try:
+            load_inputs(1)
+            step()  # compiles and tunes. A failure here is the step's, not the graph's
+            try:
+                expected = outcome(step)
+                load_inputs(1)
+                replay = _record(step)
+                actual = outcome(replay)
+            except Exception as error:
+                raise GraphFault(f"raised {first_line(error)}") from error
+        finally:
+            rewind()
+        if not _agree(actual, expected, start):
+            raise GraphFault("gave another result than the plain step")
+    return replay
+
+
+def _agree(actual: list[Tensor], expected: list[Tensor], start: list[Tensor]) -> bool:
+    """Run by run, since one with a high LR would hide another's error."""
+
+    def size(x: Tensor) -> Tensor:
+        return x.nan_to_num(0, 0, 0).reshape(len(x), -1).norm(dim=1)
+
+    def is_close(got: Tensor, wanted: Tensor, before: Tensor) -> bool:
+        # A run that goes non-finite must do so in the same places, and is compared on the rest.
+        allowed = CHANGE_TOLERANCE * size(wanted - before) + ROUNDING * size(wanted)
+        is_near = bool((size(got - wanted) <= allowed).all())
+        return is_near and torch.equal(got.isfinite(), wanted.isfinite())
+
+    states = zip(actual[1:], expected[1:], start, strict=True)
+    return torch.allclose(
+        actual[0], expected[0], SIGNAL_TOLERANCE, ROUNDING, equal_nan=True
+    ) and all(is_close(*(x.float() for x in tensors)) for tensors in states)
+
+
+def _record(step: Callable[[], Outputs]) -> Callable[[], Outputs]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        outputs = step()
+
+    def replay() -> Outputs:
+        graph.replay()
+        return outputs
+
+    return replay
+
+
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    """One for each GPU, because cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _on_side_stream() -> Iterator[None]:
+    """The default stream cannot capture, and libraries must first warm up on the one that does."""
+    torch.cuda.synchronize()
+    try:
+        with torch.cuda.stream(_side_stream(torch.cuda.current_device())):
+            yield
+    finally:
+        torch.cuda.synchronize()
+
+
+@contextmanager
+def _forbidding_waits() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # PyTorch calls this mode a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
