@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 import torch
 
 from repro.config.identity import flatten
@@ -23,17 +24,26 @@ from repro.sweep.estimate import matmul_seconds
 from repro.sweep.machine import this_machine
 from repro.sweep.runtime import tuned_runtime
 from repro.sweep.stacking import Worker, form_stacks, lease_workers
+from repro.sweep.throughput import speeds
 from repro.training.stack import Stack
 from studies.benchmark_commands import time_command, time_scaling
 from studies.benchmark_tables import render
 from studies.contenders import Contender, matmul_rate, our_turn, plain_turn
+from studies.plain_loop import GRAPH, MODES
 from studies.sweeps import cells_for
 
 BENCHMARK_FORMAT = 2
-PARTS = ("sizes", "command", "designs", "variants", "scaling")
+PARTS = ("sizes", "command", "designs", "variants", "each_step", "scaling")
 GRID = "optim.lr=3e-4,1e-3,3e-3,1e-2,3e-2,1e-1,3e-1"
-# The arithmetic in one timed turn of one run.
-TURN_FLOPS = {"cpu": 1e11, "cuda": 2e13}
+# The arithmetic in one timed turn of one run, and its most steps.
+TURN_FLOPS, TURN_STEPS = {"cpu": 1e11, "cuda": 3e15}, {"cpu": 300, "cuda": 1000}
+GPU_DEFAULT_BATCH, GPU_QUICK_BATCH = ("25k", "0.1m"), ("0.3m", "0.8m", "2.4m", "9.4m", "19m")
+T5_VOCAB_SIZE = 32_100
+EACH_STEP_CASES = {
+    "eager, 16 x 64": ("run.compile=false",),
+    "compiled, 16 x 64": (),
+    "compiled, 2 x 512": ("train.batch_size=2", "train.seq_len=512"),
+}
 VARIANT_SWEEPS = {
     "eager": ("experiment=league", "run.compile=false"),
     "compiled": ("experiment=league",),
@@ -41,13 +51,27 @@ VARIANT_SWEEPS = {
 }
 
 
+def _shape(size: str, scratch: Path) -> list[str]:
+    """A CPU trains every size on the default batch. A GPU gets the batch that the size is for."""
+    if not this_machine().gpus or size in GPU_DEFAULT_BATCH:
+        return [f"model={size}"]
+    if size in GPU_QUICK_BATCH:
+        return [f"model={size}", "train.batch_size=32", "train.seq_len=128"]
+    # Random tokens with a text's frequencies, so that nothing is downloaded.
+    tokens = np.random.default_rng(0).zipf(1.1, 2**23) % T5_VOCAB_SIZE
+    np.save(scratch / "tokens.npy", tokens.astype(np.uint16))
+    data = "data=files", f"data.path={scratch / 'tokens.npy'}", f"data.vocab_size={T5_VOCAB_SIZE}"
+    return [f"model={size}", "train.batch_size=32", "train.seq_len=512", *data]
+
+
 def time_size(size: str, rounds: int, nanogpt: Path | None, scratch: Path) -> Record:
-    (sample,) = cells_for(f"model={size}")
+    shape = _shape(size, scratch)
+    (sample,) = cells_for(*shape)
     device, precision = sample.config.run.device, sample.config.train.precision
     flops = step_flops(sample.config, sample.corpus.vocab_size)
-    steps = 20 * min(15, max(1, round(TURN_FLOPS[device] / flops / 20)))
+    steps = min(TURN_STEPS[device], 20 * max(1, round(TURN_FLOPS[device] / flops / 20)))
     cells = cells_for(
-        f"model={size}",
+        *shape,
         f"train.steps={steps}",
         "train.eval_tokens=1",
         GRID,
@@ -63,10 +87,12 @@ def time_size(size: str, rounds: int, nanogpt: Path | None, scratch: Path) -> Re
     # Each compiles into an empty cache of its own.
     contenders = {"ours": Contender(jobs, len(ours) * steps, scratch / f"{size}-ours")}
     processes = 1 if device == "cuda" else this_machine().cores
-    for model, checkout in {"plain": None, **({"nanoGPT": nanogpt} if nanogpt else {})}.items():
+    models = {"plain": None, **({"nanoGPT": nanogpt} if nanogpt else {})}
+    # All stay in memory, and one GPU does not hold both models in every mode.
+    for model, checkout in [*models.items()][-1 if device == "cuda" else 0 :]:
         for kind in dict.fromkeys([precision] if device == "cuda" else ["fp32", precision]):
-            for mode in ("eager", "compiled"):
-                job = (plain_turn, (cells[0], mode == "compiled", kind == "bf16", checkout))
+            for mode in (mode for mode in MODES if device == "cuda" or mode != GRAPH):
+                job = (plain_turn, (cells[0], mode, kind == "bf16", checkout))
                 cache = scratch / f"{size}-{len(contenders)}"
                 peer = Contender([job] * processes, processes * steps, cache)
                 contenders[f"{model}, {mode}, {kind}"] = peer
@@ -92,6 +118,8 @@ def time_size(size: str, rounds: int, nanogpt: Path | None, scratch: Path) -> Re
             {note for c in ours for note in (c.folder.result() or {})["provenance"]["fallbacks"]}
         ),
         "step_flops": flops,
+        "batch": f"{sample.config.train.batch_size} x {sample.config.train.seq_len}",
+        "mfu": speeds(cell.folder for cell in ours)[0]["mfu"],
         "matmul_rate": matmul_rate(device, precision),
         "timings": timings,
     }
@@ -114,11 +142,11 @@ def _seconds_each(call: Callable[[], object], count: int) -> float:
     return median(times)
 
 
-def _time_steps(cells: list[Cell], group: str, rounds: int) -> Record:
-    """Seconds a run and step on one thread, in a stack for each choice of a config group."""
+def _time_steps(cells: list[Cell], key: str, rounds: int) -> Record:
+    """Seconds a run and step on one thread, in a stack for each value of a setting."""
     groups = defaultdict(list)
     for cell in cells:
-        groups[flatten(vars(cell.config))[f"{group}.name"]].append(cell.config)
+        groups[str(flatten(vars(cell.config))[key])].append(cell.config)
     corpus, runs = cells[0].corpus, len(cells) // len(groups)
     with (
         tuned_runtime(Worker(threads=1), cache_root(cells[0].config)),
@@ -132,7 +160,7 @@ def _time_steps(cells: list[Cell], group: str, rounds: int) -> Record:
         calls: dict[str, Callable[[], object]] = {
             name: partial(_step_and_wait, stack) for name, stack in stacks.items()
         }
-        calls |= {"probe": first.probe_all, "stalest": first.stalest}
+        calls["probe"] = first.probe_all
         turns = {name: partial(_seconds_each, call, 3) for name, call in calls.items()}
         _interleaved(dict(turns), 1)
         times = _interleaved(dict(turns), rounds)
@@ -148,14 +176,23 @@ def _time_steps(cells: list[Cell], group: str, rounds: int) -> Record:
 def time_variants(rounds: int) -> Record:
     timings: Record = {}
     for mode, overrides in VARIANT_SWEEPS.items():
-        found = _time_steps(cells_for(*overrides, "seed=0", "train.steps=1e6"), "norm", 12 * rounds)
+        cells = cells_for(*overrides, "seed=0", "train.steps=1e6")
+        found = _time_steps(cells, "norm.name", 12 * rounds)
         timings[mode], timings[f"{mode}_precision"] = found["seconds"], found["precision"]
     return timings
 
 
 def time_designs(rounds: int) -> Record:
     cells = cells_for("experiment=quick", "norm=none", "arch=wortsman,llama", "train.steps=1e6")
-    return _time_steps(cells, "arch", 6 * rounds)
+    return _time_steps(cells, "arch.name", 6 * rounds)
+
+
+def time_each_step(rounds: int) -> Record:
+    sweep = "experiment=quick", "norm=none", "probe.each_step=false,true", "train.steps=1e6"
+    return {
+        name: _time_steps(cells_for(*sweep, *overrides), "probe.each_step", 12 * rounds)
+        for name, overrides in EACH_STEP_CASES.items()
+    }
 
 
 def _step_and_wait(stack: Stack) -> None:
@@ -192,6 +229,7 @@ def main(arguments: list[str]) -> None:
             "command": lambda: time_command(scratch, args.nanogpt),
             "designs": lambda: time_designs(args.rounds),
             "variants": lambda: time_variants(args.rounds),
+            "each_step": lambda: time_each_step(args.rounds),
             "scaling": lambda: time_scaling(scratch),
         }
         for part in args.parts:

@@ -15,7 +15,7 @@ from repro.config.schema import DataConfig
 from repro.data.sources import source_files
 from repro.store.run_folder import Record
 from repro.sweep.machine import this_machine
-from studies.plain_loop import PlainLoop
+from studies.plain_loop import COMPILED, PlainLoop
 from studies.sweeps import cells_for
 
 TRAIN = ("-m", "repro", "train", "-m")
@@ -47,7 +47,7 @@ def plain_share(index: int, count: int, nanogpt: str | None) -> None:
     """One process's share of the sweep's runs. They reuse its compiled code."""
     torch.set_num_threads(1)
     for cell in cells_for(SWEEP)[index::count]:
-        loop = PlainLoop(cell, True, False, Path(nanogpt) if nanogpt else None)
+        loop = PlainLoop(cell, COMPILED, False, Path(nanogpt) if nanogpt else None)
         loop.train(cell.config.train.steps)
 
 

@@ -6,13 +6,14 @@ from repro.analysis.measures import Estimate
 from repro.store.run_folder import Record
 from studies.markdown import hardware, table
 
+# Files of e6741d5 time `stalest` apart. It is now part of the step.
 PROBING = ("probe", "stalest")
 
 
 def render(results: Record) -> dict[str, str]:
     makers = {
         "sizes": _sizes, "command": _command, "designs": _designs, "variants": _variants,
-        "scaling": _scaling,
+        "each_step": _each_step, "scaling": _scaling,
     }  # fmt: skip
     return {
         part: f"{make(results[part])}\n\n{_origin(results['provenance'][part])}"
@@ -53,7 +54,7 @@ def _sizes(sizes: Record) -> str:
                 [
                     size,
                     label if name == "ours" else name,
-                    f"{1e3 * median(times):.1f}",
+                    f"{1e3 * median(times):.{1 if entry['device'] == 'cpu' else 3}f}",
                     ""
                     if name == "ours"
                     else f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
@@ -66,6 +67,12 @@ def _sizes(sizes: Record) -> str:
         dict.fromkeys(f"{entry['matmul_rate'] / 1e9:,.0f}" for entry in sizes.values())
     )
     notes = [f"At {size}: {note}" for size, entry in sizes.items() for note in entry["fallbacks"]]
+    notes += [
+        f"At {size}, on batches of {entry['batch']}, ours trains at {entry['mfu']:.1%} MFU on the "
+        f"{entry['device']}, with probes and logs but without its start."
+        for size, entry in sizes.items()
+        if entry.get("mfu")
+    ]
     return "\n\n".join([table(rows), f"The measured matmul rate is {rates} GFLOP/s.", *notes])
 
 
@@ -103,11 +110,20 @@ def _designs(designs: Record) -> str:
         cost = "" if name == default else f"{ratio:.2f}"
         rows.append([f"`{name}`", f"{1e3 * median(seconds[name]):.1f}", f"{count / 1e6:.0f}", cost])
     step = median(seconds[default])
-    probing = median(seconds["probe"]) / every + median(seconds["stalest"])
+    probing = median(seconds["probe"]) / every + median(seconds.get("stalest", [0]))
     return (
         f"{table(rows)}\n\nIn {designs['precision']}, matmuls take {designs['matmul'] / step:.0%} "
         f"of the default's step. Probes every {every} steps add {probing / step:.1%} to it."
     )
+
+
+def _each_step(cases: Record) -> str:
+    rows = [["step", "ms per run and step", "added by the signals"]]
+    for name, case in cases.items():
+        off, on = case["seconds"]["False"], case["seconds"]["True"]
+        added = Estimate.of([100 * (own / plain - 1) for own, plain in zip(on, off, strict=True)])
+        rows.append([f"{name}, {case['precision']}", f"{1e3 * median(off):.1f}", f"{added:+.1f}%"])
+    return table(rows)
 
 
 def _command(command: Record) -> str:

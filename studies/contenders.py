@@ -76,10 +76,10 @@ def our_turn(stack: list[Cell], worker: Worker) -> None:
 _loops: list[PlainLoop] = []
 
 
-def plain_turn(cell: Cell, compiled: bool, bf16: bool, nanogpt: Path | None) -> None:
+def plain_turn(cell: Cell, mode: str, bf16: bool, nanogpt: Path | None) -> None:
     if not _loops:
         torch.set_num_threads(1)  # there is one such process on each core
-        _loops.append(PlainLoop(cell, compiled, bf16, nanogpt))
+        _loops.append(PlainLoop(cell, mode, bf16, nanogpt))
     _loops[0].train(cell.config.train.steps)
 
 

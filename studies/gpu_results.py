@@ -12,6 +12,7 @@ from repro.report.build import write_report
 from repro.store.files import read_json, write_json, write_text
 from repro.store.run_folder import Record, RunFolder
 from repro.sweep.throughput import speeds
+from studies import gpu_profile
 from studies.benchmark import BENCHMARK_FORMAT
 from studies.benchmark_tables import render
 from studies.gpu_check import CHECK_FORMAT, RESULTS_FILE, benchmark_file
@@ -37,6 +38,8 @@ def publish(check_file: Path, sweep: Path, out: Path) -> None:
     if benchmark := read_json(benchmark_file(check_file), BENCHMARK_FORMAT):
         write_json(out / "benchmark.json", benchmark)
         parts += ["## Against plain loops", render(benchmark)["sizes"]]
+    if "profile" in checks:
+        parts += ["## Profile", gpu_profile.render(checks["profile"])]
     figures = [f"![{path.stem}]({path.name})" for path in sorted(out.glob("*.png"))]
     write_text(out / "README.md", "\n\n".join([*parts, *figures]) + "\n")
 
@@ -63,7 +66,7 @@ def _checks(checks: Record) -> str:
         if row["outcome"] != "not reached"
     ]
     return (
-        f"## Against the CPU\n\n{', '.join(f'{n} {outcome}' for outcome, n in counts.items())}.\n\n"
+        f"## Checks\n\n{', '.join(f'{n} {outcome}' for outcome, n in counts.items())}.\n\n"
         + table([["case", "path", "outcome", "detail"], *rows])
     )
 

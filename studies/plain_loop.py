@@ -16,34 +16,58 @@ from repro.model.build import build_model
 from repro.model.gelu import Gelu
 from repro.model.layers import NORM_EPS, Norm
 from repro.sweep.cells import Cell
+from repro.training.cuda_graph import on_side_stream, record
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
+
+MODES = EAGER, COMPILED, GRAPH = "eager", "compiled", "compiled as one CUDA graph"
+WARM_UP_STEPS = 3
 
 
 class PlainLoop:
     """Fused attention, fused AdamW, and clipping. No probes and no logs."""
 
-    def __init__(self, cell: Cell, compiled: bool, bf16: bool, nanogpt: Path | None = None) -> None:
+    def __init__(self, cell: Cell, mode: str, bf16: bool, nanogpt: Path | None = None) -> None:
+        """`mode` is one of MODES."""
         self.cell, self.bf16, self.step = cell, bf16, 0
-        self.device = torch.device(cell.config.run.device)
+        self.device, self.is_graph = torch.device(cell.config.run.device), mode == GRAPH
+        if self.device.type == "cuda":
+            torch.set_float32_matmul_precision("high")  # as nanoGPT's train.py does
         self.model, loss = _nanogpt(cell, nanogpt) if nanogpt else _our_model(cell)
         self.model.to(self.device)
-        self.loss = torch.compile(loss) if compiled else loss
-        lr = cell.config.optim.lr
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr, (0.9, 0.95), fused=True)
+        self.loss = loss if mode == EAGER else torch.compile(loss)
+        self.optimizer = torch.optim.AdamW(
+            self.model.parameters(), cell.config.optim.lr, (0.9, 0.95), fused=True,
+            capturable=self.is_graph,
+        )  # fmt: skip
+        shape = cell.config.train.batch_size, cell.config.train.seq_len + 1
+        self.windows = torch.zeros(shape, dtype=torch.long, device=self.device)
+        self.take_step = self._step
+        if self.is_graph:
+            with on_side_stream():
+                for _ in range(WARM_UP_STEPS):
+                    self._step()
+                self.take_step = record(self._step)
+
+    def _step(self) -> tuple[Tensor]:
+        inputs, targets = self.windows[:, :-1].contiguous(), self.windows[:, 1:].contiguous()
+        # A graph cannot hold autocast's cache of weights.
+        with torch.autocast(self.device.type, torch.bfloat16, self.bf16, not self.is_graph):
+            loss = self.loss(inputs, targets)
+        self.optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
+        return (loss.detach(),)
 
     def train(self, steps: int) -> float:
         train, tokens = self.cell.config.train, self.cell.corpus.train
         for _ in range(steps):
             self.step += 1
             batch = training_batch(tokens, 0, self.step, train.batch_size, train.seq_len)
-            windows = torch.from_numpy(batch).to(self.device)
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
-                loss = self.loss(windows[:, :-1].contiguous(), windows[:, 1:].contiguous())
-            self.optimizer.zero_grad()
-            loss.backward()
-            nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-            self.optimizer.step()
+            windows = torch.from_numpy(batch)
+            self.windows.copy_(windows.pin_memory() if self.windows.is_cuda else windows, True)
+            (loss,) = self.take_step()
         return loss.item()
 
 
@@ -83,7 +107,7 @@ def _nanogpt(cell: Cell, checkout: Path) -> tuple[nn.Module, LossFunction]:
     shape = cell.config.model
     sizes = (
         cell.config.train.seq_len,
-        cell.corpus.vocab_size,
+        -(-cell.corpus.vocab_size // 64) * 64,  # as its author advises
         shape.depth,
         shape.heads,
         shape.width,

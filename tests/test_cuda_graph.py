@@ -146,8 +146,8 @@ def use_graphs(monkeypatch):
 
     def use(record=record):
         monkeypatch.setattr(stack, "can_capture", lambda config: True)
-        monkeypatch.setattr(cuda_graph, "_record", record)
-        for name in ("_on_side_stream", "_forbidding_waits"):
+        monkeypatch.setattr(cuda_graph, "record", record)
+        for name in ("on_side_stream", "_forbidding_waits"):
             monkeypatch.setattr(cuda_graph, name, nullcontext)
         return replays
 

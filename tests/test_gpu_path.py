@@ -1,23 +1,31 @@
 """As much of the CUDA path as can run without a GPU."""
 
 import multiprocessing
+import os
+import re
+import signal
 import subprocess
 import sys
+import time
+from argparse import Namespace
 from dataclasses import replace
 
 import pytest
 import torch
-from helpers import ROOT, TINY, results, tiny_config
+from helpers import ROOT, TINY, read_strict_json, results, tiny_config
 
 from repro.commands.cli import run
 from repro.config.compose import expand, make_loader
 from repro.errors import UserError
+from repro.model import kernels
+from repro.store.files import write_json
 from repro.sweep import compile_ahead, execute, gpus, machine, throughput
 from repro.sweep.cells import make_cells, register
 from repro.sweep.costs import activation_bytes, run_bytes, step_flops
 from repro.sweep.machine import Machine
 from repro.sweep.stacking import Worker, form_stacks, lease_workers
 from repro.training.stack import Stack, width_for
+from studies import gpu_check, gpu_checks
 
 GPUS = Machine(12, 2**37, False, True, gpus=3, gpu_memory=5 * 2**28, gpu_has_bf16=True)
 
@@ -183,7 +191,8 @@ def test_mfu_is_given_only_where_the_peak_is_known(tmp_path, device, mfu):
 def test_gpu_check_needs_neither_wandb_nor_datasets_and_can_fail():
     code = (
         "import sys; sys.modules.update(dict.fromkeys(['wandb', 'datasets', 'scipy', "
-        "'matplotlib']));from studies.gpu_check import PATHS, check; path = "
+        "'matplotlib']));from studies import gpu_check;"
+        "from studies.gpu_checks import PATHS, check; path = "
         "next(iter(PATHS));print(check('norm=qk_clip norm.tau=2', path, 'cpu')[0]);PATHS[path] = "
         "('run.compile=false optim.lr=2e-3', *PATHS[path][1:]);print(check('norm=none', path, "
         "'cpu')[0])"
@@ -192,3 +201,52 @@ def test_gpu_check_needs_neither_wandb_nor_datasets_and_can_fail():
         "True",
         "False",
     ]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_gpu_check_starts_with_the_kernel_and_the_graph_and_fails_either(monkeypatch):
+    paths = list(dict.fromkeys(path for _, path in gpu_checks.all_checks()))
+    assert paths[:2] == [gpu_checks.KERNEL, gpu_checks.GRAPH]
+    case = "2 heads of 16, length 64"
+    assert gpu_checks.check(case, gpu_checks.KERNEL, "cpu")[0]
+
+    def slightly_off(*arguments):
+        return 1.001 * kernels.written_out(*arguments)[0], None
+
+    monkeypatch.setattr(gpu_checks, "fused", slightly_off)
+    assert not gpu_checks.check(case, gpu_checks.KERNEL, "cpu")[0]
+    monkeypatch.setattr(gpu_checks, "BF16", "run.compile=false")
+    monkeypatch.setattr(gpu_checks, "GRAPH_STEPS", 2)
+    passed, detail = gpu_checks.check("norm=none", gpu_checks.GRAPH, "cpu")
+    assert not passed
+    assert detail.startswith("relative error 0.0e+00") and detail.endswith("no graph.")
+
+
+def test_gpu_check_does_not_wait_for_a_process_that_outlives_a_finished_one():
+    code = "import subprocess; print(subprocess.Popen(['sleep', '100']).pid)"
+    done = gpu_check.run_python(["-c", code], time.monotonic() + 90, os.environ)
+    os.kill(int(done.stdout), signal.SIGKILL)
+    assert gpu_check.run_python(["-c", "while True: pass"], time.monotonic() + 0.2, {}) is None
+
+
+@pytest.mark.parametrize(
+    ("saved", "left"), [([], "0.1m, 2.4m"), (["0.1m"], "2.4m"), (["0.1m", "2.4m"], None)]
+)
+def test_gpu_check_blames_the_budget_only_for_sizes_that_it_did_not_time(
+    tmp_path, monkeypatch, capsys, saved, left
+):
+    """The deadline ends the benchmark each time, and an earlier one's file is there."""
+    published = read_strict_json(ROOT / "results/benchmark/benchmark.json")
+    out = tmp_path / "benchmark.json"
+    write_json(out, {**published, "sizes": {"0.1m": published["sizes"]["2.4m"]}})
+
+    def killed(*_):
+        if saved:
+            write_json(out, {**published, "sizes": {s: published["sizes"][s] for s in saved}})
+
+    monkeypatch.setattr(gpu_check, "run_python", killed)
+    args = Namespace(out=out, sizes=["0.1m", "2.4m"], nanogpt=None)
+    assert gpu_check._run_benchmark(args, 0, {})
+    printed = capsys.readouterr().out
+    assert re.findall(r"no time to benchmark (.*)\. Raise", printed) == ([left] if left else [])
+    assert re.findall(r"\| (\S+) \| ours,", printed) == saved

@@ -1,5 +1,5 @@
 # @package _global_
-# The main comparison at two sizes, sized for ten minutes on an H100. Needs no network.
+# The main comparison at two sizes, for one GPU. Needs no network.
 defaults:
   - override /data: packages
 

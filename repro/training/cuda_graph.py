@@ -53,14 +53,14 @@ def checked_replay(
             signals = run()[0]
         return [tensor.clone() for tensor in (signals, *state)]
 
-    with _on_side_stream():
+    with on_side_stream():
         try:
             load_inputs(1)
             step()  # compiles and tunes. A failure here is the step's, not the graph's
             try:
                 expected = outcome(step)
                 load_inputs(1)
-                replay = _record(step)
+                replay = record(step)
                 actual = outcome(replay)
             except Exception as error:
                 raise GraphFault(f"raised {first_line(error)}") from error
@@ -89,7 +89,8 @@ def _agree(actual: list[Tensor], expected: list[Tensor], start: list[Tensor]) ->
     ) and all(is_close(*(x.float() for x in tensors)) for tensors in states)
 
 
-def _record(step: Callable[[], Outputs]) -> Callable[[], Outputs]:
+def record(step: Callable[[], Outputs]) -> Callable[[], Outputs]:
+    """Captures `step` without running it. Call it `on_side_stream`, after a warm-up there."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         outputs = step()
@@ -108,7 +109,7 @@ def _side_stream(device: int) -> torch.cuda.Stream:
 
 
 @contextmanager
-def _on_side_stream() -> Iterator[None]:
+def on_side_stream() -> Iterator[None]:
     """The default stream cannot capture, and libraries must first warm up on the one that does."""
     torch.cuda.synchronize()
     try:

@@ -34,10 +34,9 @@ def find_fault(
     for logit in (1.0, HUGE_LOGITS if variant.cap is None else BEYOND_CAP * variant.cap):
         gain = math.sqrt(logit / (variant.scale * math.sqrt(shape.head_dim)))
         inputs = [x.to(dtype) for x in (gain * q, gain * k, v, out_grad)]
-        expected = _outcome(written_out, variant, *inputs)
+        expected = attention_outcome(written_out, variant, *inputs)
         try:
-            actual = _outcome(kernel, variant, *inputs)
-            errors = {n: ((actual[n] - x).norm() / x.norm()).item() for n, x in expected.items()}
+            errors = relative_errors(attention_outcome(kernel, variant, *inputs), expected)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -49,9 +48,15 @@ def find_fault(
     return None
 
 
-def _outcome(
+def relative_errors(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, float]:
+    return {name: ((actual[name] - x).norm() / x.norm()).item() for name, x in expected.items()}
+
+
+def attention_outcome(
     kernel: Kernel, variant: Variant, q: Tensor, k: Tensor, v: Tensor, out_grad: Tensor
 ) -> dict[str, Tensor]:
+    """All that a kernel gives for a stack, as [N, B, H, T, D], by names that fit a sentence."""
+
     def attend(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         seen: list[QueryStats] = []
         return kernel(q, k, v, variant, seen)[0], *seen[0]
