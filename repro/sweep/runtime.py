@@ -39,7 +39,8 @@ def compiled_marker(cell: Cell, width: int) -> Path:
 
 @contextmanager
 def tuned_runtime(worker: Worker, cache: Path) -> Iterator[None]:
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache.absolute() / "compiled"))
+    compiled = os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache.absolute() / "compiled"))
+    os.environ.setdefault("TRITON_CACHE_DIR", str(Path(compiled, "triton")))
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(worker.threads))
     keep_freed_memory()
     if worker.gpu is not None:

@@ -1,5 +1,6 @@
 """Captures a whole training step as one CUDA graph, and checks a replay before it is trusted."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -91,6 +92,7 @@ def _agree(actual: list[Tensor], expected: list[Tensor], start: list[Tensor]) ->
 
 def record(step: Callable[[], Outputs]) -> Callable[[], Outputs]:
     """Captures `step` without running it. Call it `on_side_stream`, after a warm-up there."""
+    gc.collect()  # freeing an earlier stack's graph during the capture would spoil it
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         outputs = step()

@@ -169,7 +169,7 @@ function attentionOverTraining(lines, shapes = {}) {
 }
 
 const eachStepKey = (shown) => shown.some(hasEachStep) && quiet(
-  "Bold lines are probes on fixed sequences. Faint lines are the extremes of all training batches, whose logits run higher because they hold more tokens.");
+  "Bold lines are probes on fixed sequences. Faint lines are the extremes of the training batches, measured at every step.");
 
 // A run's maps come from its training batches if it logged them, and otherwise from its probes.
 const headsOf = ({ trace }) => (trace?.map_steps.length
