@@ -145,7 +145,7 @@ def launch(
         heads, length, scale, cap or 0.0, GROUP=heads // key_heads, CAPPED=cap is not None,
         D=head_dim, PADDED_D=max(16, triton.next_power_of_2(head_dim)),
         # Wide heads need more registers, and with three stages they outgrow sm_89's shared memory.
-        num_warps=8 if is_wide else 4, num_stages=2 if is_wide else 3,
+        num_warps=8 if is_wide else 4, num_stages=2 if is_wide else 3, enable_fp_fusion=True,
     )  # fmt: skip
 
 
