@@ -92,7 +92,7 @@ def test_the_readmes_counts_follow_from_the_published_tables():
 
 def test_the_benchmarks_tables_are_those_measured():
     tables = render(read_strict_json(ROOT / "results/benchmark/benchmark.json"))
-    assert len(tables) == 5
+    assert len(tables) == 6
     assert all(table in (ROOT / "docs/performance.md").read_text() for table in tables.values())
 
 
