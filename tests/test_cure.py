@@ -12,6 +12,8 @@ import torch
 from helpers import results, tiny_config
 
 import repro
+from repro.analysis.diagnosis import attention_logit_growth
+from repro.analysis.outcome import read_logs
 from repro.commands.cli import run
 from repro.commands.report import load_study
 from repro.cure.budget import stopping_after
@@ -106,7 +108,7 @@ def test_trials_resume_can_be_copied_and_leave_the_sweep_alone(sweep, capsys, ca
         assert RunFolder(failed.path / trial["folder"]).read(METRICS)[0]["step"] == 1
     # Hydra makes the same run of the printed overrides.
     (trial,) = (t for t in whole["trials"] if t["purpose"] == "several at once")
-    copied = tiny_config(*SMALL, "optim.lr=1", *trial["overrides"])
+    copied = tiny_config(*SMALL, "optim.lr=1", "probe.each_step=true", *trial["overrides"])
     assert trial["folder"].endswith(make_cells([copied], this_machine())[0].folder.path.name)
 
     study = load_study([sweep])
@@ -117,7 +119,7 @@ def test_trials_resume_can_be_copied_and_leave_the_sweep_alone(sweep, capsys, ca
 def test_a_branch_with_no_change_is_the_run_bit_for_bit(sweep, capsys):
     failed = at(sweep, 1)
     (kept,) = saved_steps(failed, SNAPSHOT)
-    assert 0 < kept < failed.result()["evidence"][0]["step"]
+    assert 0 < kept < attention_logit_growth(replace(read_logs(failed), heads=None)).step
     assert saved_steps(at(sweep, 0.003), SNAPSHOT) == []
 
     rescue = cure(capsys, failed, "--at", str(kept), "--at", "13")
@@ -152,7 +154,13 @@ def test_each_lr_factor_moves_its_own_weights_and_skipping_shifts_the_batches(co
     }
     changes = [f"optim.{group}_lr_factor=0" for group in expected]
     stack = Stack([changed(base, [c]) for c in (*changes, "train.skip_batches=3")], corpus)
-    assert torch.equal(stack._inputs(2)[0][:, -1], stack._inputs(5)[0][:, 0])
+
+    def windows(step, run):
+        stack._begin_step(step)
+        return stack._micro_batches[:, run].clone()
+
+    assert torch.equal(windows(2, -1), windows(5, 0))
+    stack.step = 0
     before = {name: weight.clone() for name, weight in stack.weights().items()}
     stack.train_step()
     for index, endings in enumerate(expected.values()):

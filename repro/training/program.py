@@ -134,11 +134,10 @@ class Program:
         objective, losses = self._run_ending(
             last, last.select(weights), head, x, windows_NBT[..., 1:], hyper
         )
-        attention = {
-            name: join(parts, 1)
-            for name, join in (("max_logit", torch.stack), ("heads", torch.cat))
-            if (parts := [found[name] for found in by_stage if name in found])
-        }
+        attention = {}
+        for name, join in (("max_logit", torch.stack), ("heads", torch.cat)):
+            if any(name in found for found in by_stage):
+                attention[name] = join([found[name] for found in by_stage if name in found], 1)
         return objective, losses, attention
 
     def _ending(
