@@ -1,22 +1,19 @@
 """Reproduce, detect and diagnose Transformer training instabilities."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
-
-from repro.moved import OldNames
 
 if TYPE_CHECKING:
     from repro.analysis.alerts import Alert
-    from repro.analysis.frames import load_head_maps, load_runs
-    from repro.external.loading import load_model
-    from repro.external.recorder import Recorder
-    from repro.external.trainer import TrainerCallback
-    from repro.external.watching import watch
+    from repro.curves.frames import load_head_maps, load_runs
+    from repro.integrations.loading import load_model
+    from repro.integrations.recorder import Recorder
+    from repro.integrations.trainer import TrainerCallback
+    from repro.integrations.watch import watch
     from repro.model.block import Block
     from repro.model.variants import Shape, Variant
-    from repro.training.learning_rates import Schedule
-    from repro.training.rules import UpdateRule
+    from repro.training.optimizer import UpdateRule
+    from repro.training.schedule import Schedule
 
 __all__ = [
     "Alert",
@@ -33,22 +30,20 @@ __all__ = [
     "watch",
 ]
 
-sys.meta_path.insert(0, OldNames())
-
 # Loaded on first use, so that the command line and the report start without torch.
 _HOMES = {
     "Alert": "repro.analysis.alerts",
     "Block": "repro.model.block",
-    "Recorder": "repro.external.recorder",
-    "Schedule": "repro.training.learning_rates",
+    "Recorder": "repro.integrations.recorder",
+    "Schedule": "repro.training.schedule",
     "Shape": "repro.model.variants",
-    "TrainerCallback": "repro.external.trainer",
-    "UpdateRule": "repro.training.rules",
+    "TrainerCallback": "repro.integrations.trainer",
+    "UpdateRule": "repro.training.optimizer",
     "Variant": "repro.model.variants",
-    "load_head_maps": "repro.analysis.frames",
-    "load_model": "repro.external.loading",
-    "load_runs": "repro.analysis.frames",
-    "watch": "repro.external.watching",
+    "load_head_maps": "repro.curves.frames",
+    "load_model": "repro.integrations.loading",
+    "load_runs": "repro.curves.frames",
+    "watch": "repro.integrations.watch",
 }
 
 

@@ -1,4 +1,4 @@
-from repro.commands.cli import main
+from repro.cli.main import main
 
 if __name__ == "__main__":
     main()

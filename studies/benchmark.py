@@ -15,7 +15,7 @@ import torch
 
 from repro.config.identity import flatten
 from repro.data.cache import cache_root
-from repro.store.files import read_json, write_json
+from repro.files.writing import read_json, write_json
 from repro.store.provenance import provenance
 from repro.store.run_folder import Record
 from repro.sweep.cells import Cell, register

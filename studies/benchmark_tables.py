@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from repro.analysis.measures import Estimate
+from repro.curves.curve import Estimate
 from repro.store.run_folder import Record
 from studies.markdown import hardware, table
 

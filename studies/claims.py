@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from repro.analysis.curves import Curve, paired_difference
-from repro.analysis.forecast import Forecast, early_logit, forecast
-from repro.analysis.measures import Estimate, UsableLR
 from repro.analysis.runs import Run
-from repro.analysis.study import Study, size_label
+from repro.curves.curve import Curve, Estimate, UsableLR, paired_difference
+from repro.curves.study import Study
 from repro.errors import UserError
+from repro.forecast.early_logit import Forecast, early_logit, forecast
 from repro.store.run_folder import Record
+from repro.text import size_label
 from studies.benchmark_tables import overheads
 from studies.natural_failures import HARM_NATS, largest_rise
 from studies.outcomes import FEWEST_SEEDS, INCONCLUSIVE, REPRODUCED, all_of, holds, paired, within

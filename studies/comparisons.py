@@ -3,9 +3,9 @@
 from collections import Counter
 from statistics import fmean
 
-from repro.analysis.study import size_label
 from repro.report import tables
 from repro.store.run_folder import Record
+from repro.text import size_label
 from studies.benchmark_tables import overhead
 from studies.claims import pick
 from studies.markdown import Blocks, study_tables, table

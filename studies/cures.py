@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from statistics import median
 
 from repro.analysis.runs import read_run
-from repro.commands import cure
+from repro.cli import cure
 from repro.store.cure_results import read_cure_results
 from repro.store.run_folder import Record, RunFolder
 from repro.sweep.cells import Cell

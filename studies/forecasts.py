@@ -11,15 +11,14 @@ from statistics import median
 
 import numpy as np
 
-from repro.analysis.forecast import early_logit
-from repro.analysis.lr_trends import SettingForecast, Trend, forecast_settings, trend
-from repro.analysis.naming import size_label
-from repro.analysis.power_law import Point
-from repro.analysis.results_table import TableOptions
-from repro.analysis.study import Study
-from repro.commands.report import load_study
-from repro.report.forecast_figure import render_fits
-from repro.store.csv_output import write_csv
+from repro.curves.study import Study, load_study
+from repro.files.tables import write_csv
+from repro.forecast.early_logit import early_logit
+from repro.forecast.figure import render_fits
+from repro.forecast.power_law import Point
+from repro.forecast.trends import SettingForecast, Trend, forecast_settings, trend
+from repro.importers.results_table import TableOptions
+from repro.text import size_label
 from studies.claims import LOGIT_FIT, forecast_and_truth
 from studies.markdown import Blocks, fill_blocks, table
 from studies.sweeps import HEADLINE_LARGEST, RESULTS, ROOT, study_of

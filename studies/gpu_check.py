@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory, TemporaryFile
 
 import psutil
 
-from repro.store.files import read_json, write_json
+from repro.files.writing import read_json, write_json
 from repro.store.provenance import provenance
 from repro.store.run_folder import Record
 from repro.sweep.machine import this_machine

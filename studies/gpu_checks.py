@@ -8,9 +8,8 @@ import torch
 from repro.model.kernels import fused, written_out
 from repro.model.variants import Shape, Variant
 from repro.training.kernel_check import attention_outcome, relative_errors
-from repro.training.loop import SCALARS
+from repro.training.loop import SCALARS, Stepper
 from repro.training.stack import Stack
-from repro.training.stepper import Stepper
 from studies.sweeps import ROOT, cells_for
 
 KERNEL, GRAPH = "the kernel against float64", "the graph against plain steps"

@@ -9,12 +9,11 @@ from torch.profiler import ProfilerActivity, profile
 from repro.data.cache import cache_root
 from repro.store.run_folder import Record
 from repro.sweep.costs import step_flops
-from repro.sweep.gpus import peak_flops
+from repro.sweep.machine import peak_flops
 from repro.sweep.runtime import tuned_runtime
 from repro.sweep.stacking import Worker
-from repro.training.loop import CHECK_EVERY
+from repro.training.loop import CHECK_EVERY, Stepper
 from repro.training.stack import Stack
-from repro.training.stepper import Stepper
 from studies.markdown import table
 from studies.sweeps import cells_for
 

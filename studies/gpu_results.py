@@ -5,13 +5,13 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from repro.analysis.study import Study, size_label
-from repro.commands.report import load_study
+from repro.curves.study import Study, load_study
 from repro.errors import UserError
+from repro.files.writing import read_json, write_json, write_text
 from repro.report.build import write_report
-from repro.store.files import read_json, write_json, write_text
 from repro.store.run_folder import Record, RunFolder
 from repro.sweep.throughput import speeds
+from repro.text import size_label
 from studies import gpu_profile
 from studies.benchmark import BENCHMARK_FORMAT
 from studies.benchmark_tables import render

@@ -3,7 +3,7 @@
 from statistics import fmean, median
 
 from repro.analysis.runs import Run
-from repro.store.csv_output import write_csv
+from repro.files.tables import write_csv
 from repro.store.run_folder import Record
 from studies.markdown import Blocks, table
 from studies.natural_failures import HARM_NATS, SMOOTHING_STEPS, largest_rise

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from repro.analysis.study import Study
+from repro.curves.study import Study
 from repro.report import tables
 from repro.store.run_folder import Record
 

@@ -1,8 +1,7 @@
 """Tries cures on runs that degrade at a high LR in spite of a QK-norm."""
 
 from repro.analysis.diagnosis import attention_logit_growth
-from repro.analysis.outcome import read_logs
-from repro.analysis.runs import read_run
+from repro.analysis.runs import read_logs, read_run
 from repro.analysis.series import series
 from repro.store.run_folder import Record
 from repro.sweep.cells import Cell

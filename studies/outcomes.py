@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from repro.analysis.measures import Estimate
+from repro.curves.curve import Estimate
 
 REPRODUCED, NOT_REPRODUCED, INCONCLUSIVE = (
     "reproduced",

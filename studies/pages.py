@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from repro.analysis.study import Study
+from repro.curves.study import Study
+from repro.files.writing import write_text
 from repro.report.build import write_report
-from repro.store.files import write_text
 from repro.sweep.cells import Cell
 from studies.markdown import hardware
 from studies.sweeps import RESULTS, cells_of, study_of

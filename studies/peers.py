@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from repro.analysis.log_columns import LogOptions
-from repro.analysis.log_verdicts import judge_log
-from repro.analysis.loss_logs import LossLog, read_loss_logs
+from repro.importers.log_columns import LogOptions
+from repro.importers.log_verdicts import judge_log
+from repro.importers.loss_logs import LossLog, read_loss_logs
 from studies.markdown import table
 
 SLICE_POINTS = 200

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Callable, Collection
 from functools import cache, partial
 
-from repro.commands.cli import show_logs
+from repro.cli.main import show_logs
 from repro.errors import Interrupted, RunsFailed, UserError
+from repro.files.tables import write_csv
+from repro.files.writing import write_text
 from repro.report import tables
-from repro.store.csv_output import write_csv
-from repro.store.files import write_text
 from repro.store.run_folder import Record
 from repro.sweep.cells import Cell
 from studies import (

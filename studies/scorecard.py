@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from repro.analysis.study import Study
+from repro.curves.study import Study
+from repro.files.tables import write_csv
 from repro.report import tables
-from repro.store.csv_output import write_csv
 from repro.store.run_folder import Record
 from studies.claims import CLAIMS, Claim
 from studies.markdown import Blocks, table

@@ -5,9 +5,9 @@ from functools import cache
 from pathlib import Path
 
 from repro.analysis.runs import read_run
-from repro.analysis.study import Study, make_study
 from repro.config.compose import expand, make_loader
 from repro.config.schema import Config
+from repro.curves.study import Study, make_study
 from repro.errors import RunsFailed
 from repro.sweep.cells import Cell, make_cells, register
 from repro.sweep.execute import execute

@@ -7,11 +7,16 @@ from helpers import write_run
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repro.analysis.forecast import forecast
-from repro.analysis.measures import Estimate, largest_usable_lr, sensitivity, sides
 from repro.analysis.runs import read_folder
-from repro.analysis.study import make_study
+from repro.curves.curve import (
+    Estimate,
+    largest_usable_lr,
+    lr_sensitivity,
+    sensitivity_sides,
+)
+from repro.curves.study import make_study
 from repro.errors import UserError
+from repro.forecast.early_logit import forecast
 from repro.report.tables import panel_table, summary
 from repro.store.run_folder import METRICS, PROBES
 
@@ -126,10 +131,10 @@ def test_paired_differences_match_scipy(tmp_path):
 
 @given(st.lists(st.floats(1, 9), min_size=7, max_size=7), st.floats(0.01, 2))
 def test_measures_obey_their_definitions(losses, margin):
-    assert sensitivity([loss + 1 for loss in losses]) == pytest.approx(
+    assert lr_sensitivity([loss + 1 for loss in losses]) == pytest.approx(
         np.mean(losses) - min(losses), abs=1e-9
     )
-    assert sum(sides(losses)) == pytest.approx(sensitivity(losses))
+    assert sum(sensitivity_sides(losses)) == pytest.approx(lr_sensitivity(losses))
     usable = largest_usable_lr(GRID, losses, min(losses) + margin)
     assert usable.lr >= GRID[np.argmin(losses)]
     height = np.interp(math.log(usable.lr), np.log(GRID), losses) - min(losses)

@@ -5,9 +5,10 @@ import random
 import pytest
 from helpers import results
 
-from repro.analysis.diagnosis import Evidence, Logs, diagnose, optimizer_spike
+from repro.analysis.diagnosis import diagnose, optimizer_spike
+from repro.analysis.evidence import Evidence, Logs
 from repro.analysis.verdict import Verdict
-from repro.commands import cli
+from repro.cli import main as cli
 from studies.natural_failures import truth
 
 

@@ -9,12 +9,12 @@ import pytest
 from helpers import ROOT
 
 from repro.analysis.evidence import Logs
-from repro.analysis.measures import Estimate
 from repro.analysis.runs import Run
-from repro.analysis.study import make_study
 from repro.analysis.verdict import decide
 from repro.config.identity import curve_settings, settings
 from repro.config.schema import PlantConfig
+from repro.curves.curve import Estimate
+from repro.curves.study import make_study
 from studies import pages, scorecard
 from studies.claims import CLAIMS
 from studies.outcomes import INCONCLUSIVE, NOT_REPRODUCED, REPRODUCED, all_of, within
@@ -24,13 +24,17 @@ from studies.sweeps import sweep_configs
 configs_of = cache(sweep_configs)
 
 
+def size_of(config):
+    return 12 * config.model.width**2 * config.model.depth
+
+
 def is_bare(c):
     return c.norm["name"] == "none"
 
 
 def edge(c):
     """The LR above which a bare run fails: it falls with size."""
-    return 0.03 * (c.model.size / 24576) ** -0.5
+    return 0.03 * (size_of(c) / 24576) ** -0.5
 
 
 def bowl(c, edge=0.01, slope=0.5):
@@ -81,7 +85,7 @@ def early_logits(of_the_largest):
 def gradients(scale, cost_of_eps):
     return {
         "loss": lambda c: 3 + cost_of_eps * math.log10(c.optim.eps),
-        "probes": lambda c: [{"grad_rms": [scale / c.model.size / c.optim.lr]}],
+        "probes": lambda c: [{"grad_rms": [scale / size_of(c) / c.optim.lr]}],
     }
 
 
@@ -104,7 +108,7 @@ def slopes(bare, normed):
     """Each is the power of the size by which that variant's curve steepens."""
     return {
         "loss": lambda c: bowl(
-            c, 0.01, 0.3 * (c.model.size / 1e5) ** (bare if is_bare(c) else normed)
+            c, 0.01, 0.3 * (size_of(c) / 1e5) ** (bare if is_bare(c) else normed)
         )
     }
 
@@ -146,7 +150,7 @@ WORLDS = {
 def made_up_run(c, world, noise):
     loss = world.get("loss", bowl)(c) + noise
     steps = [{"step": i, "loss": x} for i, x in enumerate(world.get("losses", lambda c: [])(c))]
-    stored, facts = settings(c, "corpus"), {"size": c.model.size, "bigram_loss": 2.45}
+    stored, facts = settings(c, "corpus"), {"size": size_of(c), "bigram_loss": 2.45}
     logs = Logs({"settings": stored, "facts": facts}, steps, world.get("probes", lambda c: [])(c))
     return Run(
         str(stored), "here", curve_settings(stored), c.optim.lr, c.seed, "finished", 9, loss,

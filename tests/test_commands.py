@@ -10,10 +10,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repro.commands.cli import run
-from repro.commands.overrides import quote_path
+from repro.cli.main import run
 from repro.config.compose import compose, expand, make_loader, to_config
 from repro.config.identity import folder_name, program_key, settings
+from repro.config.overrides import quote_path
 from repro.sweep.cells import make_cells
 from repro.sweep.machine import this_machine
 from repro.training.stack import Stack
@@ -89,7 +89,7 @@ def test_an_unreachable_hub_is_one_message(tmp_path):
 
 def test_help_and_cfg_need_no_heavy_library():
     code = (
-        "import sys; from repro.commands.cli import run; run(['train', 'train.steps=1e4', "
+        "import sys; from repro.cli.main import run; run(['train', 'train.steps=1e4', "
         "'--cfg', 'job']);assert not {'torch', 'wandb', 'datasets', 'matplotlib'} & "
         "set(sys.modules)"
     )
@@ -100,7 +100,7 @@ def test_help_and_cfg_need_no_heavy_library():
 def test_a_single_run_diverges_with_exit_code_0_and_needs_no_compiler_wandb_or_datasets(tmp_path):
     code = (
         "import sys; sys.modules.update(dict.fromkeys(['wandb', 'datasets', 'matplotlib', "
-        "'scipy']));from repro.commands.cli import run; sys.exit(run(sys.argv[1:]))"
+        "'scipy']));from repro.cli.main import run; sys.exit(run(sys.argv[1:]))"
     )
     command = [
         sys.executable,

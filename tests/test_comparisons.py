@@ -8,14 +8,13 @@ from helpers import write_run
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repro.analysis.measures import largest_usable_lr
-from repro.analysis.results_table import TableOptions
 from repro.analysis.runs import Run
-from repro.analysis.study import make_study
 from repro.analysis.verdict import decide
-from repro.commands.report import load_study
+from repro.curves.advice import advice
+from repro.curves.curve import largest_usable_lr
+from repro.curves.study import load_study, make_study
 from repro.errors import UserError
-from repro.report.findings import advice, recommendation
+from repro.importers.results_table import TableOptions
 from repro.report.style import curve_styles, line_looks
 from repro.report.tables import panel_table, run_rows, summary
 from repro.store.run_folder import PROBES
@@ -84,8 +83,8 @@ def test_curves_without_shared_lrs_are_not_ranked():
     study = make_study(curve("a", TWO) + curve("b", {0.02: 2.0, 0.2: 2.2}))
     assert panel_table(study.panels[0])[2][1] == "0.100 (own grid)"
     assert "cannot be ranked" in study.notes[-1]
-    assert recommendation(study.panels[0]).startswith("Use a with")
-    assert "sensitive" not in recommendation(study.panels[0])
+    assert advice(study)[0].startswith("Use a with")
+    assert "sensitive" not in " ".join(advice(study))
 
 
 def test_the_advice_comes_from_the_largest_size_and_passes_over_a_model_that_never_learns():

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, read_strict_json, results
 
-from repro.commands.cli import run
-from repro.commands.report import load_study
+from repro.cli.main import run
+from repro.curves.study import load_study
 
 STORED = ROOT / "tests/version1"
 SWEEP = (
@@ -51,7 +51,7 @@ def test_a_finished_sweep_is_left_as_it_is_and_reports_as_it_did():
     ids=["the same command", "its stack file"],
 )
 def test_an_interrupted_sweep_resumes_to_the_losses_of_an_unbroken_one(command, monkeypatch):
-    monkeypatch.setattr("repro.commands.launcher.conclude", lambda *arguments: None)
+    monkeypatch.setattr("repro.sweep.launcher.conclude", lambda *arguments: None)
     assert [r.status for r in load_study([Path("interrupted")]).runs] == ["interrupted"] * 2
     logs = {path: path.read_bytes() for path in Path("interrupted").glob("runs/*/*.jsonl")}
     assert run(command) == 0

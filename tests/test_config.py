@@ -3,7 +3,7 @@
 import pytest
 from hydra.core.hydra_config import HydraConfig
 
-from repro.commands.cli import run
+from repro.cli.main import run
 from repro.config.arguments import parse_arguments
 from repro.config.compose import compose, expand, make_loader, to_config
 from repro.config.grid import grid_jobs

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from repro.config.schema import DataConfig
 from repro.data.cache import prepare_corpus
-from repro.data.held_out import split_files
+from repro.data.discovery import split_files
 from repro.errors import UserError
 
 HERE = DataConfig("files", ".")

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from repro.model import kernels
-from repro.training import cuda_graph, optimizer, program, stack
+from repro.training import cuda_graph, stack
 from repro.training.loop import train
 from repro.training.stack import Stack
 
@@ -68,10 +68,9 @@ def gpu_stack(corpus, monkeypatch):
     def choose(variants, dtype, device, wanted):
         return kernels.written_out if wanted == "written_out" else kernels.fused, None
 
-    monkeypatch.setattr(program, "choose_kernel", choose)
-    monkeypatch.setattr(program, "find_fault", lambda *_: None)
-    monkeypatch.setattr(program, "compile_loss", lambda function, device: function)
-    monkeypatch.setattr(optimizer, "compile_update", lambda function, device: function)
+    monkeypatch.setattr(stack, "choose_kernel", choose)
+    monkeypatch.setattr(stack, "find_fault", lambda *_: None)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
 
     def make(overrides, runs):
         on_gpu = "run.compile=true train.precision=bf16 probe.each_step=true train.steps=300"

@@ -13,16 +13,17 @@ from helpers import results, tiny_config
 
 import repro
 from repro.analysis.diagnosis import attention_logit_growth
-from repro.analysis.outcome import read_logs
-from repro.commands.cli import run
-from repro.commands.report import load_study
+from repro.analysis.runs import read_logs
+from repro.cli.main import run
+from repro.config.overrides import changed
 from repro.cure.budget import stopping_after
 from repro.cure.case import read_case
-from repro.cure.changes import changed
 from repro.cure.experiment import summarise, train_trials
 from repro.cure.remedies import from_the_start, in_mid_run
 from repro.cure.scoring import conclude, make_scale
 from repro.cure.trials import REFERENCE, plan_cure
+from repro.curves.study import load_study
+from repro.model.build import make_model
 from repro.model.custom import Custom
 from repro.report.html import render_page
 from repro.store.checkpoint import SNAPSHOT, saved_steps
@@ -32,7 +33,6 @@ from repro.sweep.cells import make_cells, register
 from repro.sweep.execute import execute
 from repro.sweep.machine import this_machine
 from repro.sweep.stacking import Worker, as_stack
-from repro.training.models import make_model
 from repro.training.stack import Stack
 
 SMALL = ("model.depth=1", "train.steps=16", "probe.every=4", "optim.warmup=0.5")

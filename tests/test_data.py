@@ -23,12 +23,13 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from repro.config.schema import DataConfig
-from repro.data import decoding, readers
 from repro.data.baselines import baseline_losses
 from repro.data.batches import training_batch, validation_windows
 from repro.data.cache import prepare_corpus
-from repro.data.delimited import read_table
+from repro.data.documents import document, read_file
 from repro.errors import UserError
+from repro.files import reading
+from repro.files.tables import read_table
 
 DOCS = [f'Café {i}; "quoted", with a comma.\n\n\tSecond line {i * i} 漢字' for i in range(200)]
 FILES = DataConfig(source="files")
@@ -152,7 +153,7 @@ def test_any_documents_survive_any_form(tmp_path_factory, docs, kind, form):
     suffix, encode = SAVED_AS[form]
     path = tmp_path_factory.mktemp("docs") / f"a.{kind}{suffix}"
     path.write_bytes(encode(FORMATS[kind](docs)))
-    assert [piece.text for piece in readers.read_file(path, FILES)] == [
+    assert [piece.text for piece in read_file(path, FILES)] == [
         d.strip() for d in docs if d.strip()
     ]
 
@@ -160,8 +161,8 @@ def test_any_documents_survive_any_form(tmp_path_factory, docs, kind, form):
 @given(st.text("ab \n", max_size=80), st.integers(2, 9))
 def test_long_documents_are_cut_without_losing_a_character(text, size):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(readers, "PIECE_CHARACTERS", size)
-        pieces = list(readers.document(text))
+        patch.setattr("repro.data.documents.PIECE_CHARACTERS", size)
+        pieces = list(document(text))
     assert "".join(piece.text for piece in pieces) == text.strip()
     assert [piece.ends_document for piece in pieces] == [
         i == len(pieces) - 1 for i in range(len(pieces))
@@ -210,7 +211,7 @@ def test_broken_files_get_a_message_with_the_file_and_the_cause(prepare, name, c
 def test_options_settle_what_is_ambiguous(tmp_path):
     def read(name, content, **settings):
         (tmp_path / name).write_text(content)
-        return [p.text for p in readers.read_file(tmp_path / name, replace(FILES, **settings))]
+        return [p.text for p in read_file(tmp_path / name, replace(FILES, **settings))]
 
     table = 'id\ttext\n1\t"Up\n2\tdown"\n'
     assert read("a.tsv", table, quoted=False) == ['"Up', 'down"']
@@ -242,12 +243,12 @@ def test_a_chat_is_one_document(tmp_path, kind, chat):
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist([chat] * 2), path)
     else:
         path.write_text(f"{json.dumps(chat)}\n" * 2)
-    assert [piece.text for piece in readers.read_file(path, FILES)] == ["user: Why?\nbot: So."] * 2
+    assert [piece.text for piece in read_file(path, FILES)] == ["user: Why?\nbot: So."] * 2
 
 
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_record_or_a_gap_past_the_limit_is_refused(prepare, monkeypatch, kind):
-    monkeypatch.setattr(decoding, "MAX_RECORD_CHARACTERS", 100_000)
+    monkeypatch.setattr(reading, "MAX_RECORD_CHARACTERS", 100_000)
     with pytest.raises(UserError, match="more than 100,000 characters"):
         prepare(f"a.{kind}", FORMATS[kind](["a" + " \n" * 150_000 + "b"]))
 

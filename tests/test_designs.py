@@ -11,11 +11,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from repro import Block, Variant
 from repro.errors import UserError
-from repro.model.build import build_model
+from repro.model.build import build_model, count
 from repro.model.kernels import written_out
 from repro.sweep.cells import make_cells
 from repro.sweep.machine import this_machine
-from repro.training.counts import count
 from repro.training.stack import Stack
 
 VOCAB, WIDTH, HEADS = 256, 32, 4

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from helpers import ROOT, write_run
 
-from repro.analysis import loss_logs
-from repro.analysis.log_columns import LogOptions
-from repro.analysis.log_verdicts import judge_log
-from repro.commands import cli
+from repro.cli import main as cli
+from repro.importers import loss_logs
+from repro.importers.log_columns import LogOptions
+from repro.importers.log_verdicts import judge_log
 from studies.peers import slices
 
 SHARED = ROOT.parent / "shared/logs"

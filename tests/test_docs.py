@@ -11,9 +11,9 @@ from statistics import median
 import pytest
 from helpers import ROOT, read_strict_json, results
 
-from repro.commands.report import load_study
 from repro.config.identity import flatten
 from repro.config.schema import Config
+from repro.curves.study import load_study
 from repro.report.tables import summary
 from studies.benchmark_tables import render
 from studies.claims import CLAIMS

@@ -17,13 +17,13 @@ import repro
 from repro.analysis.alerts import Alarm
 from repro.analysis.diagnosis import diagnose
 from repro.analysis.verdict import Verdict
-from repro.commands import cli
+from repro.cli import main as cli
 from repro.config.identity import settings
 from repro.data.batches import training_batch
 from repro.errors import Interrupted, UserError
 from repro.store.head_maps import head_maps
 from repro.store.run_folder import HEAD_MAPS, METRICS, RunFolder, find_runs
-from repro.sweep.folder_log import FolderLog
+from repro.sweep.run_log import FolderLog
 from repro.training.stack import Stack
 
 KERNELS = ("written_out", "fused")

@@ -6,14 +6,14 @@ import pytest
 from helpers import ROOT, write_run
 from scipy import optimize, stats
 
-from repro.analysis.forecast import forecast
-from repro.analysis.lr_trends import forecast_settings, trend
-from repro.analysis.power_law import Point, PowerLaw
-from repro.commands import cli
-from repro.commands.report import load_study
+from repro.cli import main as cli
+from repro.curves.study import load_study
 from repro.errors import UserError
-from repro.report.forecast_figure import fit_figure
-from repro.report.forecast_tables import printed
+from repro.forecast.early_logit import forecast
+from repro.forecast.figure import fit_figure
+from repro.forecast.power_law import Point, PowerLaw
+from repro.forecast.tables import printed
+from repro.forecast.trends import forecast_settings, trend
 from repro.store.run_folder import PROBES
 from studies import forecasts
 

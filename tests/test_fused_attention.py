@@ -7,10 +7,10 @@ import torch
 from helpers import TINY, results, tiny_config
 from test_stack import run, with_lr
 
-from repro.commands import cli
+from repro.cli import main as cli
 from repro.model import kernels
 from repro.model.variants import QKClip, Shape, Variant
-from repro.training import program, stack
+from repro.training import stack
 from repro.training.kernel_check import find_fault
 from repro.training.loop import train
 from repro.training.stack import Stack
@@ -27,9 +27,9 @@ def use_kernel(monkeypatch):
             return kernels.written_out if arguments[-1] == "written_out" else kernel, None
 
         stack._program_slot.cache_clear()
-        monkeypatch.setattr(program, "choose_kernel", choose)
+        monkeypatch.setattr(stack, "choose_kernel", choose)
         if not checked:
-            monkeypatch.setattr(program, "find_fault", lambda *_: None)
+            monkeypatch.setattr(stack, "find_fault", lambda *_: None)
 
     yield use
     stack._program_slot.cache_clear()

@@ -14,12 +14,12 @@ import pytest
 import torch
 from helpers import ROOT, TINY, read_strict_json, results, tiny_config
 
-from repro.commands.cli import run
+from repro.cli.main import run
 from repro.config.compose import expand, make_loader
 from repro.errors import UserError
+from repro.files.writing import write_json
 from repro.model import kernels
-from repro.store.files import write_json
-from repro.sweep import compile_ahead, execute, gpus, machine, throughput
+from repro.sweep import compile_ahead, execute, machine, throughput
 from repro.sweep.cells import make_cells, register
 from repro.sweep.costs import activation_bytes, run_bytes, step_flops
 from repro.sweep.machine import Machine
@@ -133,7 +133,7 @@ def test_helpers_start_after_the_worker_and_end_with_the_sweep(tmp_path, monkeyp
 
 
 def test_a_busy_gpu_sits_out_and_does_not_narrow_the_stacks(monkeypatch):
-    found = [gpus.Gpu(free, True, True) for free in (2**20, 2**36, 2**35)]
+    found = [machine.Gpu(free, True, True) for free in (2**20, 2**36, 2**35)]
     monkeypatch.setattr(machine, "find_gpus", lambda: found)
     here = machine.this_machine.__wrapped__()
     sweep = ["model=2.4m", "norm=none,l2,layernorm", "seed=range(7)"]

@@ -7,9 +7,8 @@ import pytest
 from helpers import tiny_config
 
 from repro.config import identity
-from repro.config.fields import Role
 from repro.config.identity import curve_settings, folder_name, panel_keys, program_key, settings
-from repro.config.schema import Config, OptimConfig
+from repro.config.schema import Config, OptimConfig, Role
 from repro.sweep.cells import make_cells, register
 from repro.sweep.machine import this_machine
 

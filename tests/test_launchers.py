@@ -13,11 +13,11 @@ from helpers import ROOT, TINY, results, run_repro
 from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 
-from repro.commands.cli import run
-from repro.commands.cluster import awaiting_every_job
-from repro.commands.train import run_job
+from repro.cli.main import run
+from repro.cli.train import run_job
 from repro.config.compose import compose, make_loader
 from repro.errors import RunsFailed
+from repro.sweep.cluster import awaiting_every_job
 from repro.sweep.signals import stop_signals
 
 SMOKE = ("train", "-m", "experiment=smoke")
@@ -76,7 +76,7 @@ class Recording(Callback):
 def test_job_numbers_callbacks_and_a_home_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.setattr("repro.commands.launcher.conclude", lambda *arguments: None)
+    monkeypatch.setattr("repro.sweep.launcher.conclude", lambda *arguments: None)
     callback = "+hydra.callbacks.mine._target_=test_launchers.Recording"
     sweep = ["optim.lr=1e-3,1e-2,1e-1", "seed=${hydra:job.num}", "hydra.sweeper.max_batch_size=2"]
     assert run(["train", "-m", *TINY, *sweep, callback, "run.workers=1", "out_dir=~/x"]) == 0
@@ -100,7 +100,7 @@ def test_an_optuna_search_outlives_a_non_finite_trial(tmp_path, monkeypatch, cap
     monkeypatch.setattr(optuna.Study, "tell", note)
     reports = []
     for module in ("launcher", "conclusion"):
-        monkeypatch.setattr(f"repro.commands.{module}.conclude", lambda *a: reports.append(a))
+        monkeypatch.setattr(f"repro.sweep.{module}.conclude", lambda *a: reports.append(a))
     search = [
         "hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_trials=8",
         "hydra.sweeper.n_jobs=4", "optim.lr=choice(1e-4,3e-4,1e-3,3e-3,1e-2,3e-2,1e-1,1e30)",
@@ -132,7 +132,7 @@ def test_a_preempted_job_is_requeued_after_its_checkpoint(monkeypatch, request, 
     previous = signal.signal(signal.SIGUSR2, requeue)
     request.addfinalizer(lambda: signal.signal(signal.SIGUSR2, previous))
     monkeypatch.setenv("SUBMITIT_EXECUTOR", "slurm")
-    monkeypatch.setattr("repro.commands.launcher.train_job", train_job)
+    monkeypatch.setattr("repro.sweep.launcher.train_job", train_job)
     composed = compose(make_loader(), [])
     HydraConfig.instance().set_config(composed)
     monkeypatch.setattr(time, "sleep", lambda seconds: signal.raise_signal(signal.SIGUSR2))

@@ -8,8 +8,8 @@ from repro.model.build import build_model
 from repro.model.gelu import rational_gelu
 from repro.model.layers import rope_table
 from repro.model.loss import token_losses
-from repro.training.program import Program
 from repro.training.schedule import Hyper, hyper_row
+from repro.training.stack import Program
 
 VOCAB = 23
 SWITCHES = [
@@ -188,7 +188,7 @@ def test_presets_have_the_size_in_their_name(preset):
     with torch.device("meta"):
         counted = sum(p.numel() for p in build_model(config, 8).blocks.parameters() if p.ndim == 2)
     name = preset.partition("_")[0]
-    assert counted == config.model.size
+    assert counted == (12 + config.model.gate) * config.model.width**2 * config.model.depth
     assert counted == pytest.approx(float(name[:-1]) * {"k": 1e3, "m": 1e6}[name[-1]], rel=0.11)
 
 

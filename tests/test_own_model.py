@@ -10,7 +10,7 @@ from helpers import REPRO, ROOT, TINY, read_strict_json, results, tiny_config
 from torch import nn
 
 import repro
-from repro.commands.cli import run
+from repro.cli.main import run
 from repro.config.identity import settings
 from repro.data.batches import training_batch, validation_windows
 from repro.errors import UserError

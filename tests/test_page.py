@@ -6,8 +6,8 @@ import pytest
 from helpers import TINY, write_run
 from playwright.sync_api import expect, sync_playwright
 
-from repro.commands.cli import run
-from repro.commands.report import load_study
+from repro.cli.main import run
+from repro.curves.study import load_study
 from repro.report.html import render_page
 from repro.store.run_folder import METRICS, PROBES, RunFolder
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from repro.data.batches import validation_windows
+from repro.probes.activations import measure_residual
 from repro.probes.attention import MAX_LOGITS_AT_ONCE, causal_bias, measure_attention
-from repro.probes.residual import measure_residual
 from repro.probes.weights import measure_qk_weights
 from repro.training.stack import Stack
 

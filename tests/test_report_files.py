@@ -5,7 +5,7 @@ import shutil
 import pytest
 from matplotlib.figure import Figure
 
-from repro.commands.cli import run
+from repro.cli.main import run
 from repro.errors import UserError
 from repro.report import ownership
 from repro.report.ownership import ANY_FILE, MANIFEST, replace_files

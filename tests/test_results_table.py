@@ -7,14 +7,14 @@ from helpers import read_strict_json, write_run
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repro.analysis import results_table
-from repro.analysis.results_table import TableOptions, read_results
-from repro.commands.cli import run
-from repro.commands.report import load_study
+from repro.cli.main import run
+from repro.curves.advice import advice
+from repro.curves.study import load_study
 from repro.errors import UserError
-from repro.report.findings import recommendation
+from repro.files.tables import csv_text, escape_cell, unescape_cell, write_csv
+from repro.importers import results_table
+from repro.importers.results_table import TableOptions, read_results
 from repro.report.tables import run_rows, summary
-from repro.store.csv_output import csv_text, escape_cell, unescape_cell, write_csv
 from repro.store.run_folder import PROBES
 
 CLEAN = (
@@ -194,7 +194,7 @@ def test_nothing_is_usable_and_nothing_wins_where_all_diverged(study):
     result = study("norm,lr,final_loss,init_loss\na,1,nan,7\na,2,8,7\nb,1,inf,7\nb,2,nan,7\n")
     for curve in summary(result)["curves"]:
         assert [curve[key] for key in ("max_usable_lr", "best_lr", "best_loss")] == [None] * 3
-    assert recommendation(result.panels[0]).startswith("Nothing is usable")
+    assert advice(result)[0].startswith("Nothing is usable")
     assert result.panels[0].differences == []
 
 

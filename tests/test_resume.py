@@ -17,12 +17,12 @@ import psutil
 import pytest
 from helpers import REPRO, results, run_repro
 
-from repro.commands.cli import run
-from repro.commands.conclusion import raise_failures
+from repro.cli.main import run
 from repro.errors import Interrupted
 from repro.store.checkpoint import load_checkpoint, save_checkpoint
 from repro.store.run_folder import RunFolder, find_runs
-from repro.sweep.folder_log import FolderLog
+from repro.sweep.conclusion import raise_failures
+from repro.sweep.run_log import FolderLog
 
 KILLS = int(os.environ.get("REPRO_TEST_KILLS", "3"))
 SWEEP = (
@@ -124,7 +124,7 @@ def test_kills_at_random_moments(tmp_path, unbroken):
 def no_report():
     """Drawing it would take longer than the training."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("repro.commands.launcher.conclude", lambda cells, _: raise_failures(cells))
+        patch.setattr("repro.sweep.launcher.conclude", lambda cells, _: raise_failures(cells))
         yield
 
 

@@ -11,7 +11,7 @@ import sys
 import pytest
 from helpers import read_strict_json, results, run_repro
 
-from repro.commands.cli import run
+from repro.cli.main import run
 from repro.tracking import launch
 from repro.tracking.workspace import build_workspace
 
@@ -75,7 +75,7 @@ def test_the_smoke_sweep_shows_the_effect_and_mirrors_it_to_wandb(tmp_path):
     before = (out_dir / "report/summary.json").read_bytes()
     shutil.rmtree(out_dir / "report")
     code = (
-        "import sys; from repro.commands.cli import run; run(['report', sys.argv[1]]); assert "
+        "import sys; from repro.cli.main import run; run(['report', sys.argv[1]]); assert "
         "'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, out_dir], check=True)

@@ -5,14 +5,18 @@ from helpers import ROOT
 
 # A package may import only from those before it.
 ORDER = [
-    "errors", "config", "data", "model", "probes", "training", "store", "analysis", "report",
-    "external", "tracking", "sweep", "cure", "commands",
+    "errors", "text", "iterables", "numerics", "files", "config", "data", "probes", "tracer",
+    "model", "training", "store", "analysis", "importers", "curves", "report", "forecast",
+    "integrations", "tracking", "sweep", "cure", "cli",
 ]  # fmt: skip
-WITHOUT_TORCH = {"config", "data", "store", "analysis", "report", "tracking"}
+WITHOUT_TORCH = {
+    "errors", "text", "iterables", "files", "config", "data", "store", "analysis", "importers",
+    "curves", "report", "forecast", "tracking",
+}  # fmt: skip
 
 
 def imports(package):
-    for path in (ROOT / "repro" / package).glob("*.py"):
+    for path in [*ROOT.glob(f"repro/{package}/*.py"), *ROOT.glob(f"repro/{package}.py")]:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom):
                 yield node.module.split(".")
@@ -25,21 +29,12 @@ def test_imports_go_one_way():
         ours = {parts[1] for parts in imports(package) if parts[0] == "repro"}
         assert ours <= set(ORDER[: position + 1]), package
         if package in WITHOUT_TORCH:
-            assert ours <= WITHOUT_TORCH | {"errors"}, package
+            assert ours <= WITHOUT_TORCH, package
             assert "torch" not in {parts[0] for parts in imports(package)}, package
 
 
 def test_the_wheel_lists_every_package():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    found = {path.parent.name for path in ROOT.glob("repro/*/__init__.py")}
-    assert found == set(ORDER[1:])
-    assert {f"repro.{name}" for name in found} <= set(listed)
-
-
-def test_modules_that_moved_import_under_their_old_names():
-    from repro.store.tables import escape_cell
-
-    from repro.data import delimited, tables
-
-    assert tables is delimited
-    assert escape_cell("=1") == "'=1"
+    packages = {path.parent.name for path in ROOT.glob("repro/*/__init__.py")}
+    assert packages | {path.stem for path in ROOT.glob("repro/[a-z]*.py")} == set(ORDER)
+    assert {f"repro.{name}" for name in packages} <= set(listed)

@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 from helpers import ROOT, results, write_run
 
-from repro.analysis.degradation import with_degraded
-from repro.analysis.outcome import make_result, read_logs
-from repro.analysis.runs import read_folder
-from repro.analysis.study import make_study
+from repro.analysis.runs import make_result, read_folder, read_logs
 from repro.analysis.verdict import LossMonitor, decide
-from repro.commands.conclusion import settle_verdicts
+from repro.curves.grouping import with_degraded
+from repro.curves.study import make_study
 from repro.errors import UserError
 from repro.store.run_folder import METRICS, PROBES, RunFolder
+from repro.sweep.conclusion import settle_verdicts
 from studies.peers import olmo_alarms, zclip_alarms
 
 
@@ -234,7 +233,7 @@ def test_a_run_without_its_header_is_named(tmp_path):
 
 def test_a_command_finishes_after_its_reader_has_gone(tmp_path):
     work = "print('x' * 10**5); print('y', file=sys.stderr); open('done', 'w').close()"
-    code = f"import sys, repro.commands.cli as c; c.run = lambda _: exec({work!r}) or 0; c.main()"
+    code = f"import sys, repro.cli.main as c; c.run = lambda _: exec({work!r}) or 0; c.main()"
     reader, writer = os.pipe()
     os.close(reader)
     env = {**os.environ, "PYTHONPATH": str(ROOT)}

@@ -8,13 +8,13 @@ import pytest
 from helpers import write_run
 from wandb_server import WandbServer
 
-from repro.commands.cli import run
+from repro.cli.main import run
 from repro.config.identity import digest
 from repro.config.schema import WandbConfig
 from repro.store.run_folder import METRICS, PROBES
 from repro.tracking import launch, mirror
 from repro.tracking.follower import Follower
-from repro.tracking.verdicts import LiveVerdicts
+from repro.tracking.mirror import LiveVerdicts
 
 ONLINE = WandbConfig("online")
 STEPS = list(range(1, 21))
@@ -49,7 +49,7 @@ def sync(server, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(launch, "MIRROR_COMMAND", ["sh", "-c", f"cat > '{folder}/order'"])
             patch.setattr(launch._Mirror, "close", close)
-            patch.setattr("repro.commands.sync.write_report", lambda *_: None)
+            patch.setattr("repro.cli.sync.write_report", lambda *_: None)
             patch.setattr(mirror, "send_report", lambda *_: None)
             return run(["sync", str(folder), *flags])
 

@@ -31,7 +31,7 @@ class StackLauncher(Launcher):
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> Sequence[JobReturn]:
-        from repro.commands.launcher import launch
+        from repro.sweep.launcher import launch
 
         return launch(
             self.hydra_context, self.task_function, self.config, job_overrides, initial_job_idx

@@ -1,1 +1,1 @@
-"""Verdicts, causes, curves and forecasts, all computed from logs. Imports no torch."""
+"""One run's verdict, causes and alerts, computed from its logs. Imports no torch."""

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from repro.analysis.diagnosis import Evidence, Logs, diagnose
+from repro.analysis.diagnosis import diagnose
+from repro.analysis.evidence import Evidence, Logs
 from repro.analysis.series import losses, number
 from repro.analysis.verdict import LossMonitor, Verdict
 from repro.store.run_folder import Record

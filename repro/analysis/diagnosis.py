@@ -8,8 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from repro.analysis import cures
-from repro.analysis.evidence import Evidence as Evidence
-from repro.analysis.evidence import Logs as Logs
+from repro.analysis.evidence import Evidence, Logs
 from repro.analysis.series import series
 from repro.analysis.verdict import Verdict
 

@@ -1,18 +1,21 @@
 """Runs as the report sees them: read from folders, and judged afresh from their logs."""
 
+import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from repro.analysis.diagnosis import Evidence, Logs, diagnose
-from repro.analysis.outcome import judge, last_probe_extremes, read_logs
-from repro.analysis.series import number, series, stays_above
-from repro.analysis.verdict import Verdict
+import numpy as np
+
+from repro.analysis.diagnosis import diagnose
+from repro.analysis.evidence import Evidence, Logs
+from repro.analysis.series import losses, number, series, stays_above
+from repro.analysis.verdict import Verdict, decide
 from repro.config.identity import curve_settings
 from repro.errors import UserError
-from repro.store.run_folder import HEAD_MAPS, LOGS, PROBES, Record, RunFolder, find_runs
+from repro.store.run_folder import HEAD_MAPS, LOGS, METRICS, PROBES, Record, RunFolder, find_runs
 
 # Parsed logs take several times their size. Past this, they are read again where they are needed.
 MAX_KEPT_LOG_BYTES = 2**26
@@ -141,3 +144,63 @@ def _restore_diagnosis(run: Run, result: Record) -> None:
 def _log_bytes(folder: RunFolder) -> int:
     paths = (folder.path / name for name in (*LOGS, HEAD_MAPS))
     return sum(path.stat().st_size for path in paths if path.exists())
+
+
+def read_logs(folder: RunFolder) -> Logs:
+    header = folder.header()
+    if header is None:
+        raise FileNotFoundError(f"{folder.path / 'run.json'} is missing or damaged")
+    return Logs(header, folder.read(METRICS), folder.read(PROBES), folder.head_maps())
+
+
+def judge(logs: Logs, final_loss: float | None) -> Verdict:
+    facts = logs.header["facts"]
+    return decide(
+        losses(logs.metrics),
+        init_loss=logs.header.get("init_loss"),
+        final_loss=final_loss,
+        unigram_loss=facts.get("unigram_loss"),
+        bigram_loss=facts.get("bigram_loss"),
+    )
+
+
+def judgement(verdict: Verdict | None, cause: str, evidence: Sequence[Evidence]) -> Record:
+    """The part of result.json that the rest of a sweep can change."""
+    return {
+        "verdict": verdict and verdict.name,
+        "verdict_step": verdict and verdict.step,
+        "reason": verdict and verdict.reason,
+        "notes": list(verdict.notes) if verdict else [],
+        "cause": cause,
+        "evidence": [dataclasses.asdict(item) for item in evidence],
+    }
+
+
+def last_probe_extremes(logs: Logs) -> tuple[float | None, float | None]:
+    """The largest attention logit and the lowest entropy. NaN if any head's is."""
+    last = next((probe for probe in reversed(logs.probes) if "max_logit" in probe), None)
+    if last is None:
+        return None, None
+    logits, entropies = (np.array(last[key], dtype=float) for key in ("max_logit", "entropy"))
+    return float(logits.max()), float(entropies.min())
+
+
+def make_result(logs: Logs, status: str, final_loss: float | None = None) -> Record:
+    """Only a finished run gets a verdict: a crash says nothing about training."""
+    settings = logs.header["settings"]
+    verdict = judge(logs, final_loss) if status == "finished" else None
+    cause, evidence = diagnose(logs, verdict) if verdict else ("", [])
+    max_logit, min_entropy = last_probe_extremes(logs)
+    return {
+        "status": status,
+        **judgement(verdict, cause, evidence),
+        "norm": settings["norm.name"],
+        "lr": float(settings["optim.lr"]),
+        "seed": settings["seed"],
+        "steps_done": logs.metrics[-1]["step"] if logs.metrics else 0,
+        "probes_done": len(logs.probes),
+        "init_loss": logs.header.get("init_loss"),
+        "final_loss": final_loss,
+        "max_attn_logit": max_logit,
+        "min_attn_entropy": min_entropy,
+    }

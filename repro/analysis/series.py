@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from repro.analysis.jumps import LONG_WINDOW
+from repro.analysis.verdict import LONG_WINDOW
 from repro.store.run_folder import Record
 
 

@@ -1,18 +1,12 @@
 """What happened to a training run, judged by its loss alone."""
 
 import math
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from statistics import median
-
-from repro.analysis.jumps import LONG_WINDOW as LONG_WINDOW
-from repro.analysis.jumps import MIN_JUMP_NATS as MIN_JUMP_NATS
-from repro.analysis.jumps import MIN_JUMP_SHARE as MIN_JUMP_SHARE
-from repro.analysis.jumps import SHORT_WINDOW as SHORT_WINDOW
-from repro.analysis.jumps import UNTRAINED_NATS, JumpFinder, least_rise
-from repro.analysis.jumps import Jump as Jump
-from repro.analysis.noise import NOISE_WINDOW as NOISE_WINDOW
-from repro.analysis.turns import TurnFinder
+from itertools import islice
+from statistics import fmean, median
+from typing import NamedTuple
 
 NEAR_UNIGRAM = 0.9
 MAX_SHARE_IN_SPIKES = 0.25
@@ -22,6 +16,43 @@ MIN_PROGRESS_SHARE = 0.01
 # A uniform guess costs the same in every batch.
 UNTRAINED_NOISE_SHARE = 0.005
 
+# In logged points: for a spike, a shift, and a slow rise under heavy noise.
+SHORT_WINDOW, LONG_WINDOW, LONGEST_WINDOW = 5, 25, 125
+UPDATES_PER_WINDOW = 5
+# A rise that matters: a tenth of the level, and 0.25 nats. Under 0.25, a doubling of 0.1 or more.
+MIN_JUMP_SHARE = 0.1
+MIN_JUMP_NATS = 0.25
+MIN_DOUBLING_NATS = 0.1
+# The lowest of n medians of w normal draws lies near LUCK x sigma x sqrt(ln n / w) under the mean.
+LUCK = 1.8
+MIN_JUMP_LUCKS = 2.5
+# Hard batches come in clusters, so a brief rise must be higher.
+SHORT_FACTOR = 1.6
+# Single hard batches in real logs reach 16 sigma and 1.6 nats.
+LONE_SIGMAS = 24.0
+LONE_NATS = 2.0
+# A noise measured on this many points is doubled, for doubt.
+DOUBT_POINTS = 10
+MIN_POINTS = 9
+# A uniform guess costs at least this, over bytes or any larger vocabulary.
+UNTRAINED_NATS = 5.5
+
+NOISE_WINDOW = 100
+# The means of the two measures on unit normal draws.
+MEAN_BEND, MEAN_EXCESS = 1.954, 0.5
+# An outlier counts as at most this many times the usual value, or as this many nats.
+CLIP_FACTOR, CLIP_NATS = 8.0, 0.5
+# Points count late, or the start of a jump would raise its own threshold.
+DELAY = 2
+
+# In blocks of points: a low, the time that a rise may take, and the stretch that stays up.
+BLOCK_POINTS, LOW_BLOCKS, RISING_BLOCKS, HIGH_BLOCKS = 25, 2, 2, 8
+MIN_TURN_NATS, MIN_TURN_SIGMAS = 0.1, 4.5
+# The standard error of high minus low, in sigmas of one point. A median has sqrt(pi / 2) a mean's.
+STANDARD_ERROR = math.sqrt(math.pi / 2 / BLOCK_POINTS * (1 / LOW_BLOCKS + 1 / HIGH_BLOCKS))
+
+UNSTABLE = ("diverged", "degraded", "spiked")
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -29,6 +60,17 @@ class Verdict:
     step: int | None
     reason: str
     notes: tuple[str, ...] = ()
+
+
+@dataclass
+class Jump:
+    start: int
+    level: float
+    margin: float
+    peak: float
+    end: int | None = None
+    seen: int = 0
+    """The step that confirmed it. `start` is dated back from there."""
 
 
 def decide(
@@ -44,6 +86,23 @@ def decide(
     `losses` are (step, training loss), and the others are validation losses.
     """
     return LossMonitor(init_loss).feed(losses).verdict(final_loss, unigram_loss, bigram_loss)
+
+
+def beside(
+    verdict: Verdict,
+    loss: float,
+    better_loss: float,
+    where: str,
+    margin: float,
+    departure: Callable[[], int | None],
+) -> Verdict:
+    """A run's verdict once a comparable run is known to have ended at `better_loss`."""
+    if verdict.name in ("diverged", "degraded") or not loss > better_loss + margin:
+        return verdict
+    reason = f"it ended at {loss:.3f}, against {better_loss:.3f} {where}"
+    if verdict.name == "spiked":
+        reason += f"; {verdict.reason}"
+    return Verdict("degraded", verdict.step or departure(), reason, verdict.notes)
 
 
 class LossMonitor:
@@ -218,3 +277,209 @@ def _is_blown_up(jump: Jump, loss: float) -> bool:
 
 def _describe(jump: Jump) -> str:
     return f"the loss jumped from {jump.level:.3g} to {jump.peak:.3g}"
+
+
+class Noise:
+    """The larger of two running estimates of the standard deviation.
+
+    Second differences ignore a descent, but miss noise that lasts several steps, as when batches
+    are sorted by length. The excess over the usual level catches that.
+    """
+
+    def __init__(self) -> None:
+        self.sigma = 0.0
+        self._by_bend = self._by_excess = 0.0
+        self._points = 0
+        self._losses: deque[float] = deque(maxlen=3 + DELAY)
+        self._excesses: deque[float] = deque(maxlen=1 + DELAY)
+
+    def add(self, loss: float, usual: float) -> None:
+        self._losses.append(loss)
+        self._excesses.append(loss - usual)
+        if len(self._losses) < 3 + DELAY:
+            return
+        a, b, c, d, e = self._losses
+        # An unbroken fall bends too, most of all at the start, but that is no noise.
+        bend = 0.0 if a > b > c > d > e else abs(a - 2 * b + c) / MEAN_BEND
+        excess = self._excesses[0] / MEAN_EXCESS if self._excesses[0] > 0 else 0.0
+        self._points += self._points < NOISE_WINDOW
+        if bend > CLIP_NATS or excess > CLIP_NATS:
+            cap = max(CLIP_FACTOR * self.sigma, CLIP_NATS)
+            bend, excess = min(bend, cap), min(excess, cap)
+        self._by_bend += (bend - self._by_bend) / self._points
+        self._by_excess += (excess - self._by_excess) / self._points
+        self.sigma = self._by_bend if self._by_bend > self._by_excess else self._by_excess
+
+
+def least_rise(level: float) -> float:
+    size = abs(level)
+    return max(MIN_JUMP_SHARE * size, min(MIN_JUMP_NATS, max(size, MIN_DOUBLING_NATS)))
+
+
+@dataclass
+class _Window:
+    size: int
+    factor: float = 1.0
+    median: float = math.inf
+    lowest: float = math.inf
+    is_up: bool = False
+
+    def __post_init__(self) -> None:
+        least_luck = LUCK * math.sqrt(math.log(MIN_POINTS) / self.size)
+        self.calm_sigmas = self.factor * MIN_JUMP_LUCKS * least_luck
+
+
+class JumpFinder:
+    """Takes finite losses in order of step, at a constant cost for each."""
+
+    def __init__(self, init_loss: float | None = None) -> None:
+        self.jumps: list[Jump] = []
+        self.points = 0
+        self.noise = Noise()
+        self._start = init_loss
+        self._is_lone_up = False
+        self._early_low = self._ceiling = math.inf
+        self._calm_until = -math.inf
+        self._short, self._long = _Window(SHORT_WINDOW, SHORT_FACTOR), _Window(LONG_WINDOW)
+        self._longest = _Window(LONGEST_WINDOW)
+        # Newest first.
+        self._steps: deque[int] = deque(maxlen=LONGEST_WINDOW)
+        self._losses: deque[float] = deque(maxlen=LONGEST_WINDOW)
+
+    @property
+    def open_jump(self) -> Jump | None:
+        return self.jumps[-1] if self.jumps and self.jumps[-1].end is None else None
+
+    @property
+    def level(self) -> float | None:
+        """The lowest smoothed loss so far."""
+        return next(
+            (w.lowest for w in (self._long, self._short) if w.lowest < math.inf), self._start
+        )
+
+    def recent_loss(self) -> float:
+        """The median of just enough of the last points to resolve a rise that matters."""
+        if self._is_lone_up:
+            return self._losses[0]
+        needed = min(4 * self.noise.sigma / least_rise(self._short.median), LONGEST_WINDOW) ** 2
+        count = min(max(3, math.ceil(needed)), max(1, self.points // 4))
+        return median(islice(self._losses, count))
+
+    def add(self, step: int, loss: float) -> None:
+        short, long, longest = self._short, self._long, self._longest
+        if not self.points:
+            short.median = self._start = loss if self._start is None else self._start
+            if self._start >= UNTRAINED_NATS:
+                # Far worse than an untrained model: a violent start must not pass for noise.
+                self._ceiling = self._start + 2 * least_rise(self._start)
+        usual = short.median if short.median < long.median else long.median
+        if self.points < SHORT_WINDOW:  # too few for a median to outvote a blow-up
+            usual = min(usual, self._start or usual)
+        self._steps.appendleft(step)
+        self._losses.appendleft(loss)
+        self.points += 1
+
+        self._is_lone_up = loss - usual > LONE_SIGMAS * self.noise.sigma and self._is_far(usual)
+        if self._is_lone_up:
+            self._open(usual, least_rise(usual), loss)
+        self._update(short)
+        if short.median == short.lowest:
+            self._calm_until = max(self._calm_until, self._steps[SHORT_WINDOW // 2])
+        if self.points == LONG_WINDOW:
+            # The descent fills the first long window, which so misses a low before a slow rise.
+            self._early_low = short.lowest + self._luck(short) / 2
+        for window in long, longest:
+            if self.points * UPDATES_PER_WINDOW % window.size == 0:
+                self._update(window)
+
+        if jump := self.open_jump:
+            jump.peak = max(jump.peak, loss)
+            if not (self._is_lone_up or short.is_up or long.is_up or longest.is_up):
+                jump.end = self._calm_until = step
+        else:
+            self.noise.add(loss, usual)
+
+    def _is_far(self, usual: float) -> bool:
+        """A single step may be just a hard batch. Between sparse points, a whole spike can pass."""
+        excess = self._losses[0] - usual
+        before = self._losses[1] - usual if self.points > 1 else 0.0
+        small, large = 2 * least_rise(usual), max(abs(usual), LONE_NATS)
+        if self.points < MIN_POINTS:  # the noise is not known yet, unless the model is untrained
+            return (excess if usual >= UNTRAINED_NATS else min(excess, before)) > large
+        may_last = before > small or self._steps[0] - self._steps[1] > 1
+        return excess > (small if may_last else large)
+
+    def _update(self, window: _Window) -> None:
+        values = sorted(islice(self._losses, window.size))
+        now = window.median = values[len(values) // 2]
+        if self.points < window.size:
+            return
+        if now < window.lowest:
+            window.lowest = now
+        lowest = window.lowest
+        if self._early_low < lowest and self.points >= LONG_WINDOW + window.size:
+            lowest = self._early_low
+        # Most steps end here, under any margin that the lines below could give.
+        calm = window.calm_sigmas * self.noise.sigma
+        is_calm = now - lowest <= calm and now < self._ceiling and not window.is_up
+        if is_calm or self.points < MIN_POINTS:
+            return
+        luck = self._luck(window)
+        level = lowest + luck
+        margin = window.factor * max(least_rise(lowest), MIN_JUMP_LUCKS * luck)
+        if lowest + margin > self._ceiling:
+            level = lowest = min(lowest, self._start or lowest)
+            margin = self._ceiling - lowest
+        window.is_up = now - lowest > (margin / 2 if window.is_up else margin)
+        if window.is_up:
+            self._open(level, margin, now)
+
+    def _luck(self, window: _Window) -> float:
+        """How far under the true level chance alone takes a window's lowest median."""
+        sigma = self.noise.sigma * (1 + DOUBT_POINTS / self.points)
+        return LUCK * sigma * math.sqrt(math.log(self.points) / window.size)
+
+    def _open(self, level: float, margin: float, now: float) -> None:
+        if self.open_jump:
+            return
+        # It began where the points since then most outvote the halfway mark.
+        half, votes, most, start = (level + now) / 2, 0, 0, self._steps[0]
+        peak = highest = now
+        for step, loss in zip(self._steps, self._losses, strict=True):
+            votes += 1 if loss > half else -1
+            highest = max(highest, loss)
+            if step <= self._calm_until or votes < most - SHORT_WINDOW:
+                break
+            if votes > most:
+                most, start, peak = votes, step, highest
+        self.jumps.append(Jump(start, level, margin, peak, seen=self._steps[0]))
+
+
+class Turn(NamedTuple):
+    step: int
+    low: float
+    high: float
+
+
+class TurnFinder:
+    def __init__(self) -> None:
+        self.first: Turn | None = None
+        self._points: list[float] = []
+        self._ends: list[int] = []
+        self._medians: list[float] = []
+
+    def add(self, step: int, loss: float, sigma: float) -> None:
+        if self.first:
+            return
+        self._points.append(loss)
+        if len(self._points) < BLOCK_POINTS:
+            return
+        self._medians.append(median(self._points))
+        self._ends.append(step)
+        self._points.clear()
+        if (rises_at := len(self._medians) - HIGH_BLOCKS - RISING_BLOCKS) < LOW_BLOCKS:
+            return
+        low = fmean(self._medians[rises_at - LOW_BLOCKS : rises_at])
+        high = fmean(self._medians[-HIGH_BLOCKS:])
+        if high - low > max(MIN_TURN_NATS, MIN_TURN_SIGMAS * STANDARD_ERROR * sigma):
+            self.first = Turn(self._ends[rises_at - 1], low, high)

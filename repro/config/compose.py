@@ -22,10 +22,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from repro.config.arch import DESIGNS, arch_values
 from repro.config.grid import compose_jobs, grid_jobs, make_current
 from repro.config.parse import parse_config, unknown_setting
-from repro.config.schema import Config
+from repro.config.schema import DESIGNS, Config, arch_values
 from repro.errors import UserError
 
 CONFIG_NAME = "config"

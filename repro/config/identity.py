@@ -8,9 +8,8 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, get_type_hints
 
-from repro.config.fields import Role
-from repro.config.schema import Config
-from repro.config.sources import source_digest
+from repro.config.schema import Config, Role
+from repro.config.user_code import source_digest
 
 # Raise this whenever the same settings would train differently, so old runs are not reused.
 RECIPE_VERSION = 1

@@ -1,23 +1,111 @@
-"""Every setting, with its type, range, roles and default. docs/configuration.md explains them.
+"""What a setting's annotation can say: the range of its values, and its roles."""
 
-A new setting is one line here. Its default must train as before, because it is not hashed.
-"""
-
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Annotated, Any, Literal
 
-from repro.config.arch import ArchConfig
-from repro.config.data import DataConfig as DataConfig
-from repro.config.fields import Count as Count
-from repro.config.fields import Fraction as Fraction
-from repro.config.fields import NonNegative as NonNegative
-from repro.config.fields import Positive as Positive
-from repro.config.fields import Range as Range
-from repro.config.fields import Role
+from repro.errors import UserError
+
+DESIGNS = ("wortsman", "llama", "olmo2", "gpt2")
+
 
 # Either setting may also name a class of the user's.
 OPTIMIZERS = ("adamw", "muon")
 SCHEDULES = ("cosine", "wsd", "linear", "constant")
+
+
+class Role(Enum):
+    """A setting with no role is hashed, is shared by a stack, and makes a curve of its own.
+
+    A role on a section holds for all of its settings.
+    """
+
+    UNHASHED = "is no part of a run's identity"
+    PER_RUN = "may differ between the runs of a stack"
+    PANEL = "losses under different values do not compete, so each value gets a panel"
+    SIZE = "gets a panel too, and may differ between the sizes of one setting"
+    OBSERVES = "changes what is logged but not what is trained, so it makes no new curve"
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float
+    high: float = float("inf")
+    includes_low: bool = True
+
+    def __contains__(self, value: float) -> bool:
+        above_low = value >= self.low if self.includes_low else value > self.low
+        return above_low and value < self.high
+
+    def __str__(self) -> str:
+        low = f"at least {self.low:g}" if self.includes_low else f"above {self.low:g}"
+        return low if self.high == float("inf") else f"{low} and below {self.high:g}"
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        from pydantic_core import PydanticCustomError, core_schema
+
+        def check(value: float) -> float:
+            if value not in self:
+                raise PydanticCustomError("range", f"Input should be {self}")
+            return value
+
+        return core_schema.no_info_after_validator_function(check, handler(source))
+
+
+Count = Annotated[int, Range(1)]
+Positive = Annotated[float, Range(0, includes_low=False)]
+NonNegative = Annotated[float, Range(0)]
+Fraction = Annotated[float, Range(0, 1)]
+
+
+@dataclass(frozen=True)
+class ArchConfig:
+    name: str = DESIGNS[0]
+    norm: Literal["layernorm", "rmsnorm"] = "layernorm"
+    norm_place: Literal["pre", "post", "after", "both"] = "pre"
+    norm_eps: Positive = 1e-6
+    mlp: Literal["gelu", "gelu_tanh", "swiglu"] = "gelu"
+    mlp_ratio: Positive | None = None
+    bias: bool = False
+    positions: Literal["rope", "learned"] = "rope"
+    block: str | None = None
+    """A subclass of repro.Block."""
+    factory: str | None = None
+    """A function that builds the whole model, in place of all the above."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """The factory's."""
+
+
+def arch_values(choice: str, node: Mapping[str, Any]) -> dict[str, Any]:
+    """From Hydra's node. Beside a factory every key is its argument, even one that we have too."""
+    if "factory" not in node:
+        return {"name": choice, **node}
+    if choice in DESIGNS:
+        raise UserError(f"arch.factory is set, but arch={choice} ignores it. Use arch=custom.")
+    if not node["factory"]:
+        raise UserError(f"arch={choice} needs arch.factory=module.function to build the model.")
+    arguments = {key: value for key, value in node.items() if key != "factory"}
+    return {"name": choice, "factory": node["factory"], "arguments": arguments}
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    source: Literal["stdlib", "hub", "files", "packages"] = "stdlib"
+    path: str | None = None
+    subset: str | None = None
+    split: str = "train"
+    revision: str | None = None
+    column: str = "text"
+    encoding: str | None = None
+    tokenizer: str = "bytes"
+    vocab_size: Annotated[int, Range(257)] | None = None
+    max_tokens: Count | None = None
+    val_fraction: Annotated[float, Range(0, 0.5, includes_low=False)] = 0.05
+    held_out: bool = True
+    json_key: str | None = None
+    quoted: bool | None = None
+    token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
 
 
 @dataclass(frozen=True)
@@ -33,11 +121,6 @@ class ModelConfig:
     @property
     def head_dim(self) -> int:
         return self.width // self.heads
-
-    @property
-    def size(self) -> int:
-        """Of the default design. `repro.training.counts` measures any model."""
-        return (12 + self.gate) * self.width**2 * self.depth
 
 
 @dataclass(frozen=True)

@@ -7,21 +7,20 @@ from pathlib import Path
 
 import yaml
 
-from repro.analysis.degradation import with_degraded
 from repro.analysis.evidence import Logs
-from repro.analysis.outcome import read_logs
-from repro.analysis.runs import Run, read_run
+from repro.analysis.runs import Run, read_logs, read_run
 from repro.analysis.series import number
 from repro.config.identity import curve_settings, panel_keys, settings
+from repro.config.overrides import changed
 from repro.config.parse import parse_config
 from repro.config.schema import Config, WandbConfig
-from repro.cure.changes import changed
+from repro.curves.grouping import with_degraded
 from repro.errors import UserError
 from repro.store.cure_results import TRIALS
 from repro.store.run_folder import Record, RunFolder, find_runs
 from repro.sweep.cells import Cell, make_cells
-from repro.sweep.earlier import UNSEEN_CHANGES
 from repro.sweep.machine import this_machine
+from repro.sweep.near_matches import UNSEEN_CHANGES
 
 
 @dataclass(frozen=True)

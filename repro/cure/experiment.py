@@ -13,7 +13,7 @@ from repro.cure.case import Case, best_of, final_loss, stored_settings
 from repro.cure.scoring import Scale, conclude, conclude_rescue, make_scale, removes
 from repro.cure.trials import REFERENCE, REMEDY, REPEAT, Trial
 from repro.store.run_folder import METRICS, Record
-from repro.sweep import folder_log
+from repro.sweep import run_log
 from repro.sweep.cells import Cell, register
 from repro.sweep.execute import execute
 from repro.sweep.machine import this_machine
@@ -22,7 +22,7 @@ from repro.sweep.stacking import Worker, form_stacks, lease_workers
 
 def train_trials(trials: Sequence[Trial]) -> None:
     # Most trials fail as the run did, which is no news.
-    chatter = folder_log.log
+    chatter = run_log.log
     level, machine = chatter.level, this_machine()
     chatter.setLevel(logging.ERROR)
     try:

@@ -9,11 +9,11 @@ import numpy as np
 from repro.analysis import cures
 from repro.analysis.series import series
 from repro.config.arguments import signature
+from repro.config.overrides import changed
 from repro.cure.case import Case, best_of, stored_settings
-from repro.cure.changes import changed
 from repro.errors import UserError
 from repro.model.build import variant_class
-from repro.model.seam import Anatomy
+from repro.model.interface import Anatomy
 from repro.sweep.costs import counts
 
 GROUPS = {

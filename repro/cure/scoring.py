@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from repro.analysis.evidence import Logs
-from repro.analysis.outcome import read_logs
+from repro.analysis.runs import read_logs
 from repro.analysis.series import losses, number, series
 from repro.analysis.verdict import LossMonitor
 from repro.cure.case import Case, final_loss

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from repro.config.overrides import changed
 from repro.cure.case import Case
-from repro.cure.changes import changed
 from repro.cure.remedies import Remedy, from_the_start
 from repro.cure.scoring import spiked_while_memorising
 from repro.store.run_folder import RunFolder

@@ -17,16 +17,15 @@ from repro.config.identity import digest
 from repro.config.schema import Config, DataConfig
 from repro.data.baselines import baseline_losses
 from repro.data.corpus import CACHE_FORMAT, Corpus
-from repro.data.decoding import format_suffix
-from repro.data.finding import is_saved_data_set
-from repro.data.held_out import Split, split_files
-from repro.data.hub_progress import PROGRESS_FILE, Progress, write_hub
+from repro.data.discovery import Split, is_saved_data_set, split_files
+from repro.data.hub_resume import PROGRESS_FILE, Progress, write_hub
 from repro.data.old_caches import is_misread, mark_checked
 from repro.data.sources import content_digest, read_pieces, source_files
 from repro.data.token_files import TOKEN_SUFFIXES
 from repro.data.tokenizer import load_tokenizer, tokenizer_file
 from repro.data.writing import SIDE_FILES, Written, write_text, write_tokens
 from repro.errors import UserError
+from repro.files.reading import format_suffix
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from repro.config.schema import DataConfig
-from repro.data.records import record_text
+from repro.data.documents import record_text
 from repro.errors import UserError
 
 log = logging.getLogger(__name__)

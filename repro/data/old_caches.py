@@ -7,11 +7,11 @@ from pathlib import Path
 
 from repro.config.schema import DataConfig
 from repro.data.corpus import Corpus
-from repro.data.decoding import format_suffix, open_bytes
 from repro.data.sources import read_pieces
 from repro.data.token_files import LLMC_MAGIC, TOKEN_SUFFIXES, read_layout
 from repro.data.tokenizer import misread_end_token
 from repro.errors import UserError
+from repro.files.reading import format_suffix, open_bytes
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from repro.config.schema import DataConfig
-from repro.data.decoding import format_suffix, open_bytes
 from repro.errors import UserError
+from repro.files.reading import format_suffix, open_bytes
 
 TOKEN_SUFFIXES = {".bin", ".npy"}
 CHUNK_BYTES = 2**22

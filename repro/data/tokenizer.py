@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from repro.config.schema import DataConfig
+from repro.data.documents import Piece
 from repro.data.hub import HUB_TIMEOUT_SECONDS
-from repro.data.readers import Piece
 from repro.errors import UserError
 
 # No UTF-8 text holds this byte, so the vocabulary stays at 256.

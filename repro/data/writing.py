@@ -12,10 +12,9 @@ import numpy as np
 from tqdm import tqdm
 
 from repro.config.schema import DataConfig
-from repro.data.held_out import split_files
-from repro.data.readers import Piece
+from repro.data.discovery import split_files
+from repro.data.documents import Piece
 from repro.data.token_files import CHUNK_BYTES, read_tokens
-from repro.data.token_files import LLMC_MAGIC as LLMC_MAGIC
 from repro.data.tokenizer import Tokenizer
 from repro.errors import UserError
 

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from repro.config.arch import ArchConfig
-from repro.config.schema import ModelConfig
+from repro.config.schema import ArchConfig, ModelConfig
 from repro.errors import UserError
 from repro.model.gelu import Gelu
 from repro.model.kernels import Attended, Kernel, repeat_heads
-from repro.model.layers import Linear, Norm, rotate, upcast
+from repro.model.layers import Linear, Norm, rotate
 from repro.model.variants import Variant
+from repro.numerics import upcast
 
 DEFAULT_ARCH = ArchConfig()
 

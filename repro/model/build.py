@@ -1,13 +1,52 @@
-"""Builds the model that a config describes."""
+"""Builds any model that a config describes, and checks it against the seam."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
 
 from repro.config.arguments import parse_arguments
 from repro.config.schema import Config
-from repro.config.sources import load
+from repro.config.user_code import load, source_digest
 from repro.errors import UserError
-from repro.model.gpt import GPT, Block
+from repro.model.block import Block
+from repro.model.custom import Behaviour, Custom, _try_out, call_factory
+from repro.model.gpt import GPT
+from repro.model.interface import Anatomy, check_anatomy
 from repro.model.variants import Shape, Variant
+
+_behaviours: dict[str, Behaviour] = {}
+
+
+def model_key(config: Config, vocab_size: int) -> str:
+    """Equal for configs whose models have the same shape and code."""
+    code = source_digest(config.arch.factory or config.arch.block or "")
+    return repr((config.model, config.arch, code, config.norm, config.train.seq_len, vocab_size))
+
+
+def make_model(config: Config, vocab_size: int, seed: int = 0) -> GPT | Custom:
+    """Modules that draw their own weights do so from `seed`. `initialise` draws the others."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = (
+            _custom(config, vocab_size) if config.arch.factory else build_model(config, vocab_size)
+        )
+    check_anatomy(model, vocab_size)
+    return model
+
+
+def _custom(config: Config, vocab_size: int) -> Custom:
+    def build() -> Custom:
+        bf16 = config.train.precision == "bf16"
+        return Custom(call_factory(config, vocab_size), vocab_size, bf16, config.loss.center)
+
+    model, key = build(), model_key(config, vocab_size)
+    if key not in _behaviours:
+        # On another copy, since running a model can change its buffers.
+        _behaviours[key] = _try_out(build(), str(config.arch.factory), config.train.seq_len)
+    model.behaviour = _behaviours[key]
+    return model
 
 
 def variant_class(config: Config) -> type[Variant]:
@@ -36,3 +75,49 @@ def build_model(config: Config, vocab_size: int) -> GPT:
     block = load(arch.block, "arch.block", Block) if arch.block else Block
     factory = variant_factory(config)
     return GPT(model, vocab_size, config.train.seq_len, factory, config.loss.center, arch, block)
+
+
+@dataclass(frozen=True)
+class Counts:
+    anatomy: Anatomy
+    size: int
+    """Weights in the blocks' matrices: the paper counts neither embedding nor head."""
+    parameters: int
+    flops_per_token: int
+    """Forward and backward, with attention counted over all T x T pairs."""
+    channels: int
+    """Numbers that enter or leave the blocks' matrices, for each token."""
+
+
+_known: dict[str, Counts] = {}
+
+
+def count(config: Config, vocab_size: int) -> Counts:
+    """Also checks that the model can be built."""
+    key = model_key(config, vocab_size)
+    if key not in _known:
+        _known[key] = _count(config, vocab_size)
+    return _known[key]
+
+
+def _cheaply_built(config: Config, vocab_size: int) -> GPT | Custom:
+    # A user's code may need real tensors, and then gets them.
+    if not config.arch.factory:
+        with suppress(RuntimeError), torch.device("meta"):
+            return make_model(config, vocab_size)
+    return make_model(config, vocab_size)
+
+
+def _count(config: Config, vocab_size: int) -> Counts:
+    model = _cheaply_built(config, vocab_size)
+    parts, weights = model.anatomy(), dict(model.named_parameters())
+    matrices = [weights[name] for name in parts.block_matrices]
+    size = sum(matrix.numel() for matrix in matrices)
+    head = weights[parts.head].numel() if parts.head else vocab_size * config.model.width
+    return Counts(
+        parts,
+        size,
+        parameters=sum(weight.numel() for weight in weights.values()),
+        flops_per_token=6 * (size + head) + 12 * parts.attention_width * config.train.seq_len,
+        channels=sum(sum(matrix.shape[-2:]) for matrix in matrices),
+    )

@@ -1,24 +1,35 @@
 """A model of the user's, behind the seam. Its parts are found from its modules' types."""
 
+import inspect
 import re
-from collections.abc import Mapping, Sequence
+import traceback
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from repro.config.arguments import parse_keywords
+from repro.config.schema import Config
+from repro.config.user_code import load
+from repro.errors import UserError, first_line
+from repro.model.interface import Anatomy, Stage, tensor_names, vector_gains
 from repro.model.kernels import Attended
-from repro.model.seam import Anatomy, Stage, tensor_names, vector_gains
 from repro.model.variants import Variant
+from repro.tracer.watcher import Observed, Watcher
 
 # Vocabularies are often rounded up to a multiple of 64 or 128.
 MAX_PADDING = 128
 # Only its name tells what a matrix is for. One that makes q, k and v at once counts as q and k.
 QK_NAME = re.compile(r"(^|[._])(w?[qk]|w?qkv?|query|key)([._]|$)|\.c_attn\.|\.in_proj_weight", re.I)
 ATTENTION_NAME = re.compile(r"attn|attention|(^|[._])(w?[vo]|value)([._]|$)", re.I)
+
+SIZES = ("vocab_size", "seq_len", "width", "depth", "heads")
 
 
 @dataclass(frozen=True)
@@ -114,3 +125,81 @@ class Custom(nn.Module):
 
     def tune_for_gpu(self) -> None:
         """The user's code runs as it is written."""
+
+
+def call_factory(config: Config, vocab_size: int) -> nn.Module:
+    name, shape = str(config.arch.factory), config.model
+    factory = load(name, "arch.factory")
+    values = (vocab_size, config.train.seq_len, shape.width, shape.depth, shape.heads)
+    for key in config.arch.arguments.keys() & SIZES:
+        raise UserError(f"arch.{key} is passed already: set it under model., train. or data.")
+    with blamed(f"Calling {name}({', '.join(SIZES)})"):
+        keywords = parse_keywords(factory, config.arch.arguments, "arch", SIZES)
+        # By name where the factory allows it, so that their order does not matter.
+        sizes = dict(zip(SIZES, values, strict=True))
+        try:
+            call = inspect.signature(factory).bind(**sizes, **keywords)
+        except TypeError:
+            call = inspect.signature(factory).bind(*values, **keywords)
+        module: Any = factory(*call.args, **call.kwargs)
+    if not isinstance(module, nn.Module):
+        raise UserError(f"{name} must return an nn.Module, but returned {type(module).__name__}.")
+    return module.to("cpu", torch.float32)
+
+
+@contextmanager
+def blamed(what: str) -> Iterator[None]:
+    """An error in the user's code as one message, with the line that raised it."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise UserError(
+            f"{what} failed with {type(error).__name__}: {error} ({place.filename}, line "
+            f"{place.lineno})."
+        ) from error
+
+
+def _try_out(model: Custom, name: str, seq_len: int) -> Behaviour:
+    tokens_BT, seen = torch.randint(model.vocab_size, (2, seq_len)), Observed()
+    tokens_BT[1, :-1], tokens_BT[1, -1] = (
+        tokens_BT[0, :-1],
+        (tokens_BT[0, -1] + 1) % model.vocab_size,
+    )
+    with blamed(f"Running {name}'s model"), torch.no_grad(), Watcher(model.user, seen).watching():
+        logits, _ = model.eval()(tokens_BT)
+    shape = list(logits.shape) if isinstance(logits, Tensor) else []
+    if shape[:-1] != [2, seq_len] or shape[-1] < model.vocab_size:
+        raise UserError(
+            f"{name}'s model must turn tokens [B, T] into logits [B, T, V], or into an object with "
+            f".logits. For B=2, T={seq_len} and V={model.vocab_size} it gave "
+            f"{shape or 'a ' + type(logits).__name__}."
+        )
+    cautions = list(seen.doubts)
+    if (logits[0, :-1] - logits[1, :-1]).abs().max() > 1e-4 * logits.abs().max():
+        cautions.append("Its logits depend on later tokens, so its loss is too low. Mask them.")
+    if not seen.layers:
+        cautions.append("No attention was found in it, so no head is probed.")
+    heads = sum(len(layer["entropy"]) for layer in seen.layers)
+    return Behaviour(
+        heads * seen.head_dim, seen.head_dim or 1, _why_not_stacked(model.train(), tokens_BT),
+        seen.facts, cautions,
+    )  # fmt: skip
+
+
+def _why_not_stacked(model: Custom, tokens_BT: Tensor) -> str | None:
+    def pair(named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+        return {name: torch.stack([tensor] * 2) for name, tensor in named}
+
+    def forward(weights: dict[str, Tensor], tokens_BT: Tensor) -> Tensor:
+        return functional_call(model, weights, (tokens_BT, model.bf16))[0]
+
+    try:
+        with torch.enable_grad():
+            weights = pair(model.named_parameters()) | pair(model.named_buffers())
+            vmap(forward)(weights, tokens_BT[:, None]).sum().backward()
+    except Exception as error:
+        return first_line(error)
+    return None

@@ -12,14 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from repro.config.arch import ArchConfig
-from repro.config.schema import ModelConfig
-from repro.model.block import DEFAULT_ARCH, make_norm
-from repro.model.block import Attention as Attention
-from repro.model.block import Block as Block
+from repro.config.schema import ArchConfig, ModelConfig
+from repro.model.block import DEFAULT_ARCH, Attention, Block, make_norm
+from repro.model.interface import Anatomy, Stage, tensor_names, vector_gains
 from repro.model.kernels import Attended, Kernel, written_out
 from repro.model.layers import Linear, rope_table
-from repro.model.seam import Anatomy, Stage, tensor_names, vector_gains
 from repro.model.variants import Variant
 
 # The standard deviation of a unit normal cut at +-2.

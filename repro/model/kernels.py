@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from repro.model.fused_attention import attend, why_unsuited
-from repro.model.layers import soft_cap
 from repro.model.variants import Variant
+from repro.numerics import soft_cap
+from repro.probes.attention import SATURATED_PROBABILITY
 
 Attended = tuple[Tensor, Tensor | None]
 Kernel = Callable[..., Attended]
@@ -90,3 +91,12 @@ def repeat_heads(shared: Tensor, heads: int, dim: int) -> Tensor:
     """Gives each query head its own copy of the key or value head that its group shares."""
     group = heads // shared.shape[dim]
     return shared if group == 1 else shared.repeat_interleave(group, dim)
+
+
+def summarise_heads(stats: QueryStats) -> Tensor:
+    """`max_logit`, `entropy` and `saturated` as [H, 3], from a causal kernel's by-products."""
+    # The first query sees one key, so it has no choice.
+    top_weight_BHT = stats.top_weight[..., 1:]
+    saturated_BHT = (top_weight_BHT > SATURATED_PROBABILITY) + 0 * top_weight_BHT  # keeps NaN
+    signals = stats.max_logit.amax((0, 2)), stats.entropy.mean((0, 2)), saturated_BHT.mean((0, 2))
+    return torch.stack(signals, 1)

@@ -5,17 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from repro.numerics import upcast
+
 NORM_EPS = 1e-6
 ROPE_BASE = 10_000.0
-
-
-def upcast(x: Tensor) -> Tensor:
-    """At least fp32."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
-    return logits if cap is None else cap * torch.tanh(logits / cap)
 
 
 class Linear(nn.Module):

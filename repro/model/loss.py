@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from repro.model.layers import soft_cap, upcast
+from repro.numerics import soft_cap, upcast
 
 MAX_LOGITS_PER_RUN = 2**26
 

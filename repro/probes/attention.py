@@ -6,8 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from repro.model.kernels import QueryStats
-from repro.model.layers import soft_cap, upcast
+from repro.numerics import soft_cap, upcast
 
 MAX_LOGITS_AT_ONCE = 2**22
 SATURATED_PROBABILITY = 0.99
@@ -95,15 +94,6 @@ def measure_attention(
             "k_norm": _head_mean(k_norm_BHS, key_seen_BHS),
             "qk_cosine": _head_mean(cosine, counted),
         }, output
-
-
-def summarise_heads(stats: QueryStats) -> Tensor:
-    """`max_logit`, `entropy` and `saturated` as [H, 3], from a causal kernel's by-products."""
-    # The first query sees one key, so it has no choice.
-    top_weight_BHT = stats.top_weight[..., 1:]
-    saturated_BHT = (top_weight_BHT > SATURATED_PROBABILITY) + 0 * top_weight_BHT  # keeps NaN
-    signals = stats.max_logit.amax((0, 2)), stats.entropy.mean((0, 2)), saturated_BHT.mean((0, 2))
-    return torch.stack(signals, 1)
 
 
 def _head_mean(values_BHT: Tensor, counted_BHT: Tensor) -> Tensor:

@@ -4,12 +4,13 @@ import json
 import logging
 from pathlib import Path
 
-from repro.analysis.study import Study
+from repro.curves.study import Study
 from repro.errors import UserError
+from repro.files.tables import csv_text
+from repro.files.writing import ensure_writable, strict
 from repro.report import tables
-from repro.report.ownership import ANY_FILE, replace_files
-from repro.store.csv_output import csv_text
-from repro.store.files import ensure_writable, strict
+from repro.report.ownership import replace_files
+from repro.report.tables import printed
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,12 @@ def write_report(study: Study, folder: Path, with_page: bool = True) -> Path:
         log.warning("%s is not installed, so the report lacks its figures or page.", error.name)
     files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()} | figures
     try:
-        replace_files(folder, files, ANY_FILE)
+        replace_files(folder, files)
     except OSError as error:
         raise UserError(f"Cannot write the report in {folder}: {error.strerror}. {FIX}") from error
     return folder / ("index.html" if "index.html" in files else "summary.json")
+
+
+def publish(study: Study, out: Path) -> None:
+    print(f"\n{printed(study)}\n", flush=True)
+    print(f"Report: {write_report(study, out)}")

@@ -3,26 +3,26 @@
 import io
 import textwrap
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from repro.analysis.study import Panel, Study
-from repro.report.drawing import MAX_CURVES as MAX_CURVES
-from repro.report.drawing import UNSTABLE_MARKS as UNSTABLE_MARKS
-from repro.report.drawing import Styles as Styles
-from repro.report.drawing import add_legend, draw_curve, label_loss_against_lr, line_look, short
-from repro.report.ownership import FIGURE, FIGURE_DPI, replace_files
-from repro.report.size_figures import all_sizes, sensitivity_against_size
-from repro.report.style import PARTS, curve_styles
+from repro.curves.curve import Curve
+from repro.curves.grouping import MAX_LRS_OF_A_GRID
+from repro.curves.study import Panel, Study
+from repro.iterables import group
+from repro.report.ownership import FIGURE_DPI
+from repro.report.style import DASHES, MARKERS, PARTS, Style, curve_styles, line_looks
 from repro.report.traces import read_trace
+from repro.text import size_label
 
 SETTINGS: dict[Any, Any] = {
     "font.size": 9,
@@ -44,6 +44,19 @@ MAX_ATTENTION_COLUMNS = 8
 PALE = 0.35
 PLAIN_NUMBER = FuncFormatter(lambda value, _: f"{value:g}")
 
+# In one plot, colour is taken by the size, so each setting needs a dash of its own.
+MAX_SETTINGS_TOGETHER = len(DASHES)
+MAX_SIZES_TOGETHER = 12
+
+Styles = dict[Curve, Style]
+
+# Beyond this a figure cannot be read. The tables and the page hold everything.
+MAX_CURVES = 40
+UNSTABLE_MARKS: dict[str, dict[str, Any]] = {
+    "diverged": {"marker": "x", "markersize": 10},
+    "degraded": {"marker": "o", "markersize": 10, "fillstyle": "none", "markeredgewidth": 0.7},
+}
+
 
 def render_figures(study: Study) -> dict[str, bytes]:
     """By file name."""
@@ -56,10 +69,6 @@ def render_figures(study: Study) -> dict[str, bytes]:
                 figure.savefig(stream, format=kind, dpi=FIGURE_DPI, metadata=metadata)
                 files[f"{name}.{kind}"] = stream.getvalue()
     return files
-
-
-def write_figures(study: Study, folder: Path) -> None:
-    replace_files(folder, render_figures(study), FIGURE)
 
 
 def _figures(study: Study, styles: Styles) -> Iterator[tuple[str, Figure]]:
@@ -159,3 +168,120 @@ def _attention_over_training(panel: Panel, styles: Styles) -> Figure:
     figure.suptitle(panel.title, fontsize=9)
     add_legend(figure, [(curve.name, styles[curve]) for curve in panel.curves])
     return figure
+
+
+def all_sizes(study: Study, styles: Styles) -> Figure:
+    """Loss against LR for all sizes together, over sensitivity against size."""
+    lines = study.size_lines[:MAX_SETTINGS_TOGETHER]
+    every_size = sorted({size for line in lines for size, _ in line})
+    sizes = every_size[:: -(-len(every_size) // MAX_SIZES_TOGETHER)]
+    palette = matplotlib.colormaps["viridis_r"]
+    colours = {
+        s: to_hex(palette(0.15 + 0.85 * i / max(1, len(sizes) - 1))) for i, s in enumerate(sizes)
+    }
+    names = [name for name, _ in line_looks(study, styles)]
+    looks = [(n, Style("0.2", DASHES[i], MARKERS[i])) for i, n in enumerate(names[: len(lines)])]
+
+    figure = Figure((6.5, 6.2), layout="constrained")
+    top, bottom = figure.subplots(2, height_ratios=(5, 3))
+    marks: dict[str, Line2D] = {}
+    for line, (_, style) in zip(lines, looks, strict=True):
+        for size, curve in (point for point in line if point[0] in colours):
+            marks |= draw_curve(top, curve, style._replace(colour=colours[size]), band=False)
+    label_loss_against_lr(top, (curve for line in lines for _, curve in line))
+    keys = [Line2D([], [], color=colour, linewidth=4) for colour in colours.values()]
+    top.legend(keys, map(size_label, sizes), title="parameters", ncols=-(-len(sizes) // 6))
+    _draw_parts([bottom], study, [style for _, style in looks])
+    bottom.set(ylabel=f"{PARTS[0]} (nats)", ylim=(0, None))
+    if len(lines) < len(names) or sizes != every_size:
+        figure.suptitle(
+            f"{len(lines)} of {len(names):,} settings, at {len(sizes)} of {len(every_size):,} sizes"
+        )
+    add_legend(figure, looks, **marks)
+    return figure
+
+
+def sensitivity_against_size(study: Study, styles: Styles) -> Figure:
+    """The sensitivity, and its two sides."""
+    figure = Figure((10, 3.3), layout="constrained")
+    if (count := len(study.size_lines)) > MAX_CURVES:
+        figure.suptitle(f"The first {MAX_CURVES} of {count:,} settings")
+    row = figure.subplots(1, len(PARTS), sharey=True)
+    looks = line_looks(study, styles)[:MAX_CURVES]
+    _draw_parts(row, study, [style for _, style in looks])
+    for axes, title in zip(row, PARTS, strict=True):
+        axes.set_title(title)
+    row[0].set(ylabel="nats", ylim=(0, None))
+    add_legend(figure, looks)
+    return figure
+
+
+def _draw_parts(row: Sequence[Axes], study: Study, styles: Sequence[Style]) -> None:
+    """The first of PARTS, one on each axes, for as many settings as there are styles."""
+    lines, lrs = study.size_lines[: len(styles)], study.size_lrs
+    for line, style in zip(lines, styles, strict=True):
+        look = line_look(style)
+        if len(dict(line)) < len(line):  # two shapes of one size lie on no line
+            look["linestyle"] = "none"
+        parts = zip(*(curve.parts_on(lrs) for _, curve in line), strict=True)
+        for axes, part in zip(row, parts, strict=False):
+            errors = [(e.high or e.mean) - e.mean for e in part]
+            axes.errorbar([s for s, _ in line], [e.mean for e in part], errors, capsize=2, **look)
+    sizes = sorted({size for line in lines for size, _ in line})
+    for axes in row:
+        log_x(axes, [*sizes], [size_label(size) for size in sizes])
+        axes.set_xlabel("parameters, without embedding and head")
+
+
+def line_look(style: Style) -> dict[str, Any]:
+    return {"color": style.colour, "linestyle": style.dash[0], "marker": style.marker[0]}
+
+
+def short(name: str) -> str:
+    return name if len(name) <= 70 else f"{name[:40]}...{name[-27:]}"
+
+
+def add_legend(figure: Figure, looks: Iterable[tuple[str, Style]], **more: Line2D) -> None:
+    entries = {name: Line2D([], [], **line_look(style)) for name, style in looks} | more
+    names = [short(name) for name in entries]
+    inches = 0.6 + 0.08 * max(map(len, names))
+    figure.set_figwidth(max(figure.get_figwidth(), inches))
+    columns = max(1, int(figure.get_figwidth() / inches))
+    figure.set_figheight(figure.get_figheight() + 0.2 * -(-len(names) // columns))
+    figure.legend(entries.values(), names, loc="outside lower center", ncols=columns)
+
+
+def log_x(axes: Axes, ticks: list[float], labels: list[str]) -> None:
+    # Set here, because a panel whose runs are all still waiting has no data to set them.
+    axes.set(xlim=(ticks[0] / 1.4, ticks[-1] * 1.4), xscale="log")
+    every = -(-len(ticks) // 8)
+    axes.set_xticks(ticks[::every], labels[::every], fontsize=8)
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.tick_params(axis="x", which="minor", length=0)
+
+
+def label_loss_against_lr(axes: Axes, curves: Iterable[Curve]) -> None:
+    lrs = sorted({lr for curve in curves for lr in curve.lrs})
+    log_x(axes, lrs, [f"{lr:.3g}" for lr in lrs])
+    axes.set(xlabel="peak learning rate", ylabel="final validation loss (nats)")
+
+
+def draw_curve(axes: Axes, curve: Curve, style: Style, band: bool) -> dict[str, Line2D]:
+    """Loss against LR, marked where a seed failed. Returns the legend's entries for the marks.
+
+    The `band` is the range over seeds.
+    """
+    (line,) = axes.plot(list(curve.means), list(curve.means.values()), **line_look(style))
+    if len(curve.lrs) > MAX_LRS_OF_A_GRID:  # a random search is a cloud
+        line.set(linestyle="none", markersize=2, rasterized=True)
+        return {}
+    if band:
+        low, high = ([end(each) for each in curve.points.values()] for end in (min, max))
+        axes.fill_between(list(curve.points), low, high, color=style.colour, alpha=0.18, lw=0)
+    entries = {}
+    for marked in group(curve.worst_verdicts.items(), lambda point: point[1]):
+        verdict, lrs = marked[0][1], [lr for lr, _ in marked]
+        look = {"linestyle": "none", **UNSTABLE_MARKS[verdict]}
+        axes.plot(lrs, [curve.means[lr] for lr in lrs], color=style.colour, **look)
+        entries[verdict] = Line2D([], [], color="0.3", **look)
+    return entries

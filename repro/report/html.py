@@ -7,16 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from repro.analysis.curves import Curve
-from repro.analysis.grouping import MAX_LRS_OF_A_GRID
 from repro.analysis.runs import Run
-from repro.analysis.study import Panel, Study, size_label
-from repro.report import findings, tables
+from repro.curves import advice
+from repro.curves.curve import Curve
+from repro.curves.grouping import MAX_LRS_OF_A_GRID
+from repro.curves.study import Panel, Study
+from repro.files.writing import strict
+from repro.report import tables
 from repro.report.cures import cure_view
 from repro.report.style import PARTS, Style, curve_styles, line_looks
 from repro.report.traces import collapsed_heads, read_trace
 from repro.store.cure_results import read_cure_results
-from repro.store.files import strict
+from repro.text import size_label
 
 SCRIPTS = ("elements.js", "plots.js", "run.js", "report.js")
 
@@ -41,14 +43,14 @@ def _page_data(study: Study) -> dict[str, Any]:
     finished = sum(run.status == "finished" for run in study.runs)
     return {
         "progress": f"{finished:,} of {len(study.runs):,} runs have finished.",
-        "advice": findings.advice(study),
+        "advice": advice.advice(study),
         "advisedPanel": max(
-            (at for at, p in enumerate(study.panels) if findings.choice(p)), default=0
+            (at for at, p in enumerate(study.panels) if advice.choice(p)), default=0
         ),
-        "tally": findings.tally(study.runs),
+        "tally": advice.tally(study.runs),
         "notes": study.notes,
         "causes": {
-            cause: findings.cause_words(cause)
+            cause: advice.cause_words(cause)
             for run in study.runs
             for cause in (run.cause, *(item.cause for item in run.evidence))
         },
@@ -84,8 +86,8 @@ def _addresses(study: Study) -> dict[int, str]:
 def _panel(panel: Panel, styles: dict[Curve, Style], addresses: dict[int, str]) -> dict[str, Any]:
     return {
         "title": panel.title,
-        "budget": findings.budget(panel),
-        "tally": findings.tally([run for curve in panel.curves for run in curve.runs]),
+        "budget": advice.budget(panel),
+        "tally": advice.tally([run for curve in panel.curves for run in curve.runs]),
         "table": tables.panel_table(panel),
         "differences": tables.difference_table(panel),
         "curves": [_curve(curve, styles[curve], addresses) for curve in panel.curves],
@@ -120,7 +122,7 @@ def _curve(curve: Curve, style: Style, addresses: dict[int, str]) -> dict[str, A
         "runs": [{"id": addresses[id(run)], **_run(run)} for run in curve.runs],
         "failures": [
             {"heading": heading, "runs": [addresses[id(run)] for run in runs]}
-            for heading, runs in findings.failures(curve)
+            for heading, runs in advice.failures(curve)
         ],
     }
 

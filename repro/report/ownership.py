@@ -9,8 +9,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from repro.errors import UserError
+from repro.files.writing import read_json, replacing, write_json
 from repro.report.tables import SUMMARY_FORMAT
-from repro.store.files import read_json, replacing, write_json
 
 MANIFEST, MANIFEST_FORMAT = ".report.json", 1
 FIGURE_DPI = 160
@@ -23,8 +23,8 @@ RUNS_HEADER = b"norm,lr,seed,status,verdict,cause,final_loss,init_loss,max_attn_
 PNG_RESOLUTION = b"pHYs" + round(FIGURE_DPI / 0.0254).to_bytes(4, "big")
 
 
-def replace_files(folder: Path, files: Mapping[str, bytes], scope: re.Pattern[str]) -> None:
-    """Writes `files`. An earlier report's others in `scope` go, since they would pass for new."""
+def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Writes `files`. An earlier report's other files are removed, since they would pass for new."""
     with FileLock(folder / ".report.lock"):
         ours = _written_by_a_report(folder)
         taken = [n for n in files if n not in ours and os.path.lexists(folder / n)]
@@ -41,9 +41,8 @@ def replace_files(folder: Path, files: Mapping[str, bytes], scope: re.Pattern[st
             with replacing(folder / name) as stream:
                 stream.write(content)
         for name in ours.keys() - files.keys():
-            if scope.fullmatch(name):
-                (folder / name).unlink(missing_ok=True)
-        _write_manifest(folder, {n: d for n, d in ours.items() if not scope.fullmatch(n)}, new)
+            (folder / name).unlink(missing_ok=True)
+        _write_manifest(folder, new)
 
 
 def _digest(content: bytes) -> str:

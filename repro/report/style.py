@@ -3,10 +3,9 @@
 import zlib
 from typing import NamedTuple
 
-from repro.analysis.curves import Curve
-from repro.analysis.grouping import group
-from repro.analysis.naming import describe
-from repro.analysis.study import SIZE_KEYS, Study
+from repro.curves.curve import Curve
+from repro.curves.study import SIZE_KEYS, Study, describe
+from repro.iterables import group
 
 # From the colour-blind-safe schemes of Okabe and Ito, and of Paul Tol.
 VARIANT_COLOURS = {

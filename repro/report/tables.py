@@ -1,22 +1,21 @@
 """The report's numbers: summary.json, runs.csv, and the table that a sweep prints."""
 
 from collections import Counter
-from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
-from repro.analysis.curves import Curve
-from repro.analysis.own_table import LABEL_PREFIX
-from repro.analysis.study import Panel, Study
+from repro.analysis.verdict import UNSTABLE
+from repro.curves.curve import Curve
+from repro.curves.study import Panel, Study
+from repro.importers.report_table import LABEL_PREFIX
+from repro.text import _printable, aligned
 
 SUMMARY_FORMAT = 1
-UNSTABLE = ("diverged", "degraded", "spiked")
 PANEL_HEADER = (
     "variant", "sensitivity", "low side", "high side", "best LR", "best loss", "largest usable LR",
     "unstable runs",
 )  # fmt: skip
 MAX_MISSING_LISTED = 100
-MAX_COLUMN_WIDTH = 120
 
 
 def summary(study: Study) -> dict[str, Any]:
@@ -145,17 +144,6 @@ def difference_table(panel: Panel) -> list[list[str]]:
         ]
         for d in panel.differences
     ]
-
-
-def _printable(text: str) -> str:
-    """A label from a file must not reach the terminal as a control sequence."""
-    return "".join(character if character.isprintable() else "?" for character in text)
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> str:
-    rows = [[_printable(cell) for cell in row] for row in rows]
-    widths = [min(MAX_COLUMN_WIDTH, max(map(len, column))) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def printed(study: Study) -> str:

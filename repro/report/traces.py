@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from repro.analysis.diagnosis import SATURATED_SHARE
-from repro.analysis.naming import listed
 from repro.analysis.runs import Run
 from repro.analysis.series import series
+from repro.text import listed
 
 MAX_LOSS_POINTS = 200
 MAX_PROBES = 50

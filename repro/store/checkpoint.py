@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from repro.errors import UserError
-from repro.store.files import children, replacing
+from repro.files.writing import children, replacing
 from repro.store.run_folder import LOGS, RunFolder
 
 log = logging.getLogger(__name__)

@@ -1,6 +1,6 @@
 """What `repro cure` found for a run. docs/formats.md describes the files."""
 
-from repro.store.files import read_json, write_json
+from repro.files.writing import read_json, write_json
 from repro.store.run_folder import Record, RunFolder
 
 CURE_FORMAT = 1

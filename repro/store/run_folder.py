@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from repro.store.files import children, read_json, strict, write_json, write_text
+from repro.files.writing import children, read_json, strict, write_json, write_text
 from repro.store.head_maps import append_maps, read_maps, rewind_maps
 
 RUN_FORMAT = 1

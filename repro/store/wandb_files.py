@@ -5,7 +5,7 @@ from pathlib import Path
 
 from repro.config.identity import digest
 from repro.config.schema import WandbConfig
-from repro.store.files import read_json, write_json
+from repro.files.writing import read_json, write_json
 from repro.store.run_folder import Record
 
 RECEIPT, RECEIPT_FORMAT = "wandb.json", 2

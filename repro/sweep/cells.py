@@ -1,6 +1,7 @@
 """The cells of a sweep: each a config, its corpus and its folder."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,15 +10,18 @@ from pathlib import Path
 from repro.config.arguments import signature
 from repro.config.identity import folder_name, program_key, settings
 from repro.config.schema import Config, DataConfig
-from repro.config.sources import load
+from repro.config.user_code import load
 from repro.data.cache import cache_root, prepare_corpus
 from repro.data.corpus import Corpus
-from repro.store.files import ensure_writable
-from repro.store.run_folder import RunFolder
+from repro.files.writing import ensure_writable
+from repro.store.checkpoint import has_checkpoint, remove_checkpoints
+from repro.store.run_folder import Record, RunFolder
+from repro.sweep.checks import check_corpus, check_model, resolve
 from repro.sweep.costs import counts
-from repro.sweep.earlier import explain_new_runs, repair_header
-from repro.sweep.fitting import check_corpus, check_model, resolve
 from repro.sweep.machine import Machine
+from repro.sweep.near_matches import explain_new_runs
+
+log = logging.getLogger(__name__)
 
 OUT_DIR_FIX = "Choose another folder with out_dir=..."
 
@@ -106,3 +110,20 @@ def _without_default_arguments(config: Config) -> Config:
     known = signature(target)[0]
     norm = {k: v for k, v in config.norm.items() if k not in known or v != known[k].default}
     return config if norm == config.norm else replace(config, norm=norm)
+
+
+def repair_header(folder: RunFolder, header: Record) -> None:
+    """Only training measures run.json's initial loss, and only result.json has a copy."""
+    # Before the header is read: another command may be training this run.
+    result, resumable = folder.result() or {}, has_checkpoint(folder)
+    if not (resumable or result.get("status") == "finished"):
+        return
+    if "init_loss" in (folder.header() or {}):
+        return
+    if result.get("init_loss") is not None:
+        folder.write_header({**header, "init_loss": result["init_loss"]})
+        log.warning("%s had lost its run.json, which is now repaired.", folder.path.name)
+    else:
+        remove_checkpoints(folder)
+        folder.rewind({})
+        log.warning("%s has lost its run.json and initial loss: it trains again.", folder.path.name)

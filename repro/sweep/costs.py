@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from repro.config.schema import Config
 
 if TYPE_CHECKING:
-    from repro.training.counts import Counts
+    from repro.model.build import Counts
 
 FP32 = 4
 # Weights, gradient, two moments and the optimiser's temporaries.
@@ -22,7 +22,7 @@ GPU_PROCESS_BYTES = 2**30
 
 
 def counts(config: Config, vocab_size: int) -> "Counts":
-    from repro.training.counts import count
+    from repro.model.build import count
 
     return count(config, vocab_size)
 

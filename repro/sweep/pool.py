@@ -13,7 +13,7 @@ from typing import Any
 
 from repro.errors import Interrupted
 from repro.sweep.cells import Cell
-from repro.sweep.folder_log import OnProgress, record_early_end
+from repro.sweep.run_log import OnProgress, record_early_end
 from repro.sweep.signals import StopSignal, stop_signals
 from repro.sweep.stacking import Worker
 

@@ -16,7 +16,7 @@ from repro.errors import Interrupted
 from repro.store.checkpoint import Checkpoint, load_checkpoint
 from repro.sweep.cells import Cell
 from repro.sweep.costs import counts
-from repro.sweep.folder_log import FolderLog, OnProgress, record_early_end
+from repro.sweep.run_log import FolderLog, OnProgress, record_early_end
 from repro.sweep.runtime import compiled_marker, tuned_runtime
 from repro.sweep.signals import StopSignal
 from repro.sweep.stacking import Worker, as_stack

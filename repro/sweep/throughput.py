@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from statistics import harmonic_mean
 
 from repro.store.run_folder import Record, RunFolder
-from repro.sweep.gpus import peak_flops
+from repro.sweep.machine import peak_flops
 
 log = logging.getLogger(__name__)
 

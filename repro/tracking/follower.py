@@ -8,8 +8,8 @@ import yaml
 from repro.analysis.alerts import Alarm
 from repro.analysis.series import number
 from repro.config.schema import WandbConfig
-from repro.store.files import strict
-from repro.store.keys import flatten_probe
+from repro.files.writing import strict
+from repro.store.metric_names import flatten_probe
 from repro.store.run_folder import LOGS, METRICS, PROBES, Record, RunFolder
 from repro.store.wandb_files import mark_rejected, read_receipt, was_rejected, write_receipt
 from repro.tracking.client import finish_run, start_run

@@ -1,27 +1,77 @@
-"""Clipping and the update, over flat [N, P] tensors. No reduction crosses runs."""
+"""How the blocks' matrices are updated. Each optimiser is one class; the rest is always AdamW."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from repro.config.schema import Config
-from repro.model.seam import Model
-from repro.probes.adam import TINY as TINY
+from repro.config.schema import Config, OptimConfig
+from repro.config.user_code import load
+from repro.model.interface import Model
 from repro.probes.adam import adam_step, relative_step
-from repro.training.compiling import compile_update
 from repro.training.layout import ALIGNMENT, Layout
-from repro.training.rules import ADAMW_UPDATE_RMS as ADAMW_UPDATE_RMS
-from repro.training.rules import NEWTON_SCHULZ_COEFFICIENTS as NEWTON_SCHULZ_COEFFICIENTS
-from repro.training.rules import NEWTON_SCHULZ_STEPS as NEWTON_SCHULZ_STEPS
-from repro.training.rules import UpdateRule, make_rule
-from repro.training.rules import orthogonalise as orthogonalise
 from repro.training.schedule import Hyper
+
+NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+NEWTON_SCHULZ_STEPS = 5
+ADAMW_UPDATE_RMS = 0.2
 
 # The last is a place in `Optimizer.matrices`.
 STEP_SIGNALS = ("loss", "grad_norm", "update_rms", "grad_over_v", "max_grad_over_v", "stalest")
 MATRIX_SIGNALS = ("matrix_grad_over_v", "relative_step")
+
+
+class UpdateRule:
+    """AdamW, and the base of every rule."""
+
+    def __init__(self, optim: OptimConfig) -> None:
+        self.momentum: float | None = None
+        """The decay of the matrices' first moment, if it is not beta1."""
+
+    def direction(self, grad: Tensor, first_moment: Tensor, adam: Tensor) -> Tensor:
+        """One matrix's step before the LR. All are [runs, rows, columns]; runs must not mix."""
+        return adam
+
+    def mup_factor(self, base_over_width: float) -> float:
+        """What muParam multiplies the matrices' LR by."""
+        return base_over_width
+
+
+class Muon(UpdateRule):
+    momentum: float
+
+    def __init__(self, optim: OptimConfig) -> None:
+        self.momentum = optim.muon_momentum
+
+    def direction(self, grad: Tensor, first_moment: Tensor, adam: Tensor) -> Tensor:
+        # Sized like an AdamW update, so that the two share one LR grid (as in Kimi K2).
+        size = ADAMW_UPDATE_RMS * math.sqrt(max(grad.shape[1:]))
+        return size * orthogonalise(grad.lerp(first_moment, self.momentum))
+
+    def mup_factor(self, base_over_width: float) -> float:
+        """The step's spectral norm must not grow with width, and at that size it is a root."""
+        return math.sqrt(base_over_width)
+
+
+RULE_CLASSES = {"adamw": UpdateRule, "muon": Muon}
+
+
+def make_rule(optim: OptimConfig) -> UpdateRule:
+    return (RULE_CLASSES.get(optim.name) or load(optim.name, "optim.name", UpdateRule))(optim)
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Muon's quintic Newton-Schulz iteration on [N, rows, columns]."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    return x.mT if tall else x
 
 
 class State(NamedTuple):
@@ -86,9 +136,10 @@ class Optimizer:
         return torch.cat([loss_N1, norm, update_rms, mean_grad_over_v, self._stalest(sums)], dim=1)
 
     def compile(self) -> None:
-        """In two parts. As one, a run's scalars would be worked out again for every weight."""
-        self._gate = compile_update(self._gate, self.device)
-        self._move = compile_update(self._move, self.device)
+        """Compiles the update in two parts, so that each run's scalars are worked out only once."""
+        # On the CPU one program serves every size and stack width. A GPU's is tuned to its size.
+        self._gate = torch.compile(self._gate, dynamic=self.device.type == "cpu")
+        self._move = torch.compile(self._move, dynamic=self.device.type == "cpu")
 
     def _move_weights(
         self,

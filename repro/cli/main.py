@@ -1,0 +1,110 @@
+"""The `repro` command: picks the subcommand, and turns its end into an exit code."""
+
+import errno
+import importlib
+import io
+import logging
+import os
+import signal
+import sys
+from typing import Any, TextIO
+
+from repro.errors import Interrupted, RunsFailed, UserError
+
+COMMANDS = {
+    "train": "train one run, or with -m a sweep that ends with its report",
+    "plan": "check a sweep and estimate its time, memory and disk",
+    "prepare": "tokenise the data into the cache",
+    "report": "build the report from sweep folders or a CSV of results",
+    "diagnose": "explain run folders, or judge anyone's loss logs",
+    "cure": "train a failed run again under each remedy, to see which one works",
+    "forecast": "predict the largest usable and the best LR of a size that was not trained",
+    "sync": "send a sweep folder to wandb",
+    "dashboard": "create the wandb workspace",
+}
+EXIT_RUNS_FAILED, EXIT_BAD_INPUT = 1, 2
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
+PASSING_ERRORS = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT)
+
+
+class _AboveProgressBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        prefix = "warning: " if record.levelno == logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+def show_logs() -> None:
+    logger = logging.getLogger("repro")
+    if not logger.handlers:
+        logger.addHandler(_AboveProgressBar())
+        logger.setLevel(logging.INFO)
+
+
+def usage() -> str:
+    commands = "\n".join(f"  {name:<10} {purpose}" for name, purpose in COMMANDS.items())
+    return f"usage: repro COMMAND ...\n\n{commands}\n\n`repro COMMAND --help` says more."
+
+
+def run(arguments: list[str]) -> int:
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print(usage())
+        return 0
+    show_logs()
+    try:
+        if arguments[0] not in COMMANDS:
+            raise UserError(f"There is no command {arguments[0]!r}.\n\n{usage()}")
+        importlib.import_module(f"repro.cli.{arguments[0]}").main(arguments[1:])
+    except (UserError, RunsFailed) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return EXIT_BAD_INPUT if isinstance(error, UserError) else EXIT_RUNS_FAILED
+    except OSError as error:
+        if error.errno not in (*DISK_ERRORS, *PASSING_ERRORS):
+            raise
+        advice = "Free space or choose another folder, then run it again."
+        if error.errno in PASSING_ERRORS:
+            advice = "The file system did not answer, and nothing was removed. Run it again."
+        print(f"error: {error}. {advice}", file=sys.stderr)
+        return EXIT_BAD_INPUT
+    except (Interrupted, KeyboardInterrupt) as stop:
+        print("Interrupted. The same command resumes.", file=sys.stderr)
+        return 128 + int(getattr(stop, "signal_number", signal.SIGINT))
+    return 0
+
+
+class _OutlivesReader(io.FileIO):
+    """Once `| head` has closed the pipe, output goes nowhere and the work goes on."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            # By descriptor, so that libraries and later child processes are covered too.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self.fileno())
+            return super().write(data)
+
+
+def _sturdy(stream: TextIO) -> TextIO:
+    if stream not in (sys.__stdout__, sys.__stderr__) or not isinstance(stream, io.TextIOWrapper):
+        return stream
+    # A label must not crash an ASCII terminal.
+    stream.reconfigure(errors="backslashreplace")
+    if stream.isatty():
+        return stream
+    raw = _OutlivesReader(stream.fileno(), "w", closefd=False)
+    return io.TextIOWrapper(
+        io.BufferedWriter(raw), stream.encoding, stream.errors, line_buffering=True
+    )
+
+
+def main() -> None:
+    sys.stdout, sys.stderr = _sturdy(sys.stdout), _sturdy(sys.stderr)
+    code = run(sys.argv[1:])
+    if "datasets" in sys.modules:
+        # An abandoned stream's threads can keep the interpreter from exiting.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)
+    sys.exit(code)

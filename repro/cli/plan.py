@@ -1,0 +1,45 @@
+"""Checks every cell of a sweep, and estimates its time, memory and disk. Trains nothing."""
+
+from collections.abc import Callable
+
+from repro.cli.options import read_sweep
+from repro.config.schema import Config
+from repro.sweep import costs
+from repro.sweep.cells import make_cells
+from repro.sweep.machine import this_machine
+from repro.sweep.stacking import form_stacks, lease_workers
+from repro.text import duration
+
+
+def main(arguments: list[str]) -> None:
+    configs = read_sweep("plan", __doc__, arguments, lambda n: print(f"cells    {n}", flush=True))
+    from repro.sweep.estimate import estimate_seconds
+    from repro.sweep.execute import unfinished
+
+    machine = this_machine()
+    stacks = form_stacks(make_cells(configs, machine), machine)
+    workers, left = lease_workers(stacks, machine), unfinished(stacks)
+    cells = [cell for stack in left for cell in stack]
+    total = sum(map(len, stacks))
+    print(f"runs     {total}, of which {total - len(cells)} are finished")
+    if not left:
+        return
+    busy, first = min(len(workers), len(left)), cells[0].config
+    mode = (
+        f"{first.run.device}, {first.train.precision}, "
+        f"{'compiled' if first.run.compile else 'eager'}"
+    )
+    print(
+        f"stacks   {len(left)}, of up to {max(map(len, left))} run(s), on {busy} worker(s): {mode}"
+    )
+
+    def at_once(cost: Callable[[Config, int], int]) -> int:
+        return busy * max(len(s) * cost(s[0].config, s[0].corpus.vocab_size) for s in left)
+
+    memory = at_once(costs.run_bytes) + (busy + 0.5) * costs.PROCESS_BYTES
+    logs = sum(costs.log_bytes(cell.config) for cell in cells) / 2**20
+    saved = at_once(costs.checkpoint_bytes) / 2**20
+    print(f"memory   {memory / 2**30:.1f} GB")
+    print(f"disk     {logs:.1f} MB of logs, and up to {saved:.1f} MB of checkpoints")
+    seconds, compiling = estimate_seconds(left, workers)
+    print(f"time     {duration(seconds)} on this machine, of which {duration(compiling)} compiling")

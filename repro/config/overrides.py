@@ -1,0 +1,62 @@
+"""Command-line overrides, as the commands that take a sweep read them."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from repro.config.compose import clear_errors, compose, make_loader, to_config
+from repro.config.parse import parse_config
+from repro.config.schema import Config
+
+PATH_KEYS = (
+    "data.path",
+    "data.tokenizer",
+    "data.column",
+    "data.json_key",
+    "out_dir",
+    "run.cache_dir",
+    "run.stack_file",
+)
+
+UNPARSED_KEYS = ("data.path", "run.cache_dir")
+
+
+def quote_path(argument: str) -> str:
+    """Spares users Hydra's quoting, for paths with spaces, brackets or accents."""
+    key, _, value = argument.partition("=")
+    if key not in PATH_KEYS or value.startswith(("'", '"')) or "${" in value:
+        return argument
+    is_sweep = "," in value and not Path(value).exists()
+    parts = value.split(",") if is_sweep else [value]
+    return f"{key}=" + ",".join(map(quote, parts))
+
+
+def quote(text: str) -> str:
+    if re.fullmatch(r"[A-Za-z_/][A-Za-z0-9_./-]*", text):
+        return text
+    # Hydra reads backslashes literally, except before a quote.
+    return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + (m[2] and "\\'"), text) + "'"
+
+
+def changed(config: Config, overrides: Sequence[str]) -> Config:
+    values = dataclasses.asdict(config)
+    for override in overrides:
+        key, _, text = override.lstrip("+").partition("=")
+        if key == "norm":
+            values["norm"] = dict(_variant(text))
+            continue
+        section, _, name = key.partition(".")
+        with clear_errors():
+            value = text if key in UNPARSED_KEYS else OmegaConf.from_dotlist([f"x={text}"]).x
+        values[section][name] = list(value) if OmegaConf.is_list(value) else value
+    return parse_config(values)
+
+
+@cache
+def _variant(name: str) -> dict[str, Any]:
+    return to_config(compose(make_loader(), [f"norm={name}"])).norm

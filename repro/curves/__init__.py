@@ -1,0 +1,1 @@
+"""Sorts runs into loss-against-LR curves, and compares those. Imports no torch."""

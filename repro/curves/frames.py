@@ -1,0 +1,91 @@
+"""A sweep as tidy pandas frames, and a run's head maps as arrays."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from repro.analysis.runs import Run, read_folder
+from repro.curves.study import DEFAULT_MARGIN, make_study
+from repro.errors import UserError
+from repro.store.run_folder import HEAD_MAPS, Record, RunFolder
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+KEYS = ["run", "norm", "lr", "seed"]
+
+
+class Frames(NamedTuple):
+    """Each starts with the columns in KEYS. A number that was not finite is NaN."""
+
+    runs: "DataFrame"
+    """A row for each run: its folder, outcome and settings."""
+    steps: "DataFrame"
+    """A row for each run and step."""
+    heads: "DataFrame"
+    """A row for each run, probe, layer and head."""
+
+
+def load_runs(folder: str | os.PathLike[str], margin: float = DEFAULT_MARGIN) -> Frames:
+    """The verdicts are the report's. Its notes, such as on a damaged run, are in `runs.attrs`."""
+    import pandas as pd
+
+    study = make_study(*read_folder(Path(folder).expanduser()), margin)
+    runs, steps, heads = [], [], []
+    for curve in study.curves:
+        for run in curve.runs:
+            keys = dict(zip(KEYS, (run.name, curve.labels["norm"], run.lr, run.seed), strict=True))
+            runs.append({**keys, "curve": curve.name, **_outcome(run), **run.settings})
+            logs = run.logs
+            assert logs is not None
+            steps += [{**keys, **_renamed(row)} for row in logs.metrics]
+            heads += [{**keys, **row} for probe in logs.probes for row in _by_head(probe)]
+    frames = Frames(
+        *(
+            pd.DataFrame(rows) if rows else pd.DataFrame(columns=KEYS)
+            for rows in (runs, steps, heads)
+        )
+    )
+    frames.runs.attrs["notes"] = study.notes
+    return frames
+
+
+def load_head_maps(run: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    """`step`, and `max_logit`, `entropy` and `saturated` as [step, layer, head]."""
+    if (maps := RunFolder(Path(run).expanduser()).head_maps()) is None:
+        raise UserError(
+            f"{run} has no readable {HEAD_MAPS}. Name the folder of one run that trained on a GPU "
+            "or with probe.each_step=true."
+        )
+    names = maps.dtype.names or ()
+    return {name: maps[name].astype(int if name == "step" else np.float32) for name in names}
+
+
+def _outcome(run: Run) -> Record:
+    return {
+        "path": run.folder and str(run.folder.path),
+        "size": run.facts.get("size"),
+        "status": run.status,
+        "verdict": run.verdict and run.verdict.name,
+        "verdict_step": run.verdict and run.verdict.step,
+        "cause": run.cause,
+        "init_loss": run.init_loss,
+        "final_loss": run.final_loss,
+        "max_attn_logit": run.max_attn_logit,
+        "min_attn_entropy": run.min_attn_entropy,
+    }
+
+
+def _renamed(row: Record) -> Record:
+    return {"step_lr" if k == "lr" else k: np.nan if v is None else v for k, v in row.items()}
+
+
+def _by_head(probe: Record) -> Iterator[Record]:
+    arrays = {name: np.array(v, dtype=float) for name, v in probe.items() if isinstance(v, list)}
+    arrays = {name: array for name, array in arrays.items() if array.ndim == 2}
+    for layer, head in np.ndindex(next(iter(arrays.values())).shape) if arrays else ():
+        values = {name: array[layer, head] for name, array in arrays.items()}
+        yield {"step": probe["step"], "layer": layer, "head": head, **values}

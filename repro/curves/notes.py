@@ -1,0 +1,76 @@
+"""What a reader must know before trusting a panel's numbers."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from repro.analysis.runs import Run
+from repro.curves.curve import Curve, shared_lrs
+from repro.text import listed
+
+
+def lr_list(lrs: Iterable[float]) -> str:
+    return listed([f"{lr:g}" for lr in lrs])
+
+
+def about_fallbacks(runs: Iterable[Run]) -> Iterator[str]:
+    """A stack that had to split or a kernel that was replaced can change a run's rounding."""
+    results = (run.folder.result() or {} for run in runs if run.folder)
+    each = ((result.get("provenance") or {}).get("fallbacks") or () for result in results)
+    for text, count in Counter(text for texts in each for text in dict.fromkeys(texts)).items():
+        yield f"In {count} run(s): {text}"
+
+
+def about_panel(title: str, curves: Sequence[Curve]) -> Iterator[str]:
+    where = f" in {title}" if title else ""
+    for curve in curves:
+        yield from _about_curve(f"{curve.name}{where}", curve)
+    shares = [
+        f"{curve.name} ({low.mean / (low.mean + high.mean):.0%})"
+        for curve in curves
+        for low, high in filter(None, [curve.sides])
+        if low.mean > high.mean
+    ]
+    if shares:
+        yield (
+            f"The low side dominates the sensitivity of {listed(shares)}{where}. That part comes "
+            "from LRs below the best, so it measures under-training, not instability. Compare the "
+            "high sides, or train for longer."
+        )
+    scored = [curve for curve in curves if curve.has_sensitivity]
+    if len({tuple(curve.lrs) for curve in scored}) < 2:
+        return
+    if shared := shared_lrs(scored):
+        yield (
+            f"The LR grids differ{where}, so every sensitivity covers only the LRs that they "
+            f"share: {lr_list(shared)}. The best and the largest usable LR use each curve's own."
+        )
+    else:
+        yield (
+            f"The LR grids differ{where}, and share fewer than two LRs. Each sensitivity covers "
+            "its own grid, so they cannot be ranked. Train the curves at the same LRs."
+        )
+
+
+def _about_curve(name: str, curve: Curve) -> Iterator[str]:
+    seeds = len(curve.by_seed)
+    if seeds == len(curve.runs) > 2 and len(curve.lrs) > 2:
+        yield (
+            f"Each run of {name} has a seed of its own, so no seed has a whole curve. To read a "
+            "table's rows as one curve, pass --seed-column ''."
+        )
+    elif curve.missing_count:
+        counts = Counter(lr for done in curve.by_seed.values() for lr in done)
+        whole = len(curve.whole_seeds)
+        effect = f"rest on {whole} whole seed(s)" if whole else "wait for a whole seed"
+        yield (
+            f"{name} is incomplete: {curve.missing_count} run(s) at LR "
+            f"{lr_list(lr for lr in curve.lrs if counts[lr] < seeds)} have no result. Its figures "
+            f"{effect}."
+        )
+    if curve.all_diverged:
+        yield f"Every finished run of {name} diverged, so no LR is usable. Try lower ones."
+    if curve.best_on_edge and curve.whole_seeds:
+        yield (
+            f"The best LR of {name}, {curve.best_lr:g}, is on the edge of the grid. The true "
+            "optimum may lie beyond it."
+        )

@@ -1,0 +1,246 @@
+"""Sorts runs into curves, and curves into panels whose losses can be compared."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from repro.analysis.runs import Run, read_folder
+from repro.config.identity import keys_with, panel_keys
+from repro.config.schema import Role
+from repro.curves.curve import Curve, Difference, paired_difference, shared_lrs
+from repro.curves.grouping import align, by_curve, identity, with_degraded
+from repro.curves.notes import about_fallbacks, about_panel, lr_list
+from repro.errors import UserError
+from repro.importers.results_table import TableOptions, read_results
+from repro.iterables import group
+from repro.text import listed, size_label
+
+DEFAULT_MARGIN = 0.2
+SHAPE_KEYS = keys_with(Role.SIZE)
+
+# From a Recorder, a table, and a report's own runs.csv.
+OUTSIDE_SIZE_KEYS = ("model.size", "size", "panel")
+# What may differ between the sizes of one setting.
+SIZE_KEYS = (*SHAPE_KEYS, *OUTSIDE_SIZE_KEYS)
+PANEL_KEYS = (*panel_keys(), *OUTSIDE_SIZE_KEYS)
+
+BASELINE_NORM = "none"
+BASELINE_LABELS = (BASELINE_NORM, "baseline")
+
+# These settings hold a ready-made name, not a value.
+NAME_KEYS = ("panel", "curve")
+
+
+@dataclass
+class Panel:
+    title: str
+    size: int | None
+    """That of its smallest curve."""
+    curves: list[Curve]
+    margin: float
+
+    @cached_property
+    def ceiling(self) -> float:
+        """The highest loss that still counts as usable."""
+        best = [curve.best_loss.mean for curve in self.curves if curve.best_loss]
+        return min(best, default=0.0) + self.margin
+
+    @cached_property
+    def differences(self) -> list[Difference]:
+        pairs = twins(self.curves, _swept_keys([curve.runs[0] for curve in self.curves]))
+        # Where all runs diverged, the sensitivity is 0 and would look like a gain.
+        found = (paired_difference(a, b) for a, b in pairs if a.best_lr and b.best_lr)
+        return [difference for difference in found if difference]
+
+
+@dataclass
+class Study:
+    panels: list[Panel]
+    margin: float
+    notes: list[str]
+
+    @property
+    def curves(self) -> list[Curve]:
+        return [curve for panel in self.panels for curve in panel.curves]
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for curve in self.curves for run in curve.runs]
+
+    @property
+    def size_lines(self) -> list[list[tuple[int, Curve]]]:
+        """The curves of each setting by size. Empty unless some setting has several sizes."""
+
+        def setting(point: tuple[int, Curve]) -> str:
+            settings = point[1].runs[0].settings
+            return identity(settings, sorted(settings.keys() - set(SIZE_KEYS)))
+
+        points = [(c.size, c) for c in self.curves if c.size and c.has_sensitivity and c.best_lr]
+        lines = group(sorted(points, key=lambda point: point[0]), setting)
+        return lines if any(len(dict(line)) > 1 for line in lines) else []
+
+    @property
+    def size_lrs(self) -> list[float] | None:
+        """The LRs on which sizes are compared: those that all have, if there are two or more."""
+        return shared_lrs(curve for line in self.size_lines for _, curve in line)
+
+
+def make_study(
+    runs: list[Run],
+    notes: Iterable[str] = (),
+    margin: float = DEFAULT_MARGIN,
+    panel_by: Sequence[str] = (),
+) -> Study:
+    """`panel_by` names more settings whose values each get a panel."""
+    notes, splitting = list(notes), (*PANEL_KEYS, *panel_by)
+    on_curves = by_curve(align(runs, splitting, notes))
+    swept = _swept_keys([on_curve[0] for on_curve in on_curves])
+    unknown = [key for key in panel_by if not any(key in c[0].settings for c in on_curves)]
+    if unknown and all(run.folder for run in runs):  # a table's reader checks its own columns
+        raise UserError(
+            f"--panel-by: these runs have no setting {unknown[0]!r}. They differ in: "
+            f"{listed(swept) or 'nothing but the norm, LR and seed'}."
+        )
+    keys = [key for key in swept if key in splitting]
+    panels = [
+        _panel(in_panel, swept, keys, panel_by, margin)
+        for in_panel in group(on_curves, lambda on_curve: identity(on_curve[0].settings, keys))
+    ]
+    titles = Counter(panel.title for panel in panels)
+    for panel in (panel for panel in panels if titles[panel.title] > 1):
+        panel.title = f"{panel.title} from {panel.curves[0].runs[0].source}".strip()
+    # A table keeps its own order: small, medium, large.
+    panels.sort(key=lambda p: (p.size or 0, p.title if p.curves[0].runs[0].folder else ""))
+    notes += [note for panel in panels for note in about_panel(panel.title, panel.curves)]
+    study = Study(panels, margin, notes)
+    notes += about_fallbacks(study.runs)
+    if len({tuple(c.sensitivity_lrs) for line in study.size_lines for _, c in line}) > 1:
+        shared = study.size_lrs
+        notes.append(
+            "The sizes have different LR grids, so their tables' sensitivities cannot be compared."
+            + (f" The figure of sizes uses LR {lr_list(shared)}." if shared else "")
+        )
+    return study
+
+
+def _panel(
+    on_curves: list[list[Run]],
+    swept: list[str],
+    keys: list[str],
+    panel_by: Sequence[str],
+    margin: float,
+) -> Panel:
+    own_keys = _swept_keys([runs[0] for runs in on_curves])
+    curves = [_curve(runs, swept, own_keys, margin) for runs in on_curves]
+    curves.sort(key=lambda c: (baseline_rank(c), [*map(_order, c.labels.values())]))
+    shared = shared_lrs(curves)
+    curves = [replace(c, shared_lrs=shared) if c.has_sensitivity else c for c in curves]
+    first, sizes = curves[0].runs[0], [curve.size for curve in curves if curve.size]
+    if first.facts.get("own_table"):
+        keys = ["panel", *(key for key in keys if key in panel_by)]
+    return Panel(panel_title(first, sizes, keys), min(sizes, default=None), curves, margin)
+
+
+def _curve(runs: list[Run], swept: list[str], own_keys: list[str], margin: float) -> Curve:
+    settings = runs[0].settings
+    labels = {key: settings.get(key) for key in swept if key not in NAME_KEYS}
+    runs = with_degraded(sorted(runs, key=lambda run: (run.lr, _order(run.seed))), margin)
+    return Curve(curve_name(runs[0], own_keys), {"norm": settings["norm.name"], **labels}, runs)
+
+
+def _order(value: Any) -> tuple[int, float, str]:
+    is_number = isinstance(value, int | float)
+    return (0 if value is None else 1, value if is_number else 0, str(value))
+
+
+def _swept_keys(runs: list[Run]) -> list[str]:
+    """A variant's or a design's own keys count only where they vary under one name."""
+    by_norm = group(runs, lambda run: run.settings["norm.name"])
+    by_arch = group(runs, lambda run: run.settings.get("arch.name"))
+
+    def varies(key: str) -> bool:
+        groups = by_norm if key.startswith("norm.") else [runs]
+        if key != "arch.name" and key.startswith(("arch.", "model.tie_embeddings")):
+            groups = by_arch
+        return any(len({identity(run.settings, [key]) for run in same}) > 1 for same in groups)
+
+    return [key for key in {key: None for run in runs for key in run.settings} if varies(key)]
+
+
+def baseline_rank(curve: Curve) -> int:
+    """Sorts the curves without a norm first."""
+    label = str(curve.labels["norm"]).casefold()
+    return BASELINE_LABELS.index(label) if label in BASELINE_LABELS else len(BASELINE_LABELS)
+
+
+def twins(curves: Sequence[Curve], keys: Sequence[str]) -> Iterator[tuple[Curve, Curve]]:
+    """Each curve of a panel that has a twin, and that twin. `keys` vary within the panel.
+
+    The twin is the first curve that differs in the variant alone or, failing that, the first of
+    the same variant that differs in one other setting.
+    """
+    plain = [c.runs[0].settings for c in curves if c.labels["norm"] == curves[0].labels["norm"]]
+    # A table's column that the baseline leaves blank is an argument of the other variants.
+    others = [
+        key
+        for key in keys
+        if not key.startswith("norm.") and any(settings.get(key) != "" for settings in plain)
+    ]
+    same_but_one = [["norm.name", *(key for key in keys if key != left)] for left in others]
+    firsts: dict[tuple[int, str], Curve] = {}
+    for curve in curves:
+        found = [
+            firsts.setdefault((index, identity(curve.runs[0].settings, same)), curve)
+            for index, same in enumerate([others, *same_but_one])
+        ]
+        if twin := next((other for other in found if other is not curve), None):
+            yield curve, twin
+
+
+def describe(key: str, value: Any) -> str:
+    if key in NAME_KEYS:
+        return str(value or "")
+    # As users type them.
+    key = "arch" if key == "arch.name" else key.replace("arch.arguments.", "arch.", 1)
+    return f"{key}={value if isinstance(value, str) else json.dumps(value)}"
+
+
+def curve_name(run: Run, keys: Sequence[str]) -> str:
+    parts = [describe(key, run.settings[key]) for key in keys if key in run.settings]
+    return ", ".join(filter(None, [run.settings["norm.name"], *parts]))
+
+
+def panel_title(run: Run, sizes: Sequence[int], keys: Sequence[str]) -> str:
+    """`sizes` are those of the panel's curves, and `keys` tell it from the other panels."""
+    settings, parts = run.settings, []
+    if "panel" in settings:
+        keys = list(dict.fromkeys(["panel", *keys]))
+    elif sizes and all(key in settings for key in SHAPE_KEYS):
+        span = " to ".join(dict.fromkeys(map(size_label, (min(sizes), max(sizes)))))
+        width, depth, heads = (settings[f"model.{name}"] for name in ("width", "depth", "heads"))
+        parts.append(f"{span} (width {width}, depth {depth}, {heads} heads)")
+        keys = [key for key in keys if key not in ("model.width", "model.depth", "model.heads")]
+    for key in keys:
+        if key == "corpus" and key in settings:
+            parts.append(f"{run.facts.get('data', 'corpus')} {str(settings[key])[:6]}")
+        elif key in settings:
+            parts.append(describe(key, settings[key]))
+    return ", ".join(filter(None, parts))
+
+
+def load_study(
+    sources: Sequence[Path], margin: float = DEFAULT_MARGIN, options: TableOptions | None = None
+) -> Study:
+    options = options or TableOptions()
+    runs, notes = [], []
+    for source in {path.resolve(): path for path in sources}.values():
+        if not source.exists():
+            raise UserError(f"{source} does not exist.")
+        found = read_folder(source) if source.is_dir() else read_results(source, options)
+        runs += found[0]
+        notes += found[1]
+    return make_study(runs, notes, margin, options.panel_by)

@@ -1,0 +1,52 @@
+"""Verdicts on other people's logs, alone and beside each other."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from repro.analysis.series import stays_above
+from repro.analysis.verdict import MIN_POINTS, SHORT_WINDOW, Verdict, beside, decide
+from repro.importers.loss_logs import LossLog
+from repro.iterables import group
+
+
+def judge_log(log: LossLog) -> Verdict:
+    verdict = decide(log.points(), final_loss=log.final_loss)
+    notes = [*log.notes, *verdict.notes]
+    if len(log.steps) < MIN_POINTS:
+        notes.append(f"with {len(log.steps)} point(s), only a gross failure can show")
+    return replace(verdict, notes=tuple(notes))
+
+
+def judge_together(logs: Sequence[LossLog], margin: float) -> list[Verdict]:
+    """Logs are taken for one sweep where they share their steps and the step of their peak LR."""
+    verdicts = [judge_log(log) for log in logs]
+    peaks = {index: log.peak_lr for index, log in enumerate(logs) if log.peak_lr}
+    endings = {index: _ending(logs[index]) for index in peaks}
+
+    def sweep(index: int) -> tuple[bytes, int, bool]:
+        return logs[index].steps.tobytes(), peaks[index][0], logs[index].final_loss is None
+
+    for members in group(peaks, sweep):
+        sound = [index for index in members if verdicts[index].name != "diverged"]
+        for index in sound:
+            lower = [other for other in sound if peaks[other][1] < peaks[index][1]]
+            if lower:
+                best = min(lower, key=endings.__getitem__)
+                own, other = ((logs[i].steps, logs[i].losses) for i in (index, best))
+                where = f"in {logs[best].name}, which has the same steps and LR {peaks[best][1]:g}"
+                departure = partial(stays_above, own, other, margin)
+                verdicts[index] = beside(
+                    verdicts[index], endings[index], endings[best], where, margin, departure
+                )
+    return verdicts
+
+
+def _ending(log: LossLog) -> float:
+    if log.final_loss is not None:
+        return log.final_loss
+    finite = log.losses[np.isfinite(log.losses)]
+    tail = finite[-max(SHORT_WINDOW, len(finite) // 20) :]
+    return float(np.median(tail)) if len(tail) else np.inf

@@ -1,0 +1,210 @@
+"""The loss curves in someone's log."""
+
+import math
+import re
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from repro.errors import UserError
+from repro.files.tables import Row, read_numbers
+from repro.importers.log_columns import LogOptions, choose_loss, choose_step, plainest, split_name
+from repro.importers.log_files import read_records
+
+MAX_VALUES = 20_000_000
+MAX_STEP = 2**53
+
+
+class NoLossError(UserError):
+    pass
+
+
+@dataclass
+class LossLog:
+    name: str
+    steps: np.ndarray
+    losses: np.ndarray
+    final_loss: float | None = None
+    """The validation loss at the last step."""
+    peak_lr: tuple[int, float] | None = None
+    """Its step and value."""
+    grad_norms: np.ndarray | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def points(self) -> "zip[tuple[int, float]]":
+        return zip(self.steps.tolist(), self.losses.tolist(), strict=True)
+
+
+@dataclass
+class _Column:
+    role: str
+    lines: "array[int]" = field(default_factory=lambda: array("q"))
+    cells: list[Any] = field(default_factory=list)
+
+    def numbers(self, path: Path, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """The lines that hold a number, and their numbers."""
+        lines = np.array(self.lines)
+        try:
+            return lines, np.fromiter(map(float, self.cells), float)
+        except (ValueError, TypeError, OverflowError):
+            cells = list(map(str, self.cells))
+        if self.role == "step":  # a whole number, so its commas part thousands
+            cells = [re.sub(r"(?<=\d)[,\s'](?=\d{3}\b)", "", cell) for cell in cells]
+        rows = [Row(line, {name: c}, False) for line, c in zip(self.lines, cells, strict=True)]
+        values = read_numbers(path, rows, name)
+        has = np.array([value is not None for value in values])
+        return lines[has], np.array(values, dtype=float)[has]
+
+
+def read_loss_logs(path: Path, options: LogOptions) -> list[LossLog]:
+    """One for each run in the file, in the file's order."""
+    by_run, names = _collect(path, options)
+    roles = {column.role for columns in by_run.values() for column in columns.values()}
+    has = f"It has: {', '.join(names)[:400]}." if names else "It has no records."
+    if "loss" not in roles and (options.loss_column or "held_out" not in roles):
+        raise NoLossError(
+            f"{path} has no {options.loss_column or 'loss'!r} values. {has} Name the loss with "
+            "--loss-column. For a table of final losses, use `repro report`."
+        )
+    if "step" not in roles and options.step_column != "":
+        raise UserError(
+            f"{path} has no {options.step_column or 'step'!r} values. {has} Name the step with "
+            "--step-column, or pass --step-column '' to number the rows."
+        )
+    if options.run_column and not any(map(options.is_run, names)):
+        raise UserError(f"{path} has no column {options.run_column!r}. {has}")
+    logs = []
+    for label, columns in by_run.items():
+        counters = [name for name, column in columns.items() if column.role == "step"]
+        steps = None
+        if counters:
+            steps = columns[choose_step(counters)].numbers(path, choose_step(counters))
+        series: dict[str, dict[str, _Column]] = {split_name(name)[0]: {} for name in names}
+        for name, column in columns.items():
+            series[split_name(name)[0]][name] = column
+        for run, own in series.items():
+            name = " ".join(filter(None, [label, run])) or str(path)
+            if log := _loss_log(path, name, own, steps, bool(options.loss_column)):
+                logs.append(log)
+    if not logs:
+        raise NoLossError(f"{path} has no loss values. {has}")
+    return logs
+
+
+def _collect(path: Path, options: LogOptions) -> tuple[dict[str, dict[str, _Column]], list[str]]:
+    """The cells that matter, by run and column, and the names of all columns."""
+    by_run: dict[str, dict[str, _Column]] = defaultdict(dict)
+    roles: dict[str, str | None] = {}
+    run_column, values = None, 0
+    for line, record in read_records(path, options.encoding, options.is_step):
+        if not record.keys() <= roles.keys():
+            roles |= {name: options.role(name) for name in record if name not in roles}
+            if run_column is None:
+                run_column = next((name for name in record if roles[name] == "run"), None)
+        columns = by_run[str(record.get(run_column, "")).strip() if run_column else ""]
+        for name, cell in record.items():
+            role = roles[name]
+            if role is None or role == "run" or cell == "":
+                continue
+            if cell is None:
+                # JSON has no NaN. But null is a mere gap in a record that is about another loss.
+                others = (roles[key] for key, value in record.items() if value is not None)
+                if role not in ("loss", "grad_norm") or {"loss", "held_out"} & set(others):
+                    continue
+                cell = math.nan
+            column = columns.get(name) or columns.setdefault(name, _Column(role))
+            column.lines.append(line)
+            column.cells.append(cell)
+            values += 1
+        if values > MAX_VALUES:
+            raise UserError(
+                f"{path} has more than {MAX_VALUES:,} steps, losses, LRs and gradient norms, "
+                "which is the limit. Split it by run, or keep fewer columns."
+            )
+    return by_run, list(roles)
+
+
+def _loss_log(
+    path: Path,
+    name: str,
+    columns: dict[str, _Column],
+    steps: tuple[np.ndarray, np.ndarray] | None,
+    is_named: bool,
+) -> LossLog | None:
+    def having(role: str) -> list[str]:
+        names = [key for key, column in columns.items() if column.role == role]
+        # A single value, such as a Trainer's closing train_loss, is a summary.
+        return [key for key in names if len(columns[key].cells) > 1] or names
+
+    def curve(key: str, notes: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        lines, values = columns[key].numbers(path, key)
+        if steps is None:
+            return np.arange(1, len(values) + 1), values
+        return _in_order(path, _steps_at(path, lines, *steps), values, notes)
+
+    def optional(role: str) -> tuple[np.ndarray, np.ndarray] | None:
+        """No verdict needs these, so one that is unclear is left out."""
+        names = plainest(having(role))
+        try:
+            found = curve(names[0], []) if len(names) == 1 and steps else None
+        except UserError:
+            return None
+        return found if found and len(found[0]) else None
+
+    candidates = having("loss") or ([] if is_named else having("held_out"))
+    if not candidates:
+        return None
+    key, notes = choose_loss(candidates, path), list[str]()
+    if columns[key].role == "held_out":
+        notes.append(f"it has no training loss, so {key!r} is judged")
+    log = LossLog(name, *curve(key, notes), notes=notes)
+    if not len(log.steps):
+        return None
+    held_out, lrs, norms = optional("held_out"), optional("lr"), optional("grad_norm")
+    if held_out and held_out[0][-1] >= log.steps[-1] and math.isfinite(held_out[1][-1]):
+        log.final_loss = float(held_out[1][-1])
+    if lrs and np.isfinite(lrs[1]).all():
+        log.peak_lr = int(lrs[0][lrs[1].argmax()]), float(lrs[1].max())
+    if norms and np.array_equal(norms[0], log.steps):
+        log.grad_norms = norms[1]
+        # A transformers Trainer logs a loss that is not finite as 0.
+        log.losses = np.where((log.losses == 0) & ~np.isfinite(norms[1]), math.nan, log.losses)
+    return log
+
+
+def _steps_at(
+    path: Path, lines: np.ndarray, step_lines: np.ndarray, steps: np.ndarray
+) -> np.ndarray:
+    found = np.append(steps, math.nan)[np.searchsorted(step_lines, lines)]
+    is_whole = np.isin(lines, step_lines) & (np.abs(found) < MAX_STEP) & (found == found.round())
+    if not is_whole.all():
+        raise UserError(
+            f"{path}, line {lines[is_whole.argmin()]}: a loss has no whole number for its step. "
+            "Mend it, name another --step-column, or pass --step-column '' to number the rows."
+        )
+    return found.astype(np.int64)
+
+
+def _in_order(
+    path: Path, steps: np.ndarray, values: np.ndarray, notes: list[str]
+) -> tuple[np.ndarray, np.ndarray]:
+    distinct, first = np.unique(steps, return_index=True)
+    if len(distinct) == len(steps):
+        return distinct, values[first]
+    # A run that went back to a checkpoint replaces what it had logged since.
+    later = np.minimum.accumulate(steps[::-1])[::-1]
+    kept = np.append(steps[:-1] < later[1:], True)
+    changes = np.diff(steps)
+    starts_again = ((changes < 0) & (steps[1:] <= steps[0])).any()
+    if starts_again or (changes == 0).sum() > max(1, len(steps) / 4):
+        raise UserError(
+            f"{path} goes through the same steps more than once, so it may hold several runs. "
+            "Name the column that tells them apart with --run-column, or give each its own file. "
+            "For one run, name another --step-column, or pass --step-column '' to number the rows."
+        )
+    notes.append(f"{(~kept).sum()} point(s) that a restart logged again are left out")
+    return steps[kept], values[kept]

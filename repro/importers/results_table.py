@@ -1,0 +1,239 @@
+"""Reads anyone's results from a CSV file. docs/reports.md lists what it accepts."""
+
+import math
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+
+from repro.analysis.runs import Run, grid_lr
+from repro.analysis.verdict import Verdict, decide
+from repro.errors import UserError
+from repro.files.tables import (
+    Row,
+    column_key,
+    read_numbers,
+    read_table,
+    unescape_cell,
+)
+from repro.importers import report_table
+from repro.importers.report_table import OWN_COLUMNS
+from repro.text import listed, parse_size
+
+MAX_ROWS = 100_000
+REQUIRED = ("lr", "final_loss")
+OPTIONAL = ("norm", "init_loss", "seed", "status", "size")
+FINISHED = {
+    "", "finished", "complete", "completed", "done", "ok", "success", "successful", "succeeded",
+    *report_table.VERDICTS,
+}  # fmt: skip
+UNFINISHED = {
+    "failed", "fail", "crashed", "error", "killed", "cancelled", "canceled", "timeout", "pruned",
+    "preempted", "interrupted", "running", "pending", "waiting", "scheduled", "unfinished",
+    "missing",
+}  # fmt: skip
+SUMMARY_LABELS = {"total", "totals", "grand total", "sum", "average", "mean"}
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    columns: dict[str, str] = field(default_factory=dict)
+    """The file's names for those in REQUIRED and OPTIONAL, where they differ. "" ignores one."""
+    by: Sequence[str] = ()
+    """More columns that tell curves apart."""
+    init_loss: float | None = None
+    repeats: bool = False
+    encoding: str | None = None
+    panel_by: Sequence[str] = ()
+    """Columns, or a folder's settings, whose values each get a panel."""
+
+
+def read_results(path: Path, options: TableOptions) -> tuple[list[Run], list[str]]:
+    """The runs, and notes on what had to be assumed."""
+    notes: list[str] = []
+    rows = _rows(path, options, notes)
+    is_own = _is_own(rows[0])
+    names = ["lr", "final_loss", "init_loss"]
+    names += ["size", *report_table.DETAIL_COLUMNS[1:]] if is_own else []
+    numbers = {name: read_numbers(path, rows, name) for name in names}
+    cells = [{name: _text(cell, is_own) for name, cell in row.cells.items()} for row in rows]
+    if is_own:
+        others = [{_text(k, True): _text(v, True) for k, v in row.others.items()} for row in rows]
+        settings = report_table.stored_settings(list(zip(cells, others, strict=True)))
+    else:
+        _unify_spellings(path, cells, notes)
+        settings = [{"size": own["size"]} if "size" in own else {} for own in cells]
+
+    runs = []
+    for at, (row, own) in enumerate(zip(rows, cells, strict=True)):
+        values = {name: column[at] for name, column in numbers.items()}
+        run = _run(path, row.line, own, values)
+        run.settings |= settings[at]
+        run.settings |= {key.removeprefix("by "): own[key] for key in own if key.startswith("by ")}
+        if is_own:
+            report_table.restore(run, own, values)
+        runs.append(run)
+
+    _number_repeats(path, runs, rows, options.repeats)
+    notes += _status_notes(path, runs)
+    # The worst loss in the file may stand in for the initial one, but must not decide a verdict.
+    is_known = options.init_loss is not None or any(run.init_loss is not None for run in runs)
+    notes += _fill_init_losses(path, runs, options.init_loss)
+    for run in runs:
+        if run.final_loss is not None and run.verdict is None:
+            init_loss = run.init_loss if is_known else None
+            run.verdict = decide(init_loss=init_loss, final_loss=run.final_loss)
+    return runs, list(dict.fromkeys(notes))
+
+
+def _rows(path: Path, options: TableOptions, notes: list[str]) -> list[Row]:
+    names = (*REQUIRED, *OPTIONAL, *OWN_COLUMNS, *report_table.DETAIL_COLUMNS)
+    columns = {name: name for name in names} | {"state": "state", **options.columns}
+    if columns["status"] != "status":
+        del columns["state"]
+    # The size column splits the panels in any case.
+    extra = {
+        f"by {name}" if column_key(name) != column_key(columns["size"]) else "size": name
+        for name in (*options.by, *options.panel_by)
+    }
+    columns = {own: name for own, name in (columns | extra).items() if name or own in REQUIRED}
+    required = [
+        own for own in dict.fromkeys([*REQUIRED, *options.columns, *extra]) if own in columns
+    ]
+    hint = "Map other names with --norm-column, --lr-column and --final-loss-column."
+    read = partial(read_table, path, columns, required, options.encoding, "--encoding ", hint)
+    # Anyone else's other columns, of which an export can have hundreds, are not kept.
+    is_own = any(map(_is_own, islice(read(), 1)))
+    rows = list(read(keep_others=is_own, max_rows=MAX_ROWS))
+    while rows and _is_summary(rows[-1], rows):
+        notes.append(f"{path.name}: line {rows.pop().line} is taken to be a summary, and left out.")
+    if not rows:
+        raise UserError(f"{path} has a header but no rows.")
+    if "norm" not in rows[0].cells:
+        notes.append(
+            f"{path.name} has no norm column, so its rows are named after the file. If a column "
+            "tells variants apart, name it with --norm-column."
+        )
+    return rows
+
+
+def _is_own(row: Row) -> bool:
+    return all(name in row.cells for name in ("norm", *OWN_COLUMNS))
+
+
+def _text(cell: str, exact: bool) -> str:
+    return unescape_cell(cell if exact else " ".join(cell.split()))
+
+
+def _word(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
+
+
+def _unify_spellings(path: Path, cells: list[dict[str, str]], notes: list[str]) -> None:
+    """The first spelling of a label or a size stands for the others."""
+    firsts: dict[tuple[str, int | str], str] = {}
+    for own in cells:
+        for column in ("norm", "size"):
+            if text := own.get(column):
+                meaning = (column == "size" and parse_size(text)) or _word(text)
+                own[column] = firsts.setdefault((column, meaning), text)
+                if own[column] != text:
+                    notes.append(f"{path.name}: {text!r} is taken to be {own[column]!r}.")
+
+
+def _run(path: Path, line: int, cells: dict[str, str], numbers: dict[str, float | None]) -> Run:
+    where = f"{path}, line {line}"
+    lr, final_loss, init_loss = numbers["lr"], numbers["final_loss"], numbers["init_loss"]
+    if lr is None or not 0 < lr < math.inf:
+        raise UserError(f"{where}: lr must be a number above 0, but is {cells['lr']!r}.")
+    if not (norm := cells.get("norm", path.stem)):
+        raise UserError(f"{where}: the norm cell is empty. Give every row its label.")
+    if init_loss is not None and not math.isfinite(init_loss):
+        init_loss = None
+    status = _word(cells.get("status") or cells.get("state", ""))
+    run = Run(
+        f"line {line}", str(path), {"norm.name": norm}, grid_lr(lr), _seed(cells), status, init_loss
+    )
+    run.facts = {"size": parse_size(cells.get("size", ""))}
+    if status == "diverged":
+        final_loss = math.nan if final_loss is None else final_loss
+        run.verdict = Verdict("diverged", None, "as the file says")
+    if status in FINISHED:
+        run.status, run.final_loss = "missing" if final_loss is None else "finished", final_loss
+    return run
+
+
+def _status_notes(path: Path, runs: list[Run]) -> list[str]:
+    notes = []
+    if empty := [run.name for run in runs if run.status == "missing"]:
+        notes.append(
+            f"{path.name}: final_loss is empty on {listed(empty)}. Such runs count as "
+            "missing, not as diverged; write NaN for a run that diverged."
+        )
+    if unknown := sorted({run.status for run in runs} - FINISHED - UNFINISHED):
+        notes.append(
+            f"{path.name}: the status {listed([repr(word) for word in unknown])} is unknown, so "
+            "such runs count as missing. Write `finished`, or pass --status-column '' to go by "
+            "the losses alone."
+        )
+    return notes
+
+
+def _is_summary(row: Row, rows: list[Row]) -> bool:
+    column = "norm" if "norm" in row.cells else "lr"
+    label = row.cells[column]
+    is_total = label.strip(" :").lower() in SUMMARY_LABELS
+    return is_total and sum(other.cells[column] == label for other in rows) == 1
+
+
+def _seed(cells: dict[str, str]) -> int | str:
+    text = cells.get("seed", "")
+    whole = re.fullmatch(r"(\d+)([.,]0+)?", text, re.ASCII)
+    return int(whole[1]) if whole else text
+
+
+def _number_repeats(path: Path, runs: list[Run], rows: list[Row], allowed: bool) -> None:
+    seen: Counter[tuple[object, ...]] = Counter()
+    for run, row in zip(runs, rows, strict=True):
+        key = (*run.settings.items(), run.lr, run.seed)
+        seen[key] += 1
+        if seen[key] > 1 and not allowed:
+            raise UserError(
+                f"{path}, line {row.line}: {run.settings['norm.name']} at LR {run.lr:g} appears "
+                "twice. Tell the rows apart with --norm-column, --seed-column or --by COLUMN, or "
+                "pass --repeats if they are repeats of one setting."
+            )
+        if seen[key] > 1:
+            run.seed = f"{run.seed} repeat {seen[key]}".strip()
+
+
+def _fill_init_losses(path: Path, runs: list[Run], given: float | None) -> list[str]:
+    lacking = [run for run in runs if run.init_loss is None and run.final_loss is not None]
+    known = [run.init_loss for run in runs if run.init_loss is not None]
+    finite = [
+        r.final_loss for r in runs if r.final_loss is not None and math.isfinite(r.final_loss)
+    ]
+    if not lacking:
+        return []
+    if given is not None:
+        assumed, basis = given, "as --init-loss says"
+    elif known:
+        assumed, basis = fmean(known), "the mean of the other rows"
+    elif finite:
+        assumed = max(finite)
+        basis = (
+            "the worst finite loss in the file. So no finite loss is capped, and a NaN counts at "
+            "that value. Pass --init-loss for the paper's definition of sensitivity"
+        )
+    else:
+        raise UserError(f"{path} has neither a finite loss nor an init_loss. Pass --init-loss.")
+    for run in lacking:
+        run.init_loss = assumed
+    return [
+        f"{path.name}: {len(lacking)} row(s) have no init_loss. Assumed {assumed:.4g}, {basis}."
+    ]

@@ -1,0 +1,1 @@
+"""The Python API for models and training loops that are not ours."""

@@ -1,0 +1,69 @@
+"""Probes the attention of any model, with no edit to it."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from repro.errors import UserError
+from repro.store.metric_names import flatten_probe
+from repro.tracer.watcher import Observed, Watcher
+
+NOTHING_SEEN = (
+    "repro.watch saw no attention that it can measure. Run a forward pass inside the `with` block. "
+    "FlashAttention and other custom kernels are hidden from it: load a transformers model with "
+    "attn_implementation='sdpa', or 'eager' where that is refused. So is exported or scripted "
+    "code: watch the model from before it was compiled."
+)
+
+
+class Seen(Observed):
+    """What `watch` measured."""
+
+    def stat(self, name: str) -> Tensor:
+        """As [layer, head]. Layers with fewer heads than others are filled up with NaN."""
+        values = [layer[name].cpu() for layer in self._measured()]
+        return nn.utils.rnn.pad_sequence(values, batch_first=True, padding_value=math.nan)
+
+    def _measured(self) -> list[dict[str, Tensor]]:
+        if not self.layers:
+            raise UserError(NOTHING_SEEN)
+        return self.layers
+
+    @property
+    def max_logit(self) -> Tensor:
+        """The largest visible q.k times the scale, without any additive mask."""
+        return self.stat("max_logit")
+
+    @property
+    def entropy(self) -> Tensor:
+        """In nats, averaged over queries."""
+        return self.stat("entropy")
+
+    def record(self) -> dict[str, Any]:
+        """Every statistic as nested lists, in the form of a line of attention.jsonl."""
+        return {name: self.stat(name).tolist() for name in self._measured()[0]}
+
+    def as_dict(self) -> dict[str, float]:
+        """Flat, for `wandb.log`."""
+        return flatten_probe(self.record())
+
+
+@contextmanager
+def watch(
+    model: nn.Module, padding_mask: Tensor | None = None, pool: bool = False
+) -> Iterator[Seen]:
+    """Measures the attention of the forward pass inside the block.
+
+    Padded keys are hidden by the model's own mask. To leave padded queries out as well, pass
+    `padding_mask`: [batch, tokens], true or 1 for real tokens. If `model` is called several
+    times, the last call counts; with `pool`, they count as one batch.
+    """
+    seen = Seen()
+    with Watcher(model, seen, padding_mask, pool).watching():
+        yield seen
+    for doubt in seen.doubts if seen.layers else [*seen.doubts, NOTHING_SEEN]:
+        warnings.warn(doubt, stacklevel=3)

@@ -1,0 +1,106 @@
+"""Fits a config to the machine, the model and the corpus, or refuses it with the fix."""
+
+import logging
+from dataclasses import replace
+from functools import cache
+
+from repro.config.schema import Config
+from repro.data.batches import window_count
+from repro.data.corpus import Corpus
+from repro.errors import UserError
+from repro.sweep.costs import counts, run_bytes
+from repro.sweep.machine import Machine
+
+log = logging.getLogger(__name__)
+
+
+def resolve(config: Config, machine: Machine) -> Config:
+    run, train = config.run, config.train
+    if run.device == "auto":
+        run = replace(run, device="cuda" if machine.gpus else "cpu")
+    if run.device == "cuda" and not machine.gpus:
+        raise UserError("run.device=cuda, but PyTorch sees no GPU. Use run.device=cpu.")
+    if train.precision == "bf16" and run.device == "cuda" and not machine.gpu_has_bf16:
+        raise UserError(
+            "train.precision=bf16, but a GPU here has no bf16. Add train.precision=fp32, or hide "
+            "that GPU with CUDA_VISIBLE_DEVICES."
+        )
+    if run.compile and (lacking := machine.lacks_to_compile(run.device)):
+        _warn_once(f"There is no {lacking}, so training runs eagerly, which is slower.")
+        run = replace(run, compile=False)
+    if train.precision == "auto":
+        fast = machine.gpu_has_bf16 if run.device == "cuda" else machine.cpu_has_bf16
+        train = replace(train, precision="bf16" if fast else "fp32")
+    return replace(config, run=run, train=train)
+
+
+def check_model(config: Config, vocab_size: int, machine: Machine) -> None:
+    """Builds it, once for each shape."""
+    from repro.training.optimizer import make_rule
+    from repro.training.schedule import schedule_class
+
+    schedule_class(config.optim.schedule)
+    make_rule(config.optim)
+    parts, optim, loss = counts(config, vocab_size).anatomy, config.optim, config.loss
+    on_own_head = {
+        "optim.head_lr_factor": optim.head_lr_factor != 1,
+        "optim.mup_base_width": optim.mup_base_width,
+    }
+    on_head = {**on_own_head, "loss.center": loss.center, "loss.mu_loss": loss.mu_loss}
+    for key in (key for key, is_set in on_head.items() if is_set):
+        if parts.head is None:
+            raise UserError(f"{key} needs the head, but the model ends in no nn.Linear. Unset it.")
+        if key in on_own_head and parts.head in parts.embeddings:
+            raise UserError(
+                f"{key} gives the head an LR of its own, but it is tied to the embedding. Unset "
+                "it, or untie them (model.tie_embeddings=false)."
+            )
+    for group, names in parts.lr_groups.items():
+        if optim.lr_factor(group) != 1 and not names:
+            raise UserError(
+                f"optim.{group}_lr_factor finds no such weights in the model. Unset it."
+            )
+    _check_memory(config, vocab_size, machine)
+    for caution in parts.cautions:
+        _warn_once(f"{config.arch.factory}: {caution}")
+    if parts.cannot_stack:
+        _warn_once(
+            f"{config.arch.factory} does not run under vmap, so its runs train one at a time "
+            f"({parts.cannot_stack})."
+        )
+
+
+def _check_memory(config: Config, vocab_size: int, machine: Machine) -> None:
+    available = machine.gpu_memory if config.run.device == "cuda" else machine.memory
+    needed = run_bytes(config, vocab_size)
+    if needed > available and not machine.is_remote:
+        raise UserError(
+            f"One run needs about {needed / 2**30:,.1f} GB, but the {config.run.device} has "
+            f"{available / 2**30:,.1f} GB. Split the batch with train.accumulation, or lower "
+            "train.batch_size, train.seq_len or the model's size."
+        )
+
+
+def check_corpus(config: Config, corpus: Corpus) -> None:
+    train, name = config.train, config.data.path or "The corpus"
+    if window_count(corpus.train_tokens, train.seq_len) < train.batch_size:
+        raise UserError(
+            f"{name} is too small: {corpus.train_tokens:,} training tokens do not fill one batch "
+            f"of {train.batch_size} x {train.seq_len}. Add text, or lower train.batch_size or "
+            "train.seq_len."
+        )
+    if window_count(corpus.val_tokens, train.seq_len) < 1:
+        raise UserError(
+            f"{name} is too small: {corpus.val_tokens:,} validation tokens do not fill one "
+            f"sequence of {train.seq_len}. Add text, or raise data.val_fraction."
+        )
+    if train.tokens > corpus.train_tokens:
+        _warn_once(
+            f"Runs will repeat data: {train.tokens:,} tokens are "
+            f"{train.tokens / corpus.train_tokens:.1f} passes over the corpus."
+        )
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)

@@ -1,0 +1,54 @@
+"""Lists, sizes, durations and tables as text."""
+
+import math
+import re
+from collections.abc import Sequence
+
+UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
+
+MAX_COLUMN_WIDTH = 120
+
+
+def listed(items: Sequence[str], limit: int = 10) -> str:
+    more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    separator = "; " if any(", " in item for item in items[:limit]) else ", "
+    return separator.join(items[:limit]) + more
+
+
+def size_label(size: int) -> str:
+    if size < 95_000:
+        return f"{size / 1e3:.2g}k" if size >= 1000 else str(size)
+    if size >= 1e9:
+        return f"{size / 1e9:.3g}B"
+    return f"{size / 1e6:.1f}M" if size < 10e6 else f"{size / 1e6:.0f}M"
+
+
+def parse_size(text: str) -> int | None:
+    """A parameter count such as 2.4M, 1.3e9 or 124,000,000. None for anything else."""
+    text = text.strip().lower()
+    if re.fullmatch(r"\d{1,3}([,_' ]\d{3})+|\d{1,3}(\.\d{3}){2,}", text, re.ASCII):
+        text = re.sub(r"\D", "", text)
+    # With three digits after it, a comma could be either kind of mark.
+    number = r"\d+(?:\.\d+|,\d{1,2}|,\d{4,})?(?:e\+?\d+)?"
+    if not (found := re.fullmatch(rf"({number}) ?([kmb]?)", text, re.ASCII)):
+        return None
+    count = float(found[1].replace(",", ".")) * UNITS[found[2]]
+    is_whole = 1 <= count < 1e18 and math.isclose(count, round(count))
+    return round(count) if is_whole else None
+
+
+def _printable(text: str) -> str:
+    """A label from a file must not reach the terminal as a control sequence."""
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    rows = [[_printable(cell) for cell in row] for row in rows]
+    widths = [min(MAX_COLUMN_WIDTH, max(map(len, column))) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,1 @@
+"""Finds the attention in anyone's model while it runs, so that it can be probed."""
