@@ -18,5 +18,5 @@ class Interrupted(BaseException):
 
 
 def first_line(error: Exception) -> str:
-    """Another library's error, short enough for a note."""
+    """Shortens another library's error to fit in a note."""
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def upcast(x: Tensor) -> Tensor:
-    """At least fp32."""
+    """Casts to at least fp32."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 

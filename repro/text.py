@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
 
-MAX_COLUMN_WIDTH = 120
+MAX_CELL = 200
 
 
 def listed(items: Sequence[str], limit: int = 10) -> str:
@@ -24,12 +24,15 @@ def size_label(size: int) -> str:
 
 
 def parse_size(text: str) -> int | None:
-    """A parameter count such as 2.4M, 1.3e9 or 124,000,000. None for anything else."""
+    """Reads a parameter count such as 2.4M, 1.3e9 or 124,000,000.
+
+    Returns None for anything else.
+    """
     text = text.strip().lower()
     if re.fullmatch(r"\d{1,3}([,_' ]\d{3})+|\d{1,3}(\.\d{3}){2,}", text, re.ASCII):
         text = re.sub(r"\D", "", text)
     # With three digits after it, a comma could be either kind of mark.
-    number = r"\d+(?:\.\d+|,\d{1,2}|,\d{4,})?(?:e\+?\d+)?"
+    number = r"(?:\d+|(?=\.\d))(?:\.\d+|,\d{1,2}|,\d{4,})?(?:e\+?\d+)?"
     if not (found := re.fullmatch(rf"({number}) ?([kmb]?)", text, re.ASCII)):
         return None
     count = float(found[1].replace(",", ".")) * UNITS[found[2]]
@@ -37,15 +40,22 @@ def parse_size(text: str) -> int | None:
     return round(count) if is_whole else None
 
 
-def _printable(text: str) -> str:
-    """A label from a file must not reach the terminal as a control sequence."""
+def printable(text: str) -> str:
+    """Replaces control characters, so that a label from a file cannot steer the terminal."""
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
-def aligned(rows: Sequence[Sequence[str]]) -> str:
-    rows = [[_printable(cell) for cell in row] for row in rows]
-    widths = [min(MAX_COLUMN_WIDTH, max(map(len, column))) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+def table(rows: Sequence[Sequence[object]], markdown: bool = False) -> str:
+    """Lays out a header and its rows, for the terminal or as Markdown."""
+    from tabulate import tabulate
+
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    if markdown:
+        header, *body = [[cell.replace("|", "\\|") for cell in row] for row in cells]
+        return tabulate(body, header, "github", disable_numparse=True)
+    # One very long label would otherwise widen every row.
+    cut = [[c if len(c) <= MAX_CELL else f"{c[: MAX_CELL - 3]}..." for c in row] for row in cells]
+    return tabulate(cut, tablefmt="plain", disable_numparse=True)
 
 
 def duration(seconds: float) -> str:

@@ -17,7 +17,7 @@ from repro.config.identity import flatten
 from repro.data.cache import cache_root
 from repro.files.writing import read_json, write_json
 from repro.store.provenance import provenance
-from repro.store.run_folder import Record
+from repro.store.records import Record
 from repro.sweep.cells import Cell, register
 from repro.sweep.costs import step_flops
 from repro.sweep.estimate import matmul_seconds
@@ -28,8 +28,7 @@ from repro.sweep.throughput import speeds
 from repro.training.stack import Stack
 from studies.benchmark_commands import time_command, time_scaling
 from studies.benchmark_tables import render
-from studies.contenders import Contender, matmul_rate, our_turn, plain_turn
-from studies.plain_loop import GRAPH, MODES
+from studies.contenders import GRAPH, MODES, Contender, matmul_rate, our_turn, plain_turn
 from studies.sweeps import cells_for
 
 BENCHMARK_FORMAT = 2
@@ -115,7 +114,7 @@ def time_size(size: str, rounds: int, nanogpt: Path | None, scratch: Path) -> Re
         "workers": len(workers),
         "stack_size": len(stacks[0]),
         "fallbacks": sorted(
-            {note for c in ours for note in (c.folder.result() or {})["provenance"]["fallbacks"]}
+            {note for c in ours for note in c.folder.result().provenance["fallbacks"]}
         ),
         "step_flops": flops,
         "batch": f"{sample.config.train.batch_size} x {sample.config.train.seq_len}",

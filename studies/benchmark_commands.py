@@ -13,9 +13,9 @@ import torch
 
 from repro.config.schema import DataConfig
 from repro.data.sources import source_files
-from repro.store.run_folder import Record
+from repro.store.records import Record
 from repro.sweep.machine import this_machine
-from studies.plain_loop import COMPILED, PlainLoop
+from studies.contenders import COMPILED, PlainLoop
 from studies.sweeps import cells_for
 
 TRAIN = ("-m", "repro", "train", "-m")

@@ -3,10 +3,10 @@
 from statistics import median
 
 from repro.curves.curve import Estimate
-from repro.store.run_folder import Record
-from studies.markdown import hardware, table
+from repro.store.records import Record
+from studies.publishing import hardware, markdown_table
 
-# Files of e6741d5 time `stalest` apart. It is now part of the step.
+# Timings that are no variant. Files of 0.2.0 have `stalest` apart from the step.
 PROBING = ("probe", "stalest")
 
 
@@ -73,7 +73,9 @@ def _sizes(sizes: Record) -> str:
         for size, entry in sizes.items()
         if entry.get("mfu")
     ]
-    return "\n\n".join([table(rows), f"The measured matmul rate is {rates} GFLOP/s.", *notes])
+    return "\n\n".join(
+        [markdown_table(rows), f"The measured matmul rate is {rates} GFLOP/s.", *notes]
+    )
 
 
 def overheads(variants: Record, mode: str, name: str) -> list[float]:
@@ -97,7 +99,7 @@ def _variants(variants: Record) -> str:
             f"{overhead(variants, m, name):+.1f}%" if name in variants[m] else "" for m in modes
         )
         rows.append([f"`{name}`", *costs])
-    return table(rows)
+    return markdown_table(rows)
 
 
 def _designs(designs: Record) -> str:
@@ -112,8 +114,9 @@ def _designs(designs: Record) -> str:
     step = median(seconds[default])
     probing = median(seconds["probe"]) / every + median(seconds.get("stalest", [0]))
     return (
-        f"{table(rows)}\n\nIn {designs['precision']}, matmuls take {designs['matmul'] / step:.0%} "
-        f"of the default's step. Probes every {every} steps add {probing / step:.1%} to it."
+        f"{markdown_table(rows)}\n\nIn {designs['precision']}, matmuls take "
+        f"{designs['matmul'] / step:.0%} of the default's step. Probes every {every} steps add "
+        f"{probing / step:.1%} to it."
     )
 
 
@@ -123,7 +126,7 @@ def _each_step(cases: Record) -> str:
         off, on = case["seconds"]["False"], case["seconds"]["True"]
         added = Estimate.of([100 * (own / plain - 1) for own, plain in zip(on, off, strict=True)])
         rows.append([f"{name}, {case['precision']}", f"{1e3 * median(off):.1f}", f"{added:+.1f}%"])
-    return table(rows)
+    return markdown_table(rows)
 
 
 def _command(command: Record) -> str:
@@ -139,7 +142,7 @@ def _command(command: Record) -> str:
     ]
     cold, warm, theirs = (command[name]["seconds"] for name in labels)
     return (
-        f"{table([['command', 'time', 'peak memory'], *rows])}\n\nA cold sweep takes "
+        f"{markdown_table([['command', 'time', 'peak memory'], *rows])}\n\nA cold sweep takes "
         f"{cold / warm:.2f} times as long as a warm one, and {cold / theirs:.2f} times as long as "
         "the peer."
     )
@@ -155,7 +158,7 @@ def _scaling(cases: Record) -> str:
         ]
         for name, case in cases.items()
     ]
-    return table([["smoke sweep", "time", "peak memory"], *rows])
+    return markdown_table([["smoke sweep", "time", "peak memory"], *rows])
 
 
 def _megabytes(count: int) -> str:

@@ -1,4 +1,7 @@
-"""The test of each claim. Each rule was fixed before the runs that it judges were read."""
+"""The test of each claim, fixed before the runs that it judges were read.
+
+A difference counts if its 95% t interval excludes zero.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -13,12 +16,18 @@ from repro.curves.curve import Curve, Estimate, UsableLR, paired_difference
 from repro.curves.study import Study
 from repro.errors import UserError
 from repro.forecast.early_logit import Forecast, early_logit, forecast
-from repro.store.run_folder import Record
+from repro.store.records import Record
 from repro.text import size_label
 from studies.benchmark_tables import overheads
 from studies.natural_failures import HARM_NATS, largest_rise
-from studies.outcomes import FEWEST_SEEDS, INCONCLUSIVE, REPRODUCED, all_of, holds, paired, within
 from studies.sweeps import HEADLINE, HEADLINE_LARGEST, LONG
+
+REPRODUCED, NOT_REPRODUCED, INCONCLUSIVE = (
+    "reproduced",
+    "not reproduced",
+    "inconclusive at this scale",
+)
+FEWEST_SEEDS = 3
 
 Finding = tuple[str, str]
 """The outcome, and our figures in words."""
@@ -26,6 +35,31 @@ Test = Callable[..., Finding]
 
 DRIFT = "claim03_output_drift seed=1,2,3 train.precision=bf16"
 LOGIT_FIT = f"claim09_forecast model=25k,0.1m,0.8m {LONG}"
+
+
+def within(estimate: Estimate, low: float = -math.inf, high: float = math.inf) -> str:
+    if estimate.interval is None:
+        return INCONCLUSIVE
+    if low < estimate.interval[0] and estimate.interval[1] < high:
+        return REPRODUCED
+    outside = estimate.interval[1] < low or estimate.interval[0] > high
+    return NOT_REPRODUCED if outside else INCONCLUSIVE
+
+
+def holds(condition: bool) -> str:
+    return REPRODUCED if condition else NOT_REPRODUCED
+
+
+def all_of(*outcomes: str) -> str:
+    return next((o for o in (NOT_REPRODUCED, INCONCLUSIVE) if o in outcomes), REPRODUCED)
+
+
+def with_seeds(outcome: str, seeds: int) -> str:
+    return INCONCLUSIVE if outcome == REPRODUCED and seeds < FEWEST_SEEDS else outcome
+
+
+def paired(first: Iterable[float], second: Iterable[float]) -> Estimate:
+    return Estimate.of([a - b for a, b in zip(first, second, strict=True)])
 
 
 @dataclass(frozen=True)

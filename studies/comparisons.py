@@ -4,12 +4,11 @@ from collections import Counter
 from statistics import fmean
 
 from repro.report import tables
-from repro.store.run_folder import Record
+from repro.store.records import Record
 from repro.text import size_label
 from studies.benchmark_tables import overhead
 from studies.claims import pick
-from studies.markdown import Blocks, study_tables, table
-from studies.pages import report, write_page
+from studies.publishing import Blocks, markdown_table, report, study_tables, write_page
 from studies.sweeps import HEADLINE, HEADLINE_LARGEST, LONG
 
 LEAGUE, DESIGNS = f"league {LONG}", f"designs {LONG}"
@@ -46,7 +45,7 @@ def headline() -> Blocks:
         f"Nothing is planted. Of the {len(study.runs) // len(NORMS)} runs without a norm, {bare}; "
         f"of as many with it, {normed}."
     )
-    return {"headline": f"{table(rows)}\n\n{failures}"}
+    return {"headline": f"{markdown_table(rows)}\n\n{failures}"}
 
 
 def league(variant_timings: Record) -> Blocks:
@@ -64,8 +63,8 @@ def league(variant_timings: Record) -> Blocks:
     body = (
         f"{panel.title}. {tables.legend(study)} The cost is that of a compiled step in "
         f"{variant_timings['compiled_precision']} against `none`, from the "
-        f"[benchmark](../../docs/performance.md).\n\n{table(lines)}\n\n"
-        f"{table(tables.difference_table(panel))}"
+        f"[benchmark](../../docs/performance.md).\n\n{markdown_table(lines)}\n\n"
+        f"{markdown_table(tables.difference_table(panel))}"
     )
     write_page("league", "Every variant", "\n\n".join([body, *study.notes]), [LEAGUE])
     return {}

@@ -9,10 +9,11 @@ from statistics import median
 from repro.analysis.runs import read_run
 from repro.cli import cure
 from repro.store.cure_results import read_cure_results
-from repro.store.run_folder import Record, RunFolder
+from repro.store.records import Record
+from repro.store.run_folder import RunFolder
 from repro.sweep.cells import Cell
-from studies.markdown import table
 from studies.natural_failures import HARM_NATS, RECIPES, read_arms, train_arms
+from studies.publishing import markdown_table
 from studies.sweeps import RUNS
 
 # The remedies and the rule were fixed before any trial was trained.
@@ -64,6 +65,5 @@ def render(rows: Sequence[Record]) -> dict[str, str]:
     ]  # fmt: skip
     winners = Counter((row["recipe"], row["purpose"]) for row in best)
     by_remedy = [[f"`{recipe}`", purpose, str(n)] for (recipe, purpose), n in winners.items()]
-    return {
-        "cures": f"{table(summary)}\n\n{table([['failure', 'best remedy', 'runs'], *by_remedy])}"
-    }
+    tables = summary, [["failure", "best remedy", "runs"], *by_remedy]
+    return {"cures": "\n\n".join(map(markdown_table, tables))}

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Callable
 from statistics import fmean, median
 
-from repro.store.run_folder import Record
-from studies.diagnosis import PLANTS
-from studies.markdown import table
+from repro.store.records import Record
+from studies.injected_faults import PLANTS
 from studies.natural_failures import RECIPES
 from studies.normed_failures import REFERENCE
+from studies.publishing import markdown_table
 
 
 def natural(rows: list[Record]) -> dict[str, str]:
@@ -45,8 +45,8 @@ def natural(rows: list[Record]) -> dict[str, str]:
     peers += [[name, *(_share(group, r) for r in rules.values())] for name, group in groups.items()]
     return {
         "diagnosis-score": score,
-        "diagnosis-natural": f"{score}\n\n{table(results)}",
-        "diagnosis-peers": table(peers),
+        "diagnosis-natural": f"{score}\n\n{markdown_table(results)}",
+        "diagnosis-peers": markdown_table(peers),
     }
 
 
@@ -93,7 +93,7 @@ def planted(rows: list[Record]) -> dict[str, str]:
         f"The diagnosis names the right cause in {right} of {len(arm('planted'))} planted runs, "
         f"and raises {alarms} false alarm(s) in {len(arm('healthy'))} healthy ones."
     )
-    return {"diagnosis": f"{score}\n\n{table(confusion)}\n\n{table(cures)}"}
+    return {"diagnosis": f"{score}\n\n{markdown_table(confusion)}\n\n{markdown_table(cures)}"}
 
 
 def normed(rows: list[Record]) -> dict[str, str]:
@@ -113,7 +113,7 @@ def normed(rows: list[Record]) -> dict[str, str]:
         ]
         for change, group in groups.items()
     ]
-    return {"diagnosis-normed": table(lines)}
+    return {"diagnosis-normed": markdown_table(lines)}
 
 
 def _is_right(row: Record) -> bool:

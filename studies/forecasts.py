@@ -12,7 +12,6 @@ from statistics import median
 import numpy as np
 
 from repro.curves.study import Study, load_study
-from repro.files.tables import write_csv
 from repro.forecast.early_logit import early_logit
 from repro.forecast.figure import render_fits
 from repro.forecast.power_law import Point
@@ -20,7 +19,7 @@ from repro.forecast.trends import SettingForecast, Trend, forecast_settings, tre
 from repro.importers.results_table import TableOptions
 from repro.text import size_label
 from studies.claims import LOGIT_FIT, forecast_and_truth
-from studies.markdown import Blocks, fill_blocks, table
+from studies.publishing import Blocks, fill_blocks, markdown_table, write_csv
 from studies.sweeps import HEADLINE_LARGEST, RESULTS, ROOT, study_of
 
 FOLDER = RESULTS / "forecast_errors"
@@ -91,7 +90,7 @@ def error_table(trials: list[Trial]) -> str:
                 ]
             name = f"{trial.forecast.name} at {size_label(real.size)}"
             rows.append([name, quantity, str(lr or "refused"), str(real), *scores])
-    return table(rows)
+    return markdown_table(rows)
 
 
 def synthetic_coverage(
@@ -122,7 +121,7 @@ def synthetic_table() -> str:
         rows.append([name])
         for answered, covered in (synthetic_coverage(count, *law) for count in (3, 5)):
             rows[-1] += [f"{answered / SYNTHETIC_DRAWS:.0%}", f"{covered / answered:.0%}"]
-    return table(rows)
+    return markdown_table(rows)
 
 
 def score(trials: list[Trial]) -> str:
@@ -167,7 +166,7 @@ def logit_fit() -> Blocks:
         f"real sweep gives {truth}, so the prediction is {predicted.safe_lr.value / truth.lr:.2f} "
         "times the real value."
     )
-    return {"forecast": f"{text}\n\n{table(rows)}"}
+    return {"forecast": f"{text}\n\n{markdown_table(rows)}"}
 
 
 def step_law_study(path: Path, budget: Callable[[float], float], margin: float) -> Study:
@@ -210,7 +209,7 @@ def step_law_table(path: Path) -> str:
             title = "best LR" if quantity else f"usable LR, margin {margin}"
             count = f"{len(answered)} of {len(pairs)}"
             rows.append([name, title, count, *_scores(answered), *_scores(pairs)[:2]])
-    return table(rows)
+    return markdown_table(rows)
 
 
 if __name__ == "__main__":

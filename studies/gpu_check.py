@@ -17,7 +17,7 @@ import psutil
 
 from repro.files.writing import read_json, write_json
 from repro.store.provenance import provenance
-from repro.store.run_folder import Record
+from repro.store.records import Record
 from repro.sweep.machine import this_machine
 from studies import gpu_profile
 from studies.gpu_checks import EAGER, GRAPH, KERNEL, REFERENCE, all_checks

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from repro.model.kernels import fused, written_out
+from repro.model.kernels import eager, fused
 from repro.model.variants import Shape, Variant
 from repro.training.kernel_check import attention_outcome, relative_errors
 from repro.training.loop import SCALARS, Stepper
@@ -114,7 +114,7 @@ def _check_kernel(shape: Shape, cap: float | None, device: torch.device) -> tupl
         is_exact, unit = logit < 1e10 or cap is not None, 2.0 ** round(math.log2(logit) / 2) / 32
         scaled = [((32 * x).round() if is_exact else 32 * x) * unit for x in (q, k)]
         inputs = [x.to(dtype) for x in (*scaled, v, out_grad)]
-        expected = attention_outcome(written_out, variant, *(x.double() for x in inputs))
+        expected = attention_outcome(eager, variant, *(x.double() for x in inputs))
         found = relative_errors(attention_outcome(fused, variant, *inputs), expected)
         errors |= {f"{name} at logits of {logit:g}": size for name, size in found.items()}
     inputs[0][0, 0, 0, -1, 0] = math.nan

@@ -7,14 +7,14 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from repro.data.cache import cache_root
-from repro.store.run_folder import Record
+from repro.store.records import Record
 from repro.sweep.costs import step_flops
 from repro.sweep.machine import peak_flops
 from repro.sweep.runtime import tuned_runtime
 from repro.sweep.stacking import Worker
 from repro.training.loop import CHECK_EVERY, Stepper
 from repro.training.stack import Stack
-from studies.markdown import table
+from studies.publishing import markdown_table
 from studies.sweeps import cells_for
 
 SHOWN = 15
@@ -82,5 +82,9 @@ def render(found: Record) -> str:
         f"of the two.{mfu}"
     )
     return "\n\n".join(
-        [summary, *found["fallbacks"], table([["ms a step", "calls a step", "kernel"], *rows])]
+        [
+            summary,
+            *found["fallbacks"],
+            markdown_table([["ms a step", "calls a step", "kernel"], *rows]),
+        ]
     )

@@ -9,14 +9,15 @@ from repro.curves.study import Study, load_study
 from repro.errors import UserError
 from repro.files.writing import read_json, write_json, write_text
 from repro.report.build import write_report
-from repro.store.run_folder import Record, RunFolder
+from repro.store.records import Record
+from repro.store.run_folder import RunFolder
 from repro.sweep.throughput import speeds
 from repro.text import size_label
 from studies import gpu_profile
 from studies.benchmark import BENCHMARK_FORMAT
 from studies.benchmark_tables import render
 from studies.gpu_check import CHECK_FORMAT, RESULTS_FILE, benchmark_file
-from studies.markdown import hardware, study_tables, table
+from studies.publishing import hardware, markdown_table, study_tables
 from studies.sweeps import RESULTS
 
 PUBLISHED = RESULTS / "gpu"
@@ -28,7 +29,7 @@ def publish(check_file: Path, sweep: Path, out: Path) -> None:
         raise UserError(f"{check_file} is missing or damaged. Run scripts/gpu-check first.")
     study = load_study([sweep])
     folders = [run.folder for run in study.runs if run.folder and run.status == "finished"]
-    origins = [(folder.result() or {})["provenance"] for folder in folders]
+    origins = [folder.result().provenance for folder in folders]
     devices = {checks["device"], *(origin["device"] for origin in origins)}
     if "cpu" in devices and out.resolve() == PUBLISHED.resolve():
         raise UserError("These outputs are a rehearsal on the CPU. Send them elsewhere with --out.")
@@ -54,7 +55,7 @@ def _sweep(study: Study, folders: list[RunFolder], origins: list[Record]) -> str
         "# On a GPU\n\n- Commands: `scripts/gpu-check`, `repro train -m experiment=gpu_quick` and "
         f"`scripts/gpu-results`\n- Runs: {len(folders)} of {len(study.runs)} finished\n"
         f"- Hardware: {'; '.join(machines)}\n\n{study_tables(study)}\n\n## Speed\n\n"
-        + table([[cell or "peak not known" for cell in row] for row in rows])
+        + markdown_table([[cell or "peak not known" for cell in row] for row in rows])
     )
 
 
@@ -67,7 +68,7 @@ def _checks(checks: Record) -> str:
     ]
     return (
         f"## Checks\n\n{', '.join(f'{n} {outcome}' for outcome, n in counts.items())}.\n\n"
-        + table([["case", "path", "outcome", "detail"], *rows])
+        + markdown_table([["case", "path", "outcome", "detail"], *rows])
     )
 
 

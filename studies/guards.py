@@ -3,11 +3,9 @@
 from statistics import fmean, median
 
 from repro.analysis.runs import Run
-from repro.files.tables import write_csv
-from repro.store.run_folder import Record
-from studies.markdown import Blocks, table
+from repro.store.records import Record
 from studies.natural_failures import HARM_NATS, SMOOTHING_STEPS, largest_rise
-from studies.pages import write_page
+from studies.publishing import Blocks, markdown_table, write_csv, write_page
 from studies.sweeps import RESULTS, study_of
 
 # The last two are the plain remedies, for comparison.
@@ -46,7 +44,7 @@ def render(rows: list[Record]) -> str:
                 f"{median(row['skipped_steps'] for row in own):g}",
             ]
         )
-    return table(lines)
+    return markdown_table(lines)
 
 
 def publish() -> Blocks:

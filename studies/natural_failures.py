@@ -8,7 +8,8 @@ import numpy as np
 from repro.analysis.runs import Run, read_run
 from repro.analysis.series import series
 from repro.curves.grouping import with_degraded
-from repro.store.run_folder import METRICS, Record
+from repro.store.records import Record
+from repro.store.run_folder import METRICS
 from repro.sweep.cells import Cell
 from studies.peers import olmo_alarms, zclip_alarms
 from studies.sweeps import RUNS, configs_of, train
@@ -101,7 +102,8 @@ def run_trials(seeds: Sequence[int] = SEEDS) -> tuple[list[Record], list[Cell]]:
         recipe, arms = RECIPES[cause], read_arms(cells)
         alone = {arm: run.verdict and run.verdict.name for arm, run in arms.items()}
         if "reference" in arms:
-            _, arms["failing"] = with_degraded([arms["reference"], arms["failing"]], HARM_NATS)
+            pair = [arms["reference"], arms["failing"]]
+            arms["failing"] = with_degraded([pair], HARM_NATS)[0][1]
         harms = {arm: recipe.harm(run, arms) for arm, run in arms.items()}
         rows += [
             {

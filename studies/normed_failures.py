@@ -1,9 +1,9 @@
 """Tries cures on runs that degrade at a high LR in spite of a QK-norm."""
 
-from repro.analysis.diagnosis import attention_logit_growth
-from repro.analysis.runs import read_logs, read_run
+from repro.analysis.causes import AttentionLogitGrowth
+from repro.analysis.runs import read_run
 from repro.analysis.series import series
-from repro.store.run_folder import Record
+from repro.store.records import Record
 from repro.sweep.cells import Cell
 from studies.sweeps import RUNS, configs_of, train
 
@@ -27,14 +27,14 @@ def run_trials() -> tuple[list[Record], list[Cell]]:
     ]
     cells, rows = train([config for _, config in trials]), []
     for (change, config), cell in zip(trials, cells, strict=True):
-        logs = read_logs(cell.folder)
+        logs = cell.folder.logs()
         _, logit, residual = series(logs.probes, "max_logit", "activation_rms")
         rows.append(
             {
                 "change": change,
                 "seed": config.seed,
                 "final_loss": read_run(cell.folder, RUNS, []).final_loss,
-                "attention_sign": attention_logit_growth(logs) is not None,
+                "attention_sign": AttentionLogitGrowth().sign(logs) is not None,
                 "peak_logit": float(logit.max()),
                 "peak_activation_rms": float(residual.max()),
             }

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from repro.importers.log_columns import LogOptions
 from repro.importers.log_verdicts import judge_log
 from repro.importers.loss_logs import LossLog, read_loss_logs
-from studies.markdown import table
+from studies.publishing import markdown_table
 
 SLICE_POINTS = 200
 LOG_SUFFIXES = (".csv", ".jsonl", ".json")
@@ -93,7 +93,7 @@ def compare(failed: Sequence[LossLog], healthy: Sequence[LossLog]) -> str:
     groups = failed, healthy, [part for log in healthy for part in slices(log)]
     header = ["rule", "failures found", "healthy logs flagged", "their 200-point slices flagged"]
     rows = [[name, *(flagged(rule, logs) for logs in groups)] for name, rule in RULES.items()]
-    return table([header, *rows])
+    return markdown_table([header, *rows])
 
 
 def main() -> None:

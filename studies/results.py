@@ -6,29 +6,27 @@ import sys
 from collections.abc import Callable, Collection
 from functools import cache, partial
 
-from repro.cli.main import show_logs
 from repro.errors import Interrupted, RunsFailed, UserError
-from repro.files.tables import write_csv
 from repro.files.writing import write_text
 from repro.report import tables
-from repro.store.run_folder import Record
+from repro.store.records import Record
 from repro.sweep.cells import Cell
+from repro.terminal import show_logs
 from studies import (
     benchmark,
     benchmark_tables,
     comparisons,
     cures,
-    diagnosis,
     diagnosis_tables,
     forecasts,
     guards,
+    injected_faults,
     natural_failures,
     normed_failures,
     scorecard,
 )
 from studies.claims import CLAIMS
-from studies.markdown import Blocks, fill_blocks
-from studies.pages import write_page
+from studies.publishing import Blocks, fill_blocks, write_csv, write_page
 from studies.sweeps import RESULTS, ROOT, study_of
 
 BENCHMARK_FILE = RESULTS / "benchmark" / "benchmark.json"
@@ -49,7 +47,7 @@ def diagnosis_benchmark() -> Blocks:
     cells: list[Cell] = []
     for file, run, render in (
         ("natural.csv", natural_failures.run_trials, diagnosis_tables.natural),
-        ("trials.csv", diagnosis.run_trials, diagnosis_tables.planted),
+        ("trials.csv", injected_faults.run_trials, diagnosis_tables.planted),
         ("normed.csv", normed_failures.run_trials, diagnosis_tables.normed),
     ):
         rows, trained = run()

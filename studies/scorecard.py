@@ -6,13 +6,25 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from repro.curves.study import Study
-from repro.files.tables import write_csv
 from repro.report import tables
-from repro.store.run_folder import Record
-from studies.claims import CLAIMS, Claim
-from studies.markdown import Blocks, table
-from studies.outcomes import FEWEST_SEEDS, INCONCLUSIVE, NOT_REPRODUCED, REPRODUCED, with_seeds
-from studies.pages import origin_facts, origins, write_readme
+from repro.store.records import Record
+from studies.claims import (
+    CLAIMS,
+    FEWEST_SEEDS,
+    INCONCLUSIVE,
+    NOT_REPRODUCED,
+    REPRODUCED,
+    Claim,
+    with_seeds,
+)
+from studies.publishing import (
+    Blocks,
+    markdown_table,
+    origin_facts,
+    origins,
+    write_csv,
+    write_readme,
+)
 from studies.sweeps import RESULTS, cells_of, study_of
 
 SOURCES = {"paper": "The paper's claims", "common": "Common claims"}
@@ -83,7 +95,7 @@ def publish(variant_timings: Record, only: Collection[int] = ()) -> Blocks:
     ]
     for source, title in SOURCES.items():
         own = [[row[key] for key in columns] for row in rows if row["source"] == source]
-        parts.append(f"## {title}\n\n{table([columns, *own])}")
+        parts.append(f"## {title}\n\n{markdown_table([columns, *own])}")
     every = ({each for row in rows for each in row[key].split("; ") if each} for key in origin)
     write_readme("claims", "Scorecard", origin_facts(*every), "\n\n".join(parts))
     return {"claims": tally(rows)}

@@ -38,7 +38,7 @@ def train(configs: Sequence[Config]) -> list[Cell]:
     register(cells)
     stacks = form_stacks(cells, machine)
     execute(stacks, lease_workers(stacks, machine))
-    if failed := [cell.folder.path for cell in cells if cell.folder.status() != "finished"]:
+    if failed := [cell.folder.path for cell in cells if not cell.folder.result().is_finished]:
         raise RunsFailed(f"{len(failed)} run(s) failed, such as {failed[0]}.")
     return cells
 

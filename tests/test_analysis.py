@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -94,7 +95,7 @@ def test_a_degraded_run_gets_the_step_at_which_it_fell_behind(tmp_path):
         folder.append(
             METRICS, [{"step": s, "loss": 3 - gain * (s > 100) - s / 400} for s in range(21, 201)]
         )
-        folder.write_result({**folder.result(), "steps_done": 200})
+        folder.write_result(replace(folder.result(), steps_done=200))
     # The 25-step mean passes 0.2 once 13 of its steps are 0.4 behind.
     verdict = study_of(tmp_path).runs[1].verdict
     assert (verdict.name, verdict.step) == ("degraded", 113)

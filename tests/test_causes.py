@@ -5,10 +5,11 @@ import random
 import pytest
 from helpers import results
 
-from repro.analysis.diagnosis import diagnose, optimizer_spike
-from repro.analysis.evidence import Evidence, Logs
+from repro.analysis.causes import Evidence, OptimizerSpike
+from repro.analysis.diagnosis import diagnose
 from repro.analysis.verdict import Verdict
 from repro.cli import main as cli
+from repro.store.records import Header, Logs
 from studies.natural_failures import truth
 
 
@@ -25,7 +26,7 @@ def probed(change, head_dim=32, vocab_size=256):
         for probe in probes
     ]
     facts = {"head_dim": head_dim, "seq_len": 64, "vocab_size": vocab_size}
-    return Logs({"settings": {}, "facts": facts}, [], probes)
+    return Logs(Header("trainer", {}, facts), [], probes)
 
 
 COLLAPSE = {"max_logit": [[9.0, 150.0]], "saturated": [[0.0, 0.9]]}
@@ -61,7 +62,7 @@ def test_lookalikes_are_not_named():
 
 
 def with_header(logs, settings=(), **facts):
-    header = {"settings": dict(settings), "facts": {**logs.header["facts"], **facts}}
+    header = Header("trainer", dict(settings), logs.header.facts | facts)
     return dataclasses.replace(logs, header=header)
 
 
@@ -98,8 +99,7 @@ def test_staleness_is_not_blamed_without_larger_updates_or_away_from_the_jump():
 
 def test_a_mild_swell_counts_only_where_the_loss_bears_it_out():
     logs = stepped(lambda step: {"update_rms": 0.2, "max_grad_over_v": 2.0} if step > 150 else {})
-    assert optimizer_spike(logs, 170)
-    assert not optimizer_spike(logs, None)
+    assert [diagnose(logs, verdict)[0] for verdict in (SPIKED, STABLE)] == ["optimizer_spike", ""]
 
 
 def test_logs_and_results_without_the_per_matrix_signal_still_serve():
@@ -155,7 +155,7 @@ def all_cures(settings, **facts):
     starved = {"grad_over_eps": [0.1], "update_rms": [0.01]}
     logs = stepped(swelling, lambda _: COLLAPSE | DRIFT | starved)
     logs = with_header(logs, settings, **facts)
-    return [item.cure for item in (*diagnose(logs, STABLE)[1], optimizer_spike(logs, None))]
+    return [item.cure for item in (*diagnose(logs, STABLE)[1], OptimizerSpike().sign(logs, None))]
 
 
 def test_no_cure_proposes_what_is_on():
@@ -206,7 +206,7 @@ def test_any_signal_may_be_missing_or_not_finite():
     lost = {"update_rms": None, "max_grad_over_v": None}
     padded = {"max_logit": [[None, 150.0]], "saturated": [[None, 0.9]]}
     whole = stepped(lambda step: lost if step == 100 else swelling(step), lambda _: padded)
-    assert optimizer_spike(whole, 170).step == 152
+    assert OptimizerSpike().sign(whole, 170).step == 152
     for _ in range(20):
         logs = Logs(whole.header, damage(whole.metrics), damage(whole.probes))
         assert diagnose(logs, SPIKED)[0] == "attention_logit_growth"

@@ -8,16 +8,15 @@ from functools import cache
 import pytest
 from helpers import ROOT
 
-from repro.analysis.evidence import Logs
 from repro.analysis.runs import Run
 from repro.analysis.verdict import decide
 from repro.config.identity import curve_settings, settings
 from repro.config.schema import PlantConfig
 from repro.curves.curve import Estimate
 from repro.curves.study import make_study
-from studies import pages, scorecard
-from studies.claims import CLAIMS
-from studies.outcomes import INCONCLUSIVE, NOT_REPRODUCED, REPRODUCED, all_of, within
+from repro.store.records import Header, Logs
+from studies import publishing, scorecard
+from studies.claims import CLAIMS, INCONCLUSIVE, NOT_REPRODUCED, REPRODUCED, all_of, within
 from studies.scorecard import judge, tally
 from studies.sweeps import sweep_configs
 
@@ -151,7 +150,7 @@ def made_up_run(c, world, noise):
     loss = world.get("loss", bowl)(c) + noise
     steps = [{"step": i, "loss": x} for i, x in enumerate(world.get("losses", lambda c: [])(c))]
     stored, facts = settings(c, "corpus"), {"size": size_of(c), "bigram_loss": 2.45}
-    logs = Logs({"settings": stored, "facts": facts}, steps, world.get("probes", lambda c: [])(c))
+    logs = Logs(Header("trainer", stored, facts), steps, world.get("probes", lambda c: [])(c))
     return Run(
         str(stored), "here", curve_settings(stored), c.optim.lr, c.seed, "finished", 9, loss,
         decide(init_loss=9, final_loss=loss), facts=facts, kept_logs=logs, is_damaged=True,
@@ -226,7 +225,7 @@ def test_a_test_reads_every_claims_experiment_and_nothing_is_planted():
 def test_judging_one_claim_again_keeps_the_others(tmp_path, monkeypatch):
     published = ROOT / "results/claims"
     folder = shutil.copytree(published, tmp_path / "claims")
-    for module in (scorecard, pages):
+    for module in (scorecard, publishing):
         monkeypatch.setattr(module, "RESULTS", tmp_path)
     scorecard.publish(timings(0.2, 0.01)["timings"], only=[13])
 

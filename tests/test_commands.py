@@ -28,7 +28,7 @@ BAD_INPUT = {
     "model.heads=16": "even head dimension",
     "train.accumulation=3": "does not divide train.batch_size",
     "norm=layrnorm": "layrnorm.*layernorm",
-    "norm=softcap norm.cap=-1": "norm.cap must be a number above 0",
+    "norm=softcap norm.cap=-1": "norm.cap must be above 0",
     "norm=l2 +norm.colour=red": "colour",
     "optim.lrr=1": r"optim.lrr. Did you mean optim.lr\?[^+]*$",
     "+optim.lrr=1": r"no setting optim.lrr. Did you mean optim.lr\?",

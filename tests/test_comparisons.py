@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import pytest
 from helpers import write_run
@@ -209,7 +210,7 @@ def test_any_setting_of_a_folder_can_split_panels(tmp_path):
 def test_fallbacks_in_training_are_noted_once_each(tmp_path):
     for lr, fallbacks in ((0.1, ["It split."]), (0.2, ["It split.", "Other kernel."]), (0.3, None)):
         folder = write_run(tmp_path, "a", lr, 2.0)
-        folder.write_result({**folder.result(), "provenance": {"fallbacks": fallbacks}})
+        folder.write_result(replace(folder.result(), provenance={"fallbacks": fallbacks}))
     notes = summary(load_study([tmp_path]))["notes"]
     assert notes[-2:] == ["In 2 run(s): It split.", "In 1 run(s): Other kernel."]
 

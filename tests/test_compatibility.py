@@ -1,4 +1,4 @@
-"""What the release stored still reports, and resumes without training again."""
+"""What each release stored still reports, and resumes without training again."""
 
 import shutil
 from pathlib import Path
@@ -7,9 +7,13 @@ import pytest
 from helpers import ROOT, read_strict_json, results
 
 from repro.cli.main import run
+from repro.config.schema import WandbConfig
 from repro.curves.study import load_study
+from repro.store.checkpoint import read_snapshot
+from repro.store.run_folder import RunFolder, find_runs
+from repro.tracking.follower import Follower
 
-STORED = ROOT / "tests/version1"
+STORED = ROOT / "tests/stored"
 SWEEP = (
     "train", "-m", "data=files", "data.path=text.txt", "run.cache_dir=cache", "model.width=4",
     "model.heads=1", "model.depth=1", "train.steps=20", "train.batch_size=4", "train.seq_len=8",
@@ -23,9 +27,10 @@ def stamps(folder):
     return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in files}
 
 
-@pytest.fixture(autouse=True)
-def copy_whose_tokens_are_reused(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "copy"))
+@pytest.fixture(autouse=True, params=["0.1.0", "0.2.0"])
+def release(request, tmp_path, monkeypatch):
+    """Works in a copy of the release's files, and checks that its token cache was reused."""
+    monkeypatch.chdir(shutil.copytree(STORED / request.param, tmp_path / "copy"))
     tokens = stamps("cache/tokens")
     yield
     assert stamps("cache/tokens").items() >= tokens.items()
@@ -36,6 +41,7 @@ def test_a_finished_sweep_is_left_as_it_is_and_reports_as_it_did():
     before = stamps("finished/runs")
     assert run([*SWEEP, "norm=none,layernorm", "out_dir=finished"]) == 0
     assert stamps("finished/runs") == before
+    assert {judged.origin for judged in load_study([Path("finished")]).runs} == {"trainer"}
     curves = read_strict_json("finished/report/summary.json")["curves"]
     assert {curve["name"]: curve["sensitivity"] for curve in curves} == pytest.approx(
         {"none": 1.330, "layernorm": 1.356}, abs=5e-4
@@ -69,5 +75,37 @@ def test_a_recorders_folder_reports_and_keeps_its_name():
 
     (curve,) = load_study([Path("recorded")]).curves
     assert curve.sensitivity.mean == pytest.approx(((2 - 2) + (3 - 2)) / 2)
+    assert {judged.origin for judged in curve.runs} == {"recorder"}
     with pytest.raises(UserError, match="finished run"):
         Recorder("recorded", norm="mine", lr=0.1, size=1000, settings={"warmup": 10})
+
+
+def test_runs_with_a_wandb_receipt_are_not_sent_again(monkeypatch):
+    monkeypatch.setattr("repro.tracking.follower.start_run", pytest.fail)
+    folders = find_runs(Path("finished"))
+    followers = [Follower(folder, WandbConfig("offline"), live=True) for folder in folders]
+    assert [follower.done for follower in followers] == [True] * 4
+    assert not Follower(folders[0], WandbConfig("offline", project="other"), live=True).done
+
+
+@pytest.mark.parametrize("release", ["0.2.0"], indirect=True)
+def test_a_sweep_with_a_tied_setting_keeps_its_curve_and_can_be_extended():
+    (curve,) = load_study([Path("tied")]).curves
+    assert (curve.lrs, curve.sensitivity.mean) == ([0.1, 3], pytest.approx(2.036, abs=5e-4))
+    before = stamps("tied/runs")
+    assert run([*SWEEP[:-1], "optim.lr=1,3", "optim.min_lr=${optim.lr}", "out_dir=tied"]) == 0
+    assert stamps("tied/runs").items() >= before.items()
+    assert [curve.lrs for curve in load_study([Path("tied")]).curves] == [[0.1, 1, 3]]
+    assert "cure: attention_logit_growth" in Path("tied/report/index.html").read_text()
+
+
+@pytest.mark.parametrize("release", ["0.2.0"], indirect=True)
+def test_a_cure_goes_on_without_training_its_trials_again():
+    (failed,) = Path("tied/runs").glob("none-lr3-*")
+    before, stored = stamps(failed / "cures"), read_strict_json(failed / "cure.json")
+    assert run(["cure", str(failed), "--max-runs", "1"]) == 0
+    assert stamps(failed / "cures").items() >= before.items()
+    now = read_strict_json(failed / "cure.json")
+    assert len(now["trials"]) == len(stored["trials"]) + 1
+    assert all(trial in now["trials"] for trial in stored["trials"])
+    assert read_snapshot(RunFolder(failed), 1).keys() >= {"params", "second_moment"}

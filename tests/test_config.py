@@ -20,7 +20,7 @@ from repro.model.variants import HeadNorm, Variant
         ({"optim": {"clip": 0}}, "optim.clip must be above 0, but is 0"),
         ({"plant": {"logit_push": float("inf")}}, "plant.logit_push must be a finite number"),
         ({"model": {"gate": "no"}}, "model.gate must be true or false"),
-        ({"seed": 2**32}, "seed must be at least 0 and below"),
+        ({"seed": 2**32}, "seed must be below 4294967296"),
         ({"out_dir": ""}, "out_dir must be text"),
         ({"out_dir": True}, "out_dir must be text"),
         ({"optim": 3}, "optim must be a section"),
@@ -65,8 +65,8 @@ class Forwards(HeadNorm):
 def test_text_is_never_taken_for_a_variants_switch(variant):
     for word in ("no", "off", "flase", "False", "OFF"):
         with pytest.raises(UserError, match=r"norm\.gain.*true or false"):
-            parse_arguments(variant, {"gain": word}, "norm")
-    assert parse_arguments(variant, {"gain": False}, "norm") == {"gain": False}
+            parse_arguments(variant, {"gain": word}, "norm", ["shape"])
+    assert parse_arguments(variant, {"gain": False}, "norm", ["shape"]) == {"gain": False}
 
 
 def test_a_variants_other_arguments_follow_its_signature():
@@ -76,7 +76,7 @@ def test_a_variants_other_arguments_follow_its_signature():
         (Bare, {"gain": [1, 2], "mode": "none"}),
         (Forwards, {"cap": 30.0, "own": "text"}),
     ]:
-        assert repr(parse_arguments(variant, good, "norm")) == repr(good)
+        assert repr(parse_arguments(variant, good, "norm", ["shape"])) == repr(good)
     for variant, bad, message in [
         (Annotated, {"groups": 2.5}, "norm.groups must be a whole number"),
         (WithDefaults, {"scale": "big"}, "norm.scale must be a finite number"),
@@ -84,7 +84,7 @@ def test_a_variants_other_arguments_follow_its_signature():
         (Bare, {"gian": True}, r"Did you mean norm.gain\?"),
     ]:
         with pytest.raises(UserError, match=message):
-            parse_arguments(variant, bad, "norm")
+            parse_arguments(variant, bad, "norm", ["shape"])
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def gpu_stack(corpus, monkeypatch):
     """
 
     def choose(variants, dtype, device, wanted):
-        return kernels.written_out if wanted == "written_out" else kernels.fused, None
+        return kernels.eager if wanted == "written_out" else kernels.fused, None
 
     monkeypatch.setattr(stack, "choose_kernel", choose)
     monkeypatch.setattr(stack, "find_fault", lambda *_: None)

@@ -12,10 +12,9 @@ import torch
 from helpers import results, tiny_config
 
 import repro
-from repro.analysis.diagnosis import attention_logit_growth
-from repro.analysis.runs import read_logs
+from repro.analysis.causes import AttentionLogitGrowth
 from repro.cli.main import run
-from repro.config.overrides import changed
+from repro.config.overrides import with_overrides
 from repro.cure.budget import stopping_after
 from repro.cure.case import read_case
 from repro.cure.experiment import summarise, train_trials
@@ -24,9 +23,10 @@ from repro.cure.scoring import conclude, make_scale
 from repro.cure.trials import REFERENCE, plan_cure
 from repro.curves.study import load_study
 from repro.model.build import make_model
-from repro.model.custom import Custom
+from repro.model.custom import UserModel
 from repro.report.html import render_page
 from repro.store.checkpoint import SNAPSHOT, saved_steps
+from repro.store.records import Result
 from repro.store.run_folder import HEAD_MAPS, METRICS, PROBES, RunFolder
 from repro.sweep import pool
 from repro.sweep.cells import make_cells, register
@@ -41,7 +41,7 @@ ATTENTION, DRIFT, SPIKE = "attention_logit_growth", "output_logit_drift", "optim
 
 
 def cells_of(out_dir, *changes):
-    configs = [changed(tiny_config(*SMALL), change.split()) for change in changes]
+    configs = [with_overrides(tiny_config(*SMALL), change.split()) for change in changes]
     cells = make_cells([replace(c, out_dir=str(out_dir)) for c in configs], this_machine())
     register(cells)
     return cells
@@ -72,9 +72,9 @@ def cure(capsys, folder, *arguments):
 
 
 def made_up(folder, losses, final_loss):
-    folder.write_header({**folder.header(), "init_loss": 6.0})
+    folder.write_header(replace(folder.header(), init_loss=6.0))
     folder.append(METRICS, [{"step": step, "loss": x} for step, x in enumerate(losses, start=1)])
-    folder.write_result({"status": "finished", "final_loss": final_loss, "steps_done": len(losses)})
+    folder.write_result(Result(status="finished", final_loss=final_loss, steps_done=len(losses)))
     return folder
 
 
@@ -119,12 +119,12 @@ def test_trials_resume_can_be_copied_and_leave_the_sweep_alone(sweep, capsys, ca
 def test_a_branch_with_no_change_is_the_run_bit_for_bit(sweep, capsys):
     failed = at(sweep, 1)
     (kept,) = saved_steps(failed, SNAPSHOT)
-    assert 0 < kept < attention_logit_growth(replace(read_logs(failed), heads=None)).step
+    assert 0 < kept < AttentionLogitGrowth().sign(replace(failed.logs(), heads=None)).step
     assert saved_steps(at(sweep, 0.003), SNAPSHOT) == []
 
     rescue = cure(capsys, failed, "--at", str(kept), "--at", "13")
     replay = RunFolder(failed.path / rescue["repeat"]["folder"])
-    assert replay.result()["provenance"]["resumed_at"] == kept and rescue["repeat"]["exact"]
+    assert replay.result().provenance["resumed_at"] == kept and rescue["repeat"]["exact"]
     for log in (METRICS, PROBES, HEAD_MAPS):
         assert (replay.path / log).read_bytes() == (failed.path / log).read_bytes()
     assert {trial["from_step"] for trial in rescue["trials"]} == {kept, 13}
@@ -153,7 +153,7 @@ def test_each_lr_factor_moves_its_own_weights_and_skipping_shifts_the_batches(co
         "gain": ("gain",),
     }
     changes = [f"optim.{group}_lr_factor=0" for group in expected]
-    stack = Stack([changed(base, [c]) for c in (*changes, "train.skip_batches=3")], corpus)
+    stack = Stack([with_overrides(base, [c]) for c in (*changes, "train.skip_batches=3")], corpus)
 
     def windows(step, run):
         stack._begin_step(step)
@@ -178,18 +178,16 @@ def test_a_users_matrices_are_grouped_by_their_names():
         module = torch.nn.Linear(4, 4)
         for name in reversed(path.split(".")):
             module = torch.nn.ModuleDict({name: module})
-        groups = Custom(module, 256, False, False).anatomy().lr_groups
+        groups = UserModel(module, 256, False, False).parts().lr_groups
         assert {g: list(found) for g, found in groups.items() if found} == {
             group: [f"user.{path}.weight"]
         }
-    assert (
-        make_model(tiny_config("model.tie_embeddings=true"), 256).anatomy().lr_groups["head"] == []
-    )
+    assert make_model(tiny_config("model.tie_embeddings=true"), 256).parts().lr_groups["head"] == []
 
 
 def test_no_remedy_is_on_already_or_out_of_the_models_reach(tmp_path):
     on = "norm=rmsnorm norm.gain=false optim.zclip=true loss.center=true optim.weight_decay=0.1"
-    case = case_of(tmp_path / "ours", changed(tiny_config(*SMALL), on.split()))
+    case = case_of(tmp_path / "ours", with_overrides(tiny_config(*SMALL), on.split()))
     tried = " ".join(o for r in (*from_the_start(case), *in_mid_run(case, 5)) for o in r.overrides)
     assert not any(word in tried for word in ("norm=", "gain=", "zclip", "center", "decay", "warm"))
     assert "loss.z_loss=0.001" in tried and "norm.cap" in tried
@@ -285,7 +283,7 @@ def test_a_healthy_run_trains_nothing_and_bad_input_says_why(sweep, tmp_path, ca
         recorder.probe(1, optimizer=optimizer)
         recorder.finish(1.0)
     header = healthy.header()
-    healthy.write_header({**header, "settings": {**header["settings"], "corpus": "other"}})
+    healthy.write_header(replace(header, settings={**header.settings, "corpus": "other"}))
     (at(sweep, 0.1).path / "result.json").unlink()
     for arguments, words in (
         ([tmp_path / "own"], "lower Adam's eps"),

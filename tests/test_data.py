@@ -60,7 +60,7 @@ SAVED_AS = {
     "bom": ("", lambda text: text.encode("utf-8-sig")),
     "crlf": ("", lambda text: text.replace("\n", "\r\n").encode()),
     "utf-16": ("", lambda text: text.replace("\n", "\r\n").encode("utf-16")),
-    "utf-16-be": ("", lambda text: text.encode("utf-16-be")),
+    "utf-16-be": ("", lambda text: f"\ufeff{text}".encode("utf-16-be")),
     "blank-lines": ("", lambda text: f"\n\n{text}\n\n\n".encode()),
     "gzip": (".gz", lambda text: gzip.compress(text.encode("utf-16"))),
     "unpacked-gzip": (".gz", str.encode),
@@ -149,7 +149,7 @@ TEXT = st.text(
     st.sampled_from(list(SAVED_AS)),
 )
 def test_any_documents_survive_any_form(tmp_path_factory, docs, kind, form):
-    docs = ["x" * 400, *docs]  # UTF-16 without a BOM is known by its ASCII
+    docs = ["x", *docs]
     suffix, encode = SAVED_AS[form]
     path = tmp_path_factory.mktemp("docs") / f"a.{kind}{suffix}"
     path.write_bytes(encode(FORMATS[kind](docs)))
@@ -195,7 +195,7 @@ BROKEN = [
     ("a.tsv", 'id\ttext\n1\t"Up," I said\n', "line 2.*data.quoted=false"),
     ("a.json", '{"test": [{"text": "a"}], "train": [{"text": "b"}]}', "test, train.*json_key"),
     ("a.json", "[" * 200_000, "nested more than 500 deep"),
-    ("a.jsonl", "[" * 200_000, "line 1 is nested more than 500"),
+    ("a.jsonl", "[" * 200_000, "line 1 is nested too deeply"),
     ("a.jsonl", '{"messages": [{"speaker": "a"}]}', "a role and a content"),
     ("nothing*.txt", None, "matches no text file"),
 ]
@@ -262,12 +262,12 @@ def test_a_table_past_its_limit_of_rows_is_refused(tmp_path):
         list(read_table(*arguments, max_rows=1))
 
 
-def test_a_named_encoding_gives_the_clean_tokens(prepare):
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16-be"])
+def test_an_unmarked_encoding_is_refused_until_it_is_named(prepare, encoding):
     text = "Déjà vu. " * 99
-    assert (
-        prepare("a.txt", text.encode("cp1252"), encoding="cp1252").fingerprint
-        == prepare("b.txt", text).fingerprint
-    )
+    with pytest.raises(UserError, match=r"data\.encoding="):
+        prepare("a.txt", text.encode(encoding))
+    assert prepare("a.txt", encoding=encoding).fingerprint == prepare("b.txt", text).fingerprint
 
 
 def test_folders_and_globs_skip_litter_and_need_no_network(prepare, tmp_path, monkeypatch):

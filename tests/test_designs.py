@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from repro import Block, Variant
 from repro.errors import UserError
 from repro.model.build import build_model, count
-from repro.model.kernels import written_out
+from repro.model.kernels import eager
 from repro.sweep.cells import make_cells
 from repro.sweep.machine import this_machine
 from repro.training.stack import Stack
@@ -93,12 +93,12 @@ def test_the_other_places_of_the_norm_follow_their_definitions(place):
     model = build_model(tiny_config(f"arch.norm_place={place}"), VOCAB)
     model.initialise(0)
     block, x = model.blocks[0], torch.randn(2, 16, 16, generator=torch.Generator().manual_seed(0))
-    actual, _ = block(x, model.rope, written_out)
+    actual, _ = block(x, model.rope, eager)
 
     def norm(x):
         return torch.nn.functional.layer_norm(x, [16], eps=1e-6)
 
-    for sublayer in (lambda x: block.attention(x, model.rope, written_out)[0], block.mlp):
+    for sublayer in (lambda x: block.attention(x, model.rope, eager)[0], block.mlp):
         x = norm(x + sublayer(x)) if place == "post" else x + norm(sublayer(norm(x)))
     torch.testing.assert_close(actual, x)
 

@@ -1,5 +1,4 @@
 import csv
-import dataclasses
 import os
 import re
 import subprocess
@@ -98,12 +97,18 @@ def test_the_benchmarks_tables_are_those_measured():
 
 def test_every_setting_is_documented():
     page = (ROOT / "docs/configuration.md").read_text()
-    keys = [key for key in flatten(dataclasses.asdict(Config())) if not key.startswith("norm.")]
+    keys = [key for key in flatten(Config().sections) if not key.startswith("norm.")]
     assert [key for key in keys if f"`{key}`" not in page] == []
 
 
 def test_links_lead_somewhere_and_results_stay_small():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("results/*/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("results/*/*.md")]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page, target)
     assert sum(path.stat().st_size for path in (ROOT / "results").rglob("*")) < 10**7
+
+
+def test_the_architecture_names_files_that_exist():
+    names = re.findall(r"`(\w+/[\w/.]*)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(names) > 30
+    assert [n for n in names if not ((ROOT / n).exists() or (ROOT / "repro" / n).exists())] == []

@@ -177,7 +177,7 @@ def test_a_resumed_run_has_the_maps_of_an_unbroken_one(tmp_path, monkeypatch):
         assert cli.run([*command, f"out_dir={tmp_path}/broken"]) == 128 + 15
     cli.run([*command, f"out_dir={tmp_path}/broken"])
     (whole,), (resumed,) = (find_runs(tmp_path / name) for name in ("whole", "broken"))
-    assert resumed.result()["provenance"]["resumed_at"] == 15
+    assert resumed.result().provenance["resumed_at"] == 15
     for name in (HEAD_MAPS, METRICS):
         assert (resumed.path / name).read_bytes() == (whole.path / name).read_bytes()
 

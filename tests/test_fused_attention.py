@@ -24,7 +24,7 @@ def use_kernel(monkeypatch):
 
     def use(kernel, checked=True):
         def choose(*arguments):
-            return kernels.written_out if arguments[-1] == "written_out" else kernel, None
+            return kernels.eager if arguments[-1] == "written_out" else kernel, None
 
         stack._program_slot.cache_clear()
         monkeypatch.setattr(stack, "choose_kernel", choose)
@@ -39,7 +39,7 @@ def nan_above(limit):
     """Right going forward. Its gradient is NaN once a logit passes the limit."""
 
     def stand_in(q, k, v, variant, seen=None):
-        output, _ = kernels.written_out(q, k, v, variant, seen)
+        output, _ = kernels.eager(q, k, v, variant, seen)
         fine = (q @ k.mT).detach().abs().amax() * variant.scale < limit
         zero = (output - output.detach()).square().sum() + fine.float()
         return output + (zero.sqrt() - zero.sqrt().detach()) * 0, None
@@ -53,18 +53,18 @@ def crashes_after(calls):
     def stand_in(*arguments, **options):
         if next(count, None) is None:
             raise RuntimeError("no kernel image is available")
-        return kernels.written_out(*arguments, **options)
+        return kernels.eager(*arguments, **options)
 
     return stand_in
 
 
 def forgets_the_mask(q, k, v, variant, seen):
-    kernels.written_out(q, k, v, variant, seen)
+    kernels.eager(q, k, v, variant, seen)
     return (q @ k.mT * variant.scale).softmax(-1) @ v, None
 
 
 def counts_in_bits(q, k, v, variant, seen):
-    attended = kernels.written_out(q, k, v, variant, seen)
+    attended = kernels.eager(q, k, v, variant, seen)
     seen[0] = seen[0]._replace(entropy=seen[0].entropy / math.log(2))
     return attended
 
@@ -74,7 +74,7 @@ def test_cuda_gets_the_fused_kernel_wherever_it_suits(monkeypatch):
         return kernels.choose_kernel([variant], dtype, device, wanted)
 
     monkeypatch.delenv("TRITON_INTERPRET")
-    shape, fused, eager = Shape(4, 48, 64, 2), (kernels.fused, None), (kernels.written_out, None)
+    shape, fused, eager = Shape(4, 48, 64, 2), (kernels.fused, None), (kernels.eager, None)
     usual, learned, wide = Variant(shape), Variant(shape), Variant(Shape(1, 256, 64))
     learned.scale = torch.nn.Parameter(torch.ones(()))
     assert choice(usual) == choice(Variant(shape, cap=50)) == choice(QKClip(shape, 100)) == fused
@@ -86,7 +86,7 @@ def test_cuda_gets_the_fused_kernel_wherever_it_suits(monkeypatch):
         (learned,): "needs a scale that is a number above 0",
     }.items():
         assert choice(*arguments) == eager
-        assert choice(*arguments, wanted="fused") == (kernels.written_out, reason)
+        assert choice(*arguments, wanted="fused") == (kernels.eager, reason)
 
 
 def test_a_compiled_stack_through_the_kernel_trains_as_an_eager_one(corpus):
@@ -177,7 +177,7 @@ def test_a_kernel_that_crashes_or_gives_nan_changes_nothing(
     assert runs.execution["attention"] == "written_out"
 
 
-def test_a_run_that_is_not_finite_written_out_too_has_diverged(corpus, use_kernel):
+def test_a_run_that_is_not_finite_under_eager_attention_too_has_diverged(corpus, use_kernel):
     use_kernel(nan_above(math.inf))
     (log,) = run([tiny_config("plant.grad_spike=3e38", "plant.logit_push=1e3")], corpus)
     assert math.isnan(log.final_loss)

@@ -19,6 +19,7 @@ from repro.config.compose import expand, make_loader
 from repro.errors import UserError
 from repro.files.writing import write_json
 from repro.model import kernels
+from repro.store.records import Result
 from repro.sweep import compile_ahead, execute, machine, throughput
 from repro.sweep.cells import make_cells, register
 from repro.sweep.costs import activation_bytes, run_bytes, step_flops
@@ -184,7 +185,7 @@ def test_mfu_is_given_only_where_the_peak_is_known(tmp_path, device, mfu):
     flops_per_token = 6 * (12 * 16**2 * 2 + 256 * 16) + 12 * 2 * 16 * 16
     assert step_flops(cells[0].config, 256) == 4 * 16 * flops_per_token
     origin = {"device": device, "tokens_per_second": 1e9, "flops_per_token": 1e3}
-    cells[0].folder.write_result({"provenance": origin})
+    cells[0].folder.write_result(Result(provenance=origin))
     assert throughput.speeds([cells[0].folder])[0]["mfu"] == pytest.approx(mfu)
 
 
@@ -211,7 +212,7 @@ def test_gpu_check_starts_with_the_kernel_and_the_graph_and_fails_either(monkeyp
     assert gpu_checks.check(case, gpu_checks.KERNEL, "cpu")[0]
 
     def slightly_off(*arguments):
-        return 1.001 * kernels.written_out(*arguments)[0], None
+        return 1.001 * kernels.eager(*arguments)[0], None
 
     monkeypatch.setattr(gpu_checks, "fused", slightly_off)
     assert not gpu_checks.check(case, gpu_checks.KERNEL, "cpu")[0]
@@ -249,4 +250,4 @@ def test_gpu_check_blames_the_budget_only_for_sizes_that_it_did_not_time(
     assert gpu_check._run_benchmark(args, 0, {})
     printed = capsys.readouterr().out
     assert re.findall(r"no time to benchmark (.*)\. Raise", printed) == ([left] if left else [])
-    assert re.findall(r"\| (\S+) \| ours,", printed) == saved
+    assert re.findall(r"\| (\S+) +\| ours,", printed) == saved

@@ -14,10 +14,10 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 
 from repro.cli.main import run
-from repro.cli.train import run_job
 from repro.config.compose import compose, make_loader
 from repro.errors import RunsFailed
 from repro.sweep.cluster import awaiting_every_job
+from repro.sweep.hydra_app import run_job
 from repro.sweep.signals import stop_signals
 
 SMOKE = ("train", "-m", "experiment=smoke")

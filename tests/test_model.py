@@ -114,7 +114,7 @@ def test_attention_matches_transformers(family):
     mask = torch.full((16, 16), -torch.inf).triu(1)[None, None]
     angles = rotary(x, torch.arange(16)[None])
     expected, _ = theirs(x, position_embeddings=angles, attention_mask=mask)
-    actual, _ = ours(x, rope_table(16, 8), kernels.written_out)
+    actual, _ = ours(x, rope_table(16, 8), kernels.eager)
     torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
 
 
@@ -143,7 +143,7 @@ def test_bf16_attention_has_fp32_logits_and_the_float64_gradients():
     inputs = torch.randn(3, 2, 2, 16, 8, generator=torch.Generator().manual_seed(0))
     narrow = inputs.bfloat16().requires_grad_()
     wide = narrow.detach().double().requires_grad_()
-    output, max_logit = kernels.written_out(*narrow, variant)
+    output, max_logit = kernels.eager(*narrow, variant)
     expected = torch.nn.functional.scaled_dot_product_attention(*wide, is_causal=True)
     logits = (wide[0] @ wide[1].mT).tril() / 8**0.5
     torch.testing.assert_close(max_logit, logits.amax((0, 2, 3)).float(), rtol=1e-6, atol=0)

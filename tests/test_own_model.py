@@ -77,7 +77,7 @@ def test_a_stack_of_a_users_model_equals_torch_adamw_on_it(corpus):
     with repro.watch(model) as seen:
         model(torch.from_numpy(validation_windows(corpus.val, 4, 16))[:, :-1])
     torch.testing.assert_close(torch.tensor(stack.probe_all()[1]["entropy"]), seen.entropy)
-    assert stack.program.anatomy.blocks[1] == [
+    assert stack.program.parts.blocks[1] == [
         "user.layers.1.qkv.weight",
         "user.layers.1.out.weight",
     ]

@@ -1,5 +1,6 @@
 import shutil
 from contextlib import contextmanager
+from dataclasses import replace
 from urllib.parse import parse_qs
 
 import pytest
@@ -9,6 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 from repro.cli.main import run
 from repro.curves.study import load_study
 from repro.report.html import render_page
+from repro.store.records import Result
 from repro.store.run_folder import METRICS, PROBES, RunFolder
 
 HOSTILE = '</script><img src=x onerror="console.error(1)"> $\\bad$ {data} ' + "long" * 100
@@ -50,8 +52,8 @@ def report(browser, tmp_path_factory):
 
     def write(name, norm, lr, loss, logit=None, **options):
         folder = write_run(root, norm, lr, loss, **budget, **options)
-        facts = {**folder.header()["facts"], "head_dim": 4, "seq_len": 16, "data": "poems, bytes"}
-        folder.write_header({**folder.header(), "facts": facts})
+        facts = {**folder.header().facts, "head_dim": 4, "seq_len": 16, "data": "poems, bytes"}
+        folder.write_header(replace(folder.header(), facts=facts))
         names[name] = folder.path.name
         for step, top in ((0, 1.0), (20, logit)) if logit else ():
             signals = {"max_logit": top, "max_logit_capped": top, "entropy": 1 / top}
@@ -68,7 +70,7 @@ def report(browser, tmp_path_factory):
     write("diverged", HOSTILE, 0.1, float("nan"))
     (write("waiting", HOSTILE, 1.0, None, status="unfinished").path / METRICS).unlink()
     crashed = write("crashed", "_waiting", 0.1, None, status="failed", size=10**6)
-    crashed.write_result({"status": "failed", "error": "MemoryError: <b>no room</b>"})
+    crashed.write_result(Result(status="failed", error="MemoryError: <b>no room</b>"))
     (root / "table.csv").write_text("norm,size,lr,final_loss\ntheirs,5M,0.1,\n")
     (root / "index.html").write_text(render_page(load_study([root, root / "table.csv"])), "utf-8")
     with opened(browser, root / "index.html") as page:

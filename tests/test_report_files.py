@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from repro.cli.main import run
 from repro.errors import UserError
 from repro.report import ownership
-from repro.report.ownership import ANY_FILE, MANIFEST, replace_files
+from repro.report.ownership import MANIFEST, replace_files
 
 TABLE = "norm,size,lr,final_loss\na,1M,1,2\na,1M,2,3\na,2M,1,2\na,2M,2,4\n"
 
@@ -42,7 +42,7 @@ def test_a_refresh_removes_stale_files_and_keeps_the_users(folder, has_manifest)
         Figure((1, 1)).savefig(folder / name)
     mine = {name: content for name, content in contents(folder).items() if "attention" in name}
     assert len(mine) == 4
-    replace_files(folder, {"summary.json": b"new", "index.html": b"new"}, ANY_FILE)
+    replace_files(folder, {"summary.json": b"new", "index.html": b"new"})
     assert contents(folder) == {**mine, "summary.json": b"new", "index.html": b"new"}
 
 
@@ -54,7 +54,7 @@ def test_a_file_that_is_foreign_or_edited_stops_the_report(folder, tmp_path, nam
         (place / name).write_bytes(content)
         before = contents(place)
         with pytest.raises(UserError, match=f"holds {name}, which no report wrote"):
-            replace_files(place, {n: b"new" for n in files if "attention" not in n}, ANY_FILE)
+            replace_files(place, {n: b"new" for n in files if "attention" not in n})
         assert contents(place) == before
 
 
@@ -67,6 +67,6 @@ def test_a_report_that_was_cut_short_can_be_refreshed(folder, monkeypatch):
     replacing = ownership.replacing
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(ownership, "replacing", fail_on_the_second)
-        replace_files(folder, {"summary.json": b"1", "runs.csv": b"1"}, ANY_FILE)
-    replace_files(folder, {"summary.json": b"2", "runs.csv": b"2"}, ANY_FILE)
+        replace_files(folder, {"summary.json": b"1", "runs.csv": b"1"})
+    replace_files(folder, {"summary.json": b"2", "runs.csv": b"2"})
     assert (folder / "summary.json").read_bytes() == (folder / "runs.csv").read_bytes() == b"2"

@@ -11,11 +11,12 @@ from repro.cli.main import run
 from repro.curves.advice import advice
 from repro.curves.study import load_study
 from repro.errors import UserError
-from repro.files.tables import csv_text, escape_cell, unescape_cell, write_csv
+from repro.files.csv_output import csv_text, escape_cell, unescape_cell
 from repro.importers import results_table
 from repro.importers.results_table import TableOptions, read_results
 from repro.report.tables import run_rows, summary
 from repro.store.run_folder import PROBES
+from studies.publishing import write_csv
 
 CLEAN = (
     "norm,lr,final_loss,init_loss\nnone,0.001,2.5,6.0\nnone,0.01,2.0,6.0\nnone,0.1,NaN,6.0\nqk "

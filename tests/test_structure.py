@@ -1,12 +1,13 @@
 import ast
+import re
 import tomllib
 
 from helpers import ROOT
 
 # A package may import only from those before it.
 ORDER = [
-    "errors", "text", "iterables", "numerics", "files", "config", "data", "probes", "tracer",
-    "model", "training", "store", "analysis", "importers", "curves", "report", "forecast",
+    "errors", "text", "terminal", "iterables", "numerics", "files", "config", "data", "probes",
+    "tracer", "model", "training", "store", "analysis", "importers", "curves", "report", "forecast",
     "integrations", "tracking", "sweep", "cure", "cli",
 ]  # fmt: skip
 WITHOUT_TORCH = {
@@ -38,3 +39,28 @@ def test_the_wheel_lists_every_package():
     packages = {path.parent.name for path in ROOT.glob("repro/*/__init__.py")}
     assert packages | {path.stem for path in ROOT.glob("repro/[a-z]*.py")} == set(ORDER)
     assert {f"repro.{name}" for name in packages} <= set(listed)
+
+
+def sources():
+    return {
+        path.relative_to(ROOT).as_posix(): path.read_text() for path in ROOT.glob("repro/**/*.py")
+    }
+
+
+def test_no_module_relays_a_name_or_imports_a_mock():
+    for name, text in sources().items():
+        assert not re.search(r"import (\w+) as \1\b|\bunittest\b", text), name
+
+
+def test_only_the_store_opens_a_runs_files():
+    opens = re.compile(r"(folder|run)\.path / (?!TRIALS)")
+    assert [n for n, text in sources().items() if opens.search(text) and "store/" not in n] == []
+
+
+def test_only_the_tracer_uses_private_names_of_torch_and_not_when_it_is_imported():
+    private = re.compile(r"\btorch(\.\w+)*\._(?!_)")
+    for name, text in sources().items():
+        for node in ast.parse(text).body:
+            code = re.sub(r"'[^']*'", "", ast.unparse(node))
+            if private.search(code):
+                assert "tracer/" in name and isinstance(node, ast.FunctionDef), (name, code)

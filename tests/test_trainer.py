@@ -47,7 +47,7 @@ def test_a_tiny_llama_at_too_high_an_lr_is_warned_of_before_it_ends(tmp_path):
         train(tmp_path, [callback], learning_rate=0.3, max_steps=60, logging_steps=500)
     alert = next(alert for alert in callback.recorder.alerts if alert.kind == "sign")
     assert (alert.cause, alert.step < 30) == ("attention_logit_growth", True)
-    assert callback.recorder.folder.result()["cause"] == "attention_logit_growth"
+    assert callback.recorder.folder.result().cause == "attention_logit_growth"
 
 
 @pytest.mark.filterwarnings("error:repro")

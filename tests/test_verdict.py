@@ -4,12 +4,13 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from helpers import ROOT, results, write_run
 
-from repro.analysis.runs import make_result, read_folder, read_logs
+from repro.analysis.runs import make_result, read_folder
 from repro.analysis.verdict import LossMonitor, decide
 from repro.curves.grouping import with_degraded
 from repro.curves.study import make_study
@@ -173,11 +174,11 @@ def test_the_monitor_sees_a_jump_within_steps_and_gives_up_only_on_a_long_one(le
 def finished_run(root, lr, final_loss, logit=5.0):
     folder = write_run(root, "none", lr, final_loss)
     facts = {"head_dim": 16, "seq_len": 32}
-    folder.write_header({**folder.header(), "facts": facts})
+    folder.write_header(replace(folder.header(), facts=facts))
     for step, value in (0, 1.0), (10, logit), (20, 2 * logit):
         heads = {"max_logit": value, "max_logit_capped": value, "saturated": 0.9, "entropy": 0.1}
         folder.append(PROBES, [{"step": step, **{key: [[x]] for key, x in heads.items()}}])
-    folder.write_result(make_result(read_logs(folder), "finished", final_loss))
+    folder.write_result(make_result(folder.logs(), "finished", final_loss))
     return folder
 
 
@@ -193,7 +194,7 @@ def test_the_end_of_a_sweep_gives_result_json_the_reports_verdict(tmp_path, capl
         assert settle() == ([high], [("degraded", "attention_logit_growth"), ("stable", "")])
     assert "0000: degraded, attention_logit_growth" in caplog.text
     assert settle()[0] == []
-    low.write_result({**low.result(), "final_loss": 4.1})
+    low.write_result(replace(low.result(), final_loss=4.1))
     assert settle() == ([high], [("stable", "attention_logit_growth"), ("stable", "")])
 
 
@@ -203,7 +204,7 @@ def test_judging_a_curve_reads_each_log_once_and_changes_no_run(tmp_path, monkey
     reads, read = Counter(), RunFolder.read
     monkeypatch.setattr(RunFolder, "read", lambda *args: reads.update([args]) or read(*args))
     runs, _ = read_folder(tmp_path)
-    assert [run.verdict.name for run in with_degraded(runs, 0.2)] == ["degraded", "stable"]
+    assert [run.verdict.name for run in with_degraded([runs], 0.2)[0]] == ["degraded", "stable"]
     assert [run.verdict.name for run in runs] == ["stable", "stable"]
     assert list(reads.values()) == [1] * 4
 
@@ -214,11 +215,11 @@ def test_lost_probes_give_the_stored_cause_and_a_note(tmp_path, kept_bytes, has_
     folder = finished_run(tmp_path, 0.3, 4.2, logit=1e6)
     finished_run(tmp_path, 0.01, 3.9)
     if not has_count:
-        folder.write_result({k: v for k, v in folder.result().items() if k != "probes_done"})
+        folder.write_result(replace(folder.result(), probes_done=None))
     log = folder.path / PROBES
     log.unlink() if kept_bytes is None else log.write_bytes(log.read_bytes()[:kept_bytes])
     runs, (note,) = read_folder(tmp_path)
-    run = with_degraded(runs, 0.2)[0]
+    run = with_degraded([runs], 0.2)[0][0]
     assert (run.verdict.name, run.cause) == ("degraded", "attention_logit_growth")
     assert run.max_attn_logit == 2e6
     assert "0000 has lost part of its attention.jsonl" in note
@@ -268,7 +269,7 @@ def test_a_finished_run_with_a_torn_log_keeps_its_stored_verdict(tmp_path):
         "cause": "unknown",
         "evidence": [],
     }
-    folder.write_result({**folder.result(), **stored, "max_attn_logit": 1, "min_attn_entropy": 1})
+    folder.write_result(replace(folder.result(), **stored, max_attn_logit=1, min_attn_entropy=1))
     log = folder.path / METRICS
     log.write_bytes(log.read_bytes()[:-7])
     (run,), (note,) = read_folder(tmp_path)

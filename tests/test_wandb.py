@@ -11,6 +11,7 @@ from wandb_server import WandbServer
 from repro.cli.main import run
 from repro.config.identity import digest
 from repro.config.schema import WandbConfig
+from repro.store.records import Result
 from repro.store.run_folder import METRICS, PROBES
 from repro.tracking import launch, mirror
 from repro.tracking.follower import Follower
@@ -144,10 +145,10 @@ def test_a_live_run_sends_alerts_resumes_and_waits_for_its_lower_lr(server, tmp_
     high.append(PROBES, [{"step": 40, "qk_gain_max": 2.0}])
     losses = [9.0] * 10 + [4.0] * 150
     high.append(METRICS, [{"step": step, "loss": loss} for step, loss in enumerate(losses, 41)])
-    high.write_result({"status": "finished", "final_loss": 4.0, "steps_done": 200})
+    high.write_result(Result(status="finished", final_loss=4.0, steps_done=200))
     follower.poll(False, verdicts)
     assert not follower.done
-    low.write_result({"status": "finished", "final_loss": 3.0, "steps_done": 20})
+    low.write_result(Result(status="finished", final_loss=3.0, steps_done=20))
     follower.poll(False, verdicts)
     assert steps_of(sent) == list(range(1, 201))
     assert sent["history"][39]["probe/qk_gain_max"] == 2

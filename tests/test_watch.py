@@ -185,7 +185,7 @@ def test_importing_it_brings_neither_hydra_nor_wandb():
         ("deberta-v2", {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]}),
     ],
 )
-def test_written_out_attention_has_the_weights_that_transformers_returns(family, extra):
+def test_eager_attention_has_the_weights_that_transformers_returns(family, extra):
     from transformers import AutoConfig, AutoModel
 
     torch.manual_seed(0)

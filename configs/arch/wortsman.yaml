@@ -1,2 +1,2 @@
-# The decoder of Wortsman et al. Its parts are the defaults in repro/config/arch.py.
+# The decoder of Wortsman et al. Its parts are the defaults in repro/config/schema.py.
 {}

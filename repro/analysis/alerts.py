@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from repro.analysis.causes import Evidence
 from repro.analysis.diagnosis import diagnose
-from repro.analysis.evidence import Evidence, Logs
 from repro.analysis.series import losses, number
 from repro.analysis.verdict import LossMonitor, Verdict
-from repro.store.run_folder import Record
+from repro.store.records import Header, Logs, Record
 
 RECENT_STEPS = 250
 RECENT_PROBES = 8
@@ -22,6 +22,8 @@ NON_FINITE_IN_A_ROW = 3
 
 @dataclass(frozen=True)
 class Alert:
+    """A warning about a run, with the evidence for its cause if there is any."""
+
     step: int
     kind: str
     """`sign` for a probe's, `loss_jump` or `non_finite`."""
@@ -45,10 +47,10 @@ class Alarm:
     """Takes a run's records in order. Each sign raises one alert."""
 
     def __init__(
-        self, header: Record, read_heads: Callable[[], np.ndarray | None] = lambda: None
+        self, header: Header, read_heads: Callable[[], np.ndarray | None] = lambda: None
     ) -> None:
         self.header, self._read_heads = header, read_heads
-        self._monitor = LossMonitor(header.get("init_loss"))
+        self._monitor = LossMonitor(header.init_loss)
         self._metrics: deque[Record] = deque(maxlen=RECENT_STEPS)
         self._probes: deque[Record] = deque(maxlen=RECENT_PROBES)
         self._causes: set[str] = set()
@@ -64,6 +66,7 @@ class Alarm:
         return self
 
     def on_step(self, row: Record) -> Alert | None:
+        """Takes a step's record, and returns an alert if the loss jumped or is not finite."""
         self._metrics.append(row)
         ((step, loss),) = losses([row])
         self._monitor.feed([(step, loss)])

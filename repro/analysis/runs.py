@@ -1,4 +1,4 @@
-"""Runs as the report sees them: read from folders, and judged afresh from their logs."""
+"""Reads runs from their folders, and judges each afresh from its logs."""
 
 import dataclasses
 import math
@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from repro.analysis.causes import Evidence
 from repro.analysis.diagnosis import diagnose
-from repro.analysis.evidence import Evidence, Logs
 from repro.analysis.series import losses, number, series, stays_above
 from repro.analysis.verdict import Verdict, decide
 from repro.config.identity import curve_settings
 from repro.errors import UserError
-from repro.store.run_folder import HEAD_MAPS, LOGS, METRICS, PROBES, Record, RunFolder, find_runs
+from repro.store.records import Header, Logs, Origin, Record, Result, Ties
+from repro.store.run_folder import PROBES, RunFolder, find_runs
 
 # Parsed logs take several times their size. Past this, they are read again where they are needed.
 MAX_KEPT_LOG_BYTES = 2**26
@@ -23,10 +24,12 @@ MAX_KEPT_LOG_BYTES = 2**26
 
 @dataclass
 class Run:
+    """One training run, from a folder or from a row of a table."""
+
     name: str
     source: str
     settings: dict[str, Any]
-    """All but the LR and the seed. Runs with equal settings lie on one curve."""
+    """The settings that shape training, without the LR and the seed."""
     lr: float
     seed: int | str
     status: str
@@ -41,12 +44,26 @@ class Run:
     facts: dict[str, Any] = field(default_factory=dict)
     folder: RunFolder | None = None
     kept_logs: Logs | None = field(default=None, repr=False, compare=False)
+    origin: Origin = "table"
+    lr_ties: list[Ties] | None = None
+    """As in the run's header."""
+    is_duplicate: bool = False
+    """Whether another run has the same curve, LR and seed, and counts in its place."""
     is_damaged: bool = False
     """Whether part of a log is lost, so that the cause is the stored one."""
 
+    @classmethod
+    def from_header(cls, folder: RunFolder, header: Header, source: str = "") -> "Run":
+        """Returns the run without its outcome, which is enough to tell its curve."""
+        return cls(
+            folder.path.name, source, curve_settings(header.settings), grid_lr(header.lr),
+            header.seed, "unfinished", header.init_loss, facts=header.facts, folder=folder,
+            origin=header.origin, lr_ties=header.lr_ties,
+        )  # fmt: skip
+
     @property
     def logs(self) -> Logs | None:
-        return self.kept_logs or (read_logs(self.folder) if self.folder else None)
+        return self.kept_logs or (self.folder.logs() if self.folder else None)
 
     def set_verdict(self, verdict: Verdict) -> None:
         self.verdict = verdict
@@ -59,7 +76,7 @@ class Run:
 
 
 def departure_step(run: Run, better: Run, gap: float) -> int | None:
-    """From when the training loss stays `gap` above another run's, on the same batches."""
+    """Returns the step from which the training loss stays `gap` above another run's."""
     own, other = run.logs, better.logs
     if own is None or other is None:
         return None
@@ -67,12 +84,12 @@ def departure_step(run: Run, better: Run, gap: float) -> int | None:
 
 
 def grid_lr(lr: float) -> float:
-    """Rounded, so that an LR that was stored in fp32 meets its neighbours on the grid."""
+    """Rounds an LR, so that one that was stored in fp32 equals its value on the grid."""
     return float(f"{lr:.6g}")
 
 
 def read_folder(source: Path) -> tuple[list[Run], list[str]]:
-    """The runs, and notes for the reader of the report."""
+    """Returns the runs, and notes for the reader of the report."""
     folders = find_runs(source)
     if not folders:
         raise UserError(f"{source} holds no runs. Name a sweep's out_dir, or a CSV file.")
@@ -90,7 +107,7 @@ def read_runs(folders: Iterable[RunFolder], source: str) -> tuple[list[Run], lis
             )
             continue
         run = read_run(folder, source, notes)
-        log_bytes += _log_bytes(folder)
+        log_bytes += folder.log_bytes()
         if log_bytes > MAX_KEPT_LOG_BYTES:
             run.kept_logs = None
         runs.append(run)
@@ -98,74 +115,58 @@ def read_runs(folders: Iterable[RunFolder], source: str) -> tuple[list[Run], lis
 
 
 def read_run(folder: RunFolder, source: str, notes: list[str]) -> Run:
+    """Reads and judges one run by itself. What its reader should know is added to `notes`."""
     # The result comes first: once it says finished, the logs are whole.
-    result = folder.result() or {"status": "unfinished"}
-    logs = read_logs(folder)
-    stored = logs.header["settings"]
-    run = Run(
-        folder.path.name, source, curve_settings(stored), grid_lr(stored["optim.lr"]),
-        stored["seed"], result["status"], logs.header.get("init_loss"),
-        facts=logs.header["facts"], folder=folder, kept_logs=logs,
-    )  # fmt: skip
+    result, logs = folder.result(), folder.logs()
+    run = Run.from_header(folder, logs.header, source)
+    run.status, run.kept_logs = result.status, logs
     run.max_attn_logit, run.min_attn_entropy = last_probe_extremes(logs)
-    if run.status != "finished":
+    if not result.is_finished:
         return run
-    run.final_loss = number(result["final_loss"])
-    if logs.metrics and logs.metrics[-1]["step"] == result["steps_done"]:
+    run.final_loss = result.final_loss
+    if logs.metrics and logs.metrics[-1]["step"] == result.steps_done:
         verdict = judge(logs, run.final_loss)
         if _lost_probes(run, logs, result):
             notes.append(f"{run.name} has lost part of its {PROBES}, so its stored cause is shown.")
             _restore_diagnosis(run, result)
     else:
         notes.append(f"{run.name} has lost part of its log, so its stored verdict is shown.")
-        said = tuple(result.get("notes", ()))
-        verdict = Verdict(result["verdict"], result["verdict_step"], result["reason"], said)
+        stored = str(result.verdict), result.verdict_step, str(result.reason), (*result.notes,)
+        verdict = Verdict(*stored)
         _restore_diagnosis(run, result)
     run.set_verdict(verdict)
     notes += [f"{run.name}: {note}." for note in verdict.notes]
     return run
 
 
-def _lost_probes(run: Run, logs: Logs, result: Record) -> bool:
-    if "probes_done" in result:
-        return bool(len(logs.probes) < result["probes_done"])
-    # Earlier results hold no count, but do hold the last probe's largest logit.
-    if (logit := result.get("max_attn_logit")) is not None:
-        return not math.isclose(logit, number(run.max_attn_logit), rel_tol=1e-6)
-    return bool(result.get("evidence")) and not logs.probes
+def _lost_probes(run: Run, logs: Logs, result: Result) -> bool:
+    if result.probes_done is not None:
+        return len(logs.probes) < result.probes_done
+    # Results of 0.1.0 hold no count, but do hold the last probe's largest logit.
+    if result.max_attn_logit is not None:
+        return not math.isclose(result.max_attn_logit, number(run.max_attn_logit), rel_tol=1e-6)
+    return bool(result.evidence) and not logs.probes
 
 
-def _restore_diagnosis(run: Run, result: Record) -> None:
+def _restore_diagnosis(run: Run, result: Result) -> None:
     run.is_damaged = True
-    run.cause, run.evidence = result["cause"], [Evidence(**e) for e in result["evidence"]]
-    run.max_attn_logit, run.min_attn_entropy = result["max_attn_logit"], result["min_attn_entropy"]
-
-
-def _log_bytes(folder: RunFolder) -> int:
-    paths = (folder.path / name for name in (*LOGS, HEAD_MAPS))
-    return sum(path.stat().st_size for path in paths if path.exists())
-
-
-def read_logs(folder: RunFolder) -> Logs:
-    header = folder.header()
-    if header is None:
-        raise FileNotFoundError(f"{folder.path / 'run.json'} is missing or damaged")
-    return Logs(header, folder.read(METRICS), folder.read(PROBES), folder.head_maps())
+    run.cause, run.evidence = result.cause, [Evidence(**item) for item in result.evidence]
+    run.max_attn_logit, run.min_attn_entropy = result.max_attn_logit, result.min_attn_entropy
 
 
 def judge(logs: Logs, final_loss: float | None) -> Verdict:
-    facts = logs.header["facts"]
+    facts = logs.header.facts
     return decide(
         losses(logs.metrics),
-        init_loss=logs.header.get("init_loss"),
+        init_loss=logs.header.init_loss,
         final_loss=final_loss,
         unigram_loss=facts.get("unigram_loss"),
         bigram_loss=facts.get("bigram_loss"),
     )
 
 
-def judgement(verdict: Verdict | None, cause: str, evidence: Sequence[Evidence]) -> Record:
-    """The part of result.json that the rest of a sweep can change."""
+def verdict_fields(verdict: Verdict | None, cause: str, evidence: Sequence[Evidence]) -> Record:
+    """Returns the fields of a Result that the rest of a sweep can change."""
     return {
         "verdict": verdict and verdict.name,
         "verdict_step": verdict and verdict.step,
@@ -177,7 +178,7 @@ def judgement(verdict: Verdict | None, cause: str, evidence: Sequence[Evidence])
 
 
 def last_probe_extremes(logs: Logs) -> tuple[float | None, float | None]:
-    """The largest attention logit and the lowest entropy. NaN if any head's is."""
+    """Returns the largest attention logit and the lowest entropy. NaN if any head's is."""
     last = next((probe for probe in reversed(logs.probes) if "max_logit" in probe), None)
     if last is None:
         return None, None
@@ -185,22 +186,22 @@ def last_probe_extremes(logs: Logs) -> tuple[float | None, float | None]:
     return float(logits.max()), float(entropies.min())
 
 
-def make_result(logs: Logs, status: str, final_loss: float | None = None) -> Record:
-    """Only a finished run gets a verdict: a crash says nothing about training."""
-    settings = logs.header["settings"]
-    verdict = judge(logs, final_loss) if status == "finished" else None
+def make_result(logs: Logs, status: str, final_loss: float | None = None) -> Result:
+    """Judges a run that has ended. Only a finished one gets a verdict, since a crash is none."""
+    header, verdict = logs.header, judge(logs, final_loss) if status == "finished" else None
     cause, evidence = diagnose(logs, verdict) if verdict else ("", [])
     max_logit, min_entropy = last_probe_extremes(logs)
-    return {
-        "status": status,
-        **judgement(verdict, cause, evidence),
-        "norm": settings["norm.name"],
-        "lr": float(settings["optim.lr"]),
-        "seed": settings["seed"],
-        "steps_done": logs.metrics[-1]["step"] if logs.metrics else 0,
-        "probes_done": len(logs.probes),
-        "init_loss": logs.header.get("init_loss"),
-        "final_loss": final_loss,
-        "max_attn_logit": max_logit,
-        "min_attn_entropy": min_entropy,
-    }
+    return Result(
+        status,
+        **verdict_fields(verdict, cause, evidence),
+        origin=header.origin,
+        norm=header.norm,
+        lr=header.lr,
+        seed=header.seed,
+        steps_done=logs.metrics[-1]["step"] if logs.metrics else 0,
+        probes_done=len(logs.probes),
+        init_loss=header.init_loss,
+        final_loss=final_loss,
+        max_attn_logit=max_logit,
+        min_attn_entropy=min_entropy,
+    )

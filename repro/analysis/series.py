@@ -1,4 +1,4 @@
-"""Log records as arrays. JSON's null stands for a number that was not finite."""
+"""Turns log records into arrays. JSON's null stands for a number that was not finite."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from repro.analysis.verdict import LONG_WINDOW
-from repro.store.run_folder import Record
+from repro.store.records import Record
 
 
 def number(value: float | None) -> float:
@@ -14,14 +14,17 @@ def number(value: float | None) -> float:
 
 
 def series(records: Sequence[Record], *keys: str) -> tuple[np.ndarray, ...]:
-    """The steps of the records that hold every key, then one array per key."""
+    """Returns the steps of the records that hold every key, then one array per key."""
     having = [record for record in records if all(key in record for key in keys)]
     columns = (np.array([record[key] for record in having], dtype=float) for key in keys)
     return np.array([record["step"] for record in having], dtype=int), *columns
 
 
 def stays_above(own: Sequence[np.ndarray], other: Sequence[np.ndarray], gap: float) -> int | None:
-    """From which step one smoothed loss stays `gap` above another. Each is (steps, losses)."""
+    """Returns the step from which one smoothed loss stays `gap` above another.
+
+    Each is (steps, losses).
+    """
     steps = own[0]
     if len(steps) < LONG_WINDOW or not np.array_equal(steps, other[0]):
         return None
@@ -33,7 +36,7 @@ def stays_above(own: Sequence[np.ndarray], other: Sequence[np.ndarray], gap: flo
 
 
 def losses(metrics: Sequence[Record]) -> Iterator[tuple[int, float]]:
-    """A step with a non-finite gradient counts as a non-finite loss: it ends our runs."""
+    """Yields each step and its loss, which counts as NaN if the gradient was not finite."""
     for row in metrics:
         usable = math.isfinite(number(row.get("grad_norm", 0.0)))
         yield row["step"], number(row["loss"]) if usable else math.nan

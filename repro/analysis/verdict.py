@@ -1,4 +1,8 @@
-"""What happened to a training run, judged by its loss alone."""
+"""Judges a training run by its loss alone. docs/diagnosis.md gives the rules.
+
+LossMonitor gives the verdict. It rests on JumpFinder, for a rise beyond the Noise, and on
+TurnFinder, for a small rise that lasts.
+"""
 
 import math
 from collections import deque
@@ -56,6 +60,8 @@ UNSTABLE = ("diverged", "degraded", "spiked")
 
 @dataclass(frozen=True)
 class Verdict:
+    """`stable`, `spiked`, `degraded` or `diverged`, with the step where it began and the reason."""
+
     name: str
     step: int | None
     reason: str
@@ -64,6 +70,8 @@ class Verdict:
 
 @dataclass
 class Jump:
+    """A stretch of steps in which the loss stood above its earlier `level`."""
+
     start: int
     level: float
     margin: float
@@ -81,14 +89,16 @@ def decide(
     unigram_loss: float | None = None,
     bigram_loss: float | None = None,
 ) -> Verdict:
-    """The verdict on one run, from whatever is known of it. A row of a table has no `losses`.
+    """Returns the verdict on one run, from whatever is known of it.
+
+    A row of a table has no `losses`.
 
     `losses` are (step, training loss), and the others are validation losses.
     """
     return LossMonitor(init_loss).feed(losses).verdict(final_loss, unigram_loss, bigram_loss)
 
 
-def beside(
+def degraded_if_worse(
     verdict: Verdict,
     loss: float,
     better_loss: float,
@@ -96,7 +106,7 @@ def beside(
     margin: float,
     departure: Callable[[], int | None],
 ) -> Verdict:
-    """A run's verdict once a comparable run is known to have ended at `better_loss`."""
+    """Returns `degraded` if the run ended `margin` above a comparable one, or else `verdict`."""
     if verdict.name in ("diverged", "degraded") or not loss > better_loss + margin:
         return verdict
     reason = f"it ended at {loss:.3f}, against {better_loss:.3f} {where}"
@@ -121,7 +131,7 @@ class LossMonitor:
 
     @property
     def level(self) -> float | None:
-        """The lowest smoothed loss so far."""
+        """Returns the lowest smoothed loss so far."""
         return self._finder.level
 
     @property
@@ -150,7 +160,7 @@ class LossMonitor:
         return self
 
     def is_hopeless(self, total_steps: int) -> bool:
-        """Whether the loss has stayed up for so long that an early stop gives up on it."""
+        """Tells whether the loss has stayed up for so long that an early stop should give up."""
         jump = self.open_jump
         if jump is None or self.step - jump.seen < max(PATIENCE_STEPS, total_steps // 10):
             return False
@@ -159,7 +169,10 @@ class LossMonitor:
     def verdict(
         self, final_loss: float | None, unigram_loss: float | None, bigram_loss: float | None = None
     ) -> Verdict:
-        """`final_loss` is the validation loss, or None while there is none."""
+        """Judges the run so far.
+
+        `final_loss` is the validation loss, or None while there is none.
+        """
         if verdict := self._non_finite(final_loss):
             return verdict
         if self.jumps:
@@ -179,7 +192,10 @@ class LossMonitor:
         return verdict
 
     def _non_finite(self, final_loss: float | None) -> Verdict | None:
-        """Broken weights never give a finite loss again. After a masked batch, they do."""
+        """Tells a divergence from a few non-finite steps.
+
+        Broken weights never give a finite loss again. After a masked batch, they do.
+        """
         reason = "the loss or its gradient was not finite"
         ends_finite = final_loss is not None and math.isfinite(final_loss)
         if self._non_finite_streak >= (SHORT_WINDOW if ends_finite else 1):
@@ -193,7 +209,7 @@ class LossMonitor:
         return None
 
     def _ending(self, final_loss: float | None) -> float:
-        """The final loss, unless overfitting has taken it far above the training loss."""
+        """Returns the final loss, unless overfitting has taken it far above the training loss."""
         recent = self._finder.recent_loss()
         if final_loss is None or final_loss > recent + 2 * least_rise(recent):
             return recent
@@ -227,7 +243,10 @@ class LossMonitor:
         return Verdict("spiked", first.start, f"{story} and came back")
 
     def _after_a_turn(self, final_loss: float | None, bigram_loss: float) -> Verdict | None:
-        """A model that fails during its warm-up has little loss to give back."""
+        """Calls a turn a divergence if the run ends no better than a bigram model.
+
+        A model that fails during its warm-up has little loss to give back.
+        """
         turn = self._turns.first
         if turn is None or (ending := self._ending(final_loss)) < bigram_loss:
             return None
@@ -280,7 +299,7 @@ def _describe(jump: Jump) -> str:
 
 
 class Noise:
-    """The larger of two running estimates of the standard deviation.
+    """Estimates the loss's standard deviation from step to step, as the larger of two measures.
 
     Second differences ignore a descent, but miss noise that lasts several steps, as when batches
     are sorted by length. The excess over the usual level catches that.
@@ -330,7 +349,7 @@ class _Window:
 
 
 class JumpFinder:
-    """Takes finite losses in order of step, at a constant cost for each."""
+    """Finds where the loss rises by more than its noise explains, at a constant cost a step."""
 
     def __init__(self, init_loss: float | None = None) -> None:
         self.jumps: list[Jump] = []
@@ -352,13 +371,13 @@ class JumpFinder:
 
     @property
     def level(self) -> float | None:
-        """The lowest smoothed loss so far."""
+        """Returns the lowest smoothed loss so far."""
         return next(
             (w.lowest for w in (self._long, self._short) if w.lowest < math.inf), self._start
         )
 
     def recent_loss(self) -> float:
-        """The median of just enough of the last points to resolve a rise that matters."""
+        """Returns the median of just enough of the last points to resolve a rise that matters."""
         if self._is_lone_up:
             return self._losses[0]
         needed = min(4 * self.noise.sigma / least_rise(self._short.median), LONGEST_WINDOW) ** 2
@@ -400,7 +419,10 @@ class JumpFinder:
             self.noise.add(loss, usual)
 
     def _is_far(self, usual: float) -> bool:
-        """A single step may be just a hard batch. Between sparse points, a whole spike can pass."""
+        """Tells whether the newest loss is too far above the usual level to be chance.
+
+        A single step may be just a hard batch. Between sparse points, a whole spike can pass.
+        """
         excess = self._losses[0] - usual
         before = self._losses[1] - usual if self.points > 1 else 0.0
         small, large = 2 * least_rise(usual), max(abs(usual), LONE_NATS)
@@ -435,7 +457,7 @@ class JumpFinder:
             self._open(level, margin, now)
 
     def _luck(self, window: _Window) -> float:
-        """How far under the true level chance alone takes a window's lowest median."""
+        """Returns how far under the true level chance alone takes a window's lowest median."""
         sigma = self.noise.sigma * (1 + DOUBT_POINTS / self.points)
         return LUCK * sigma * math.sqrt(math.log(self.points) / window.size)
 
@@ -456,12 +478,16 @@ class JumpFinder:
 
 
 class Turn(NamedTuple):
+    """A lasting rise of the loss from `low` to `high`."""
+
     step: int
     low: float
     high: float
 
 
 class TurnFinder:
+    """Finds a loss that turns upward for good, by too little to count as a jump."""
+
     def __init__(self) -> None:
         self.first: Turn | None = None
         self._points: list[float] = []

@@ -5,19 +5,15 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from repro.cli.options import add_margin
 from repro.errors import UserError
-from repro.files.writing import strict
+from repro.files.writing import json_safe
 from repro.report.cures import cure_view
 from repro.store.cure_results import write_cure_result
-from repro.store.run_folder import Record
-
-if TYPE_CHECKING:
-    from repro.cure.trials import Trial
+from repro.store.records import Record
+from repro.text import table
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +65,7 @@ def main(arguments: list[str]) -> None:
         _print(experiment.nothing_to_cure(case, kind), args.json)
         return
     plan = branches.plan_rescue(case, args.at) if kind == "rescue" else trials.plan_cure(case)
-    chosen = _choose(plan, args.budget, args.max_runs)
+    chosen = budget.choose_trials(plan, args.budget, args.max_runs)
     if args.dry_run:
         for trial in chosen:
             change = " ".join(trial.remedy.overrides)
@@ -84,37 +80,17 @@ def main(arguments: list[str]) -> None:
     if args.json or not args.dry_run:
         _print(result, args.json)
     if not args.dry_run:
-        raise_failures([trial.cell for trial in chosen if trial.cell.folder.status() == "failed"])
-
-
-def _choose(plan: Sequence["Trial"], budget: float | None, most: int | None) -> list["Trial"]:
-    """The unfinished trials that fit, after saying what they cost."""
-    from repro.cure.budget import running_costs
-    from repro.text import duration
-
-    left = [trial for trial in plan if not trial.is_finished]
-    if not left:
-        return []
-    costs = running_costs(left)
-    log.info(
-        "The experiment has %d runs. The %d left to train will take about %s.",
-        len(plan), len(left), duration(costs[-1]),
-    )  # fmt: skip
-    # At least one, which the next command resumes if the time runs out.
-    fitting = max(1, sum(budget is None or cost <= budget for cost in costs[:most]))
-    if fitting < len(left):
-        log.info("The budget covers the first %d, about %s.", fitting, duration(costs[fitting - 1]))
-    return left[:fitting]
+        raise_failures(
+            [trial.cell for trial in chosen if trial.cell.folder.result().status == "failed"]
+        )
 
 
 def _print(result: Record, as_json: bool) -> None:
-    print(json.dumps(strict(result), indent=1) if as_json else describe(result))
+    print(json.dumps(json_safe(result), indent=1) if as_json else describe(result))
 
 
 def describe(result: Record) -> str:
     view, cause = cure_view(result), result["cause"] and f", {result['cause']}"
-    widths = [max(map(len, column)) for column in zip(*view["table"], strict=True)]
-    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in view["table"]]
     heading = f"{result['name']}: {result['verdict']}{cause}, final loss {result['final_loss']:.3f}"
-    parts = [heading], table, view["notes"], [view["conclusion"]]
+    parts = [heading], table(view["table"]).splitlines(), view["notes"], [view["conclusion"]]
     return "\n\n".join("\n".join(lines) for lines in parts if lines)

@@ -6,29 +6,30 @@ import argparse
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from repro.analysis.evidence import Evidence
-from repro.analysis.runs import Run, judge, judgement, read_runs
+from repro.analysis.causes import Evidence
+from repro.analysis.runs import Run, judge, verdict_fields
 from repro.analysis.verdict import Verdict
 from repro.cli.options import add_margin
-from repro.config.identity import curve_settings
-from repro.curves.study import make_study
+from repro.curves.grouping import judge_folders
 from repro.errors import UserError
-from repro.files.writing import strict
+from repro.files.writing import json_safe
 from repro.importers.log_columns import LogOptions
-from repro.importers.log_files import find_logs
 from repro.importers.log_verdicts import judge_log, judge_together
-from repro.importers.loss_logs import LossLog, NoLossError, read_loss_logs
+from repro.importers.loss_logs import LossLog, read_log_source
 from repro.store.run_folder import RunFolder, find_runs
+from repro.text import printable
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Finding:
+    """What the command says about one run or log."""
+
     name: str
     verdict: Verdict | None
     cause: str = ""
@@ -41,12 +42,13 @@ class Finding:
 def explain(
     sources: Sequence[Path], options: LogOptions, margin: float, alone: bool = False
 ) -> list[Finding]:
+    """Judges every run and log in the sources, in their order."""
     found: list[Finding | LossLog] = []
     for source in sources:
         if not source.exists():
             raise UserError(f"{source} does not exist.")
         folders = find_runs(source.resolve()) if source.is_dir() else []
-        found += _explain_runs(source, folders, margin) if folders else _read_logs(source, options)
+        found += _explain_runs(folders, margin) if folders else read_log_source(source, options)
     logs = [item for item in found if isinstance(item, LossLog)]
     verdicts = iter(map(judge_log, logs) if alone else judge_together(logs, margin))
 
@@ -56,42 +58,15 @@ def explain(
     return [i if isinstance(i, Finding) else of_log(i.name, next(verdicts)) for i in found]
 
 
-def _read_logs(source: Path, options: LogOptions) -> list[LossLog]:
-    logs: list[LossLog] = []
-    refusal = UserError(f"{source} holds no runs, trainer_state.json or TensorBoard events.")
-    for path in find_logs(source):
-        try:
-            logs += read_loss_logs(path, options)
-        except NoLossError as error:  # such as the folder of events that holds only hparams
-            refusal = error
-    if not logs:
-        raise refusal
-    return logs
-
-
-def _explain_runs(source: Path, folders: list[RunFolder], margin: float) -> list[Finding]:
-    runs, notes = read_runs([*folders, *_rest_of_curve(folders)], str(source))
+def _explain_runs(folders: list[RunFolder], margin: float) -> list[Finding]:
+    notes: list[str] = []
+    judged = judge_folders(folders, margin, notes)
     for note in notes:
         log.warning("%s", note)
-    judged = {
-        run.folder: run for run in (*runs, *(make_study(runs, (), margin).runs if runs else ()))
-    }
     return [
         _of_run(judged[f]) if f in judged else Finding(f.path.name, None, status="damaged")
         for f in folders
     ]
-
-
-def _rest_of_curve(folders: list[RunFolder]) -> Iterator[RunFolder]:
-    """One run of a sweep is judged beside its neighbours, as the report judges it."""
-
-    def curve(folder: RunFolder) -> object:
-        header = folder.header()
-        return header and (curve_settings(header["settings"]), header["settings"]["seed"])
-
-    first, *others = folders
-    if not others and first.path.parent.name == "runs" and (own := curve(first)):
-        yield from (f for f in find_runs(first.path.parent) if f != first and curve(f) == own)
 
 
 def _of_run(run: Run) -> Finding:
@@ -116,8 +91,7 @@ def describe(finding: Finding) -> str:
         if evidence.cause == finding.cause and not evidence.doubt:
             lines.append(f"  cure: {evidence.cure}")
     lines += [f"  note: {note}" for note in verdict.notes]
-    # A name from a file must not steer the terminal.
-    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+    return "\n".join(map(printable, lines))
 
 
 def main(arguments: list[str]) -> None:
@@ -130,17 +104,17 @@ def main(arguments: list[str]) -> None:
     logs.add_argument("--step-column", metavar="NAME", help="'' numbers the rows")
     logs.add_argument("--run-column", metavar="NAME", help="tells the runs in one file apart")
     logs.add_argument("--alone", action="store_true", help="never compare one log with another")
-    logs.add_argument("--encoding", help="if it is neither UTF-8 nor UTF-16")
+    logs.add_argument("--encoding", help="if it is not UTF-8, and has no byte-order mark")
     args = parser.parse_intermixed_args(arguments)
 
     options = LogOptions(args.step_column, args.loss_column, args.run_column, args.encoding)
     findings = explain(args.sources, options, args.margin, args.alone)
     if args.json:
         objects = [
-            {"name": f.name, **judgement(f.verdict, f.cause, f.evidence), "status": f.status}
+            {"name": f.name, **verdict_fields(f.verdict, f.cause, f.evidence), "status": f.status}
             for f in findings
         ]
-        print(json.dumps(strict(objects), indent=1))
+        print(json.dumps(json_safe(objects), indent=1))
         return
     print("\n\n".join(map(describe, findings)))
     if len(findings) > 1:

@@ -5,27 +5,24 @@ import json
 import logging
 from pathlib import Path
 
-from repro.cli.options import add_margin, add_table_options, positive, table_options
+from repro.cli.options import add_margin, add_table_options, table_options
 from repro.curves.study import load_study
 from repro.errors import UserError
-from repro.files.writing import strict
+from repro.files.writing import json_safe
 from repro.forecast import tables
 from repro.forecast.figure import write_figure
 from repro.forecast.trends import forecast_settings
-from repro.text import listed
+from repro.text import listed, parse_size, printable
 
 log = logging.getLogger(__name__)
 
 FIGURE_SUFFIXES = (".png", ".pdf", ".svg")
-MAX_SIZE = 1e18
 
 
 def parameter_count(text: str) -> int:
-    unit = {"k": 1e3, "m": 1e6, "b": 1e9}.get(text[-1:].lower())
-    count = positive(text[:-1]) * unit if unit else positive(text)
-    if count >= MAX_SIZE:
-        raise argparse.ArgumentTypeError(f"must be below {MAX_SIZE:g}, but is {text}")
-    return max(1, round(count))
+    if (size := parse_size(text)) is None:
+        raise argparse.ArgumentTypeError(f"must be a count such as 124M or 1.3e9, but is {text}")
+    return size
 
 
 def figure_path(text: str) -> Path:
@@ -55,9 +52,9 @@ def main(arguments: list[str]) -> None:
         )
     forecasts = forecast_settings(study, args.size)
     if args.json:
-        print(json.dumps(strict([tables.record(f) for f in forecasts]), indent=1))
+        print(json.dumps(json_safe([tables.record(f) for f in forecasts]), indent=1))
         for note in tables.reading_notes(study):
-            log.warning("%s", tables.printable(note))
+            log.warning("%s", printable(note))
     else:
         print(tables.printed(forecasts, study))
     if args.figure:
@@ -67,4 +64,4 @@ def main(arguments: list[str]) -> None:
         print("--figure fit.png draws the fit.")
     if not any(f.usable.lr for f in forecasts):
         reasons = [f"{f.name}: {f.usable.refusal}" for f in forecasts]
-        raise UserError(f"No forecast for {tables.printable(listed(reasons, 3))}")
+        raise UserError(f"No forecast for {printable(listed(reasons, 3))}")

@@ -3,13 +3,13 @@
 import errno
 import importlib
 import io
-import logging
 import os
 import signal
 import sys
 from typing import Any, TextIO
 
 from repro.errors import Interrupted, RunsFailed, UserError
+from repro.terminal import show_logs
 
 COMMANDS = {
     "train": "train one run, or with -m a sweep that ends with its report",
@@ -27,27 +27,13 @@ DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROF
 PASSING_ERRORS = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT)
 
 
-class _AboveProgressBar(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
-
-        prefix = "warning: " if record.levelno == logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
-
-
-def show_logs() -> None:
-    logger = logging.getLogger("repro")
-    if not logger.handlers:
-        logger.addHandler(_AboveProgressBar())
-        logger.setLevel(logging.INFO)
-
-
 def usage() -> str:
     commands = "\n".join(f"  {name:<10} {purpose}" for name, purpose in COMMANDS.items())
     return f"usage: repro COMMAND ...\n\n{commands}\n\n`repro COMMAND --help` says more."
 
 
 def run(arguments: list[str]) -> int:
+    """Runs a command, and returns its exit code."""
     if not arguments or arguments[0] in ("-h", "--help"):
         print(usage())
         return 0
@@ -74,7 +60,7 @@ def run(arguments: list[str]) -> int:
 
 
 class _OutlivesReader(io.FileIO):
-    """Once `| head` has closed the pipe, output goes nowhere and the work goes on."""
+    """A file that discards its output once `| head` has closed the pipe, so that work goes on."""
 
     def write(self, data: Any) -> int:
         try:
@@ -86,7 +72,8 @@ class _OutlivesReader(io.FileIO):
             return super().write(data)
 
 
-def _sturdy(stream: TextIO) -> TextIO:
+def _robust(stream: TextIO) -> TextIO:
+    """Wraps a stream so that neither a closed pipe nor an ASCII terminal ends the command."""
     if stream not in (sys.__stdout__, sys.__stderr__) or not isinstance(stream, io.TextIOWrapper):
         return stream
     # A label must not crash an ASCII terminal.
@@ -100,7 +87,7 @@ def _sturdy(stream: TextIO) -> TextIO:
 
 
 def main() -> None:
-    sys.stdout, sys.stderr = _sturdy(sys.stdout), _sturdy(sys.stderr)
+    sys.stdout, sys.stderr = _robust(sys.stdout), _robust(sys.stderr)
     code = run(sys.argv[1:])
     if "datasets" in sys.modules:
         # An abandoned stream's threads can keep the interpreter from exiting.

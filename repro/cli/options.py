@@ -18,6 +18,7 @@ def read_sweep(
     arguments: list[str],
     on_count: Callable[[int], None] = lambda count: None,
 ) -> list[Config]:
+    """Parses the arguments of a command that takes a sweep, and returns the sweep's configs."""
     parser = argparse.ArgumentParser(f"repro {command}", description=description)
     parser.add_argument("overrides", nargs="*", help="as for `repro train -m`")
     parser.add_argument("--config-dir", "-cd", help="a folder with more configs")
@@ -56,7 +57,7 @@ def add_table_options(parser: argparse.ArgumentParser) -> None:
     csv.add_argument(
         "--repeats", action="store_true", help="rows that repeat a cell are further seeds"
     )
-    csv.add_argument("--encoding", help="if it is neither UTF-8 nor UTF-16")
+    csv.add_argument("--encoding", help="if it is not UTF-8, and has no byte-order mark")
 
 
 def table_options(args: argparse.Namespace, panel_by: Sequence[str] = ()) -> TableOptions:

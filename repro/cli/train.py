@@ -1,41 +1,14 @@
 """`repro train`: a Hydra app, with checks before it and the report after it."""
 
-import importlib
 import os
 import sys
-from pathlib import Path
 
-import hydra
 from hydra._internal.utils import get_args_parser
-from hydra.core.config_loader import ConfigLoader
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.plugins import Plugins
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, read_write
 
-from hydra_plugins.repro_stack import StackLauncher, UncheckedBasicSweeper
-from repro.cli.main import show_logs
 from repro.config import compose
-from repro.config.grid import count_cells, is_grid
-from repro.config.overrides import quote, quote_path
-from repro.errors import Interrupted, RunsFailed
-from repro.files.writing import ensure_writable
-from repro.sweep.cluster import awaiting_every_job, end_interrupted_job
-
-STACK_LAUNCHER = f"{StackLauncher.__module__}.{StackLauncher.__name__}"
-UNCHECKED_SWEEPER = f"{UncheckedBasicSweeper.__module__}.{UncheckedBasicSweeper.__name__}"
-
-
-def run_job(composed: DictConfig) -> float:
-    """One Hydra job. Returns the final loss, for sweepers that optimise it."""
-    from repro.sweep.launcher import train_job
-
-    show_logs()
-    try:
-        return train_job(compose.to_config(composed, HydraConfig.get()))  # type: ignore[arg-type]
-    except Interrupted as stop:
-        end_interrupted_job(stop)
-        raise
+from repro.config.overrides import quote_path
+from repro.sweep.hydra_app import run_hydra, run_one, run_sweep
 
 
 def main(arguments: list[str]) -> None:
@@ -48,74 +21,12 @@ def main(arguments: list[str]) -> None:
     sys.argv[1:] = [*args.overrides, *(a for a in arguments if a not in args.overrides)]
     only_shows = args.help or args.hydra_help or args.cfg or args.info or args.shell_completion
     if only_shows:
-        _run_hydra()
+        run_hydra()
         return
 
     loader = compose.make_loader(args.config_dir)
     master = compose.compose(loader, args.overrides, multirun=True)
     if args.multirun or master.hydra.mode == RunMode.MULTIRUN:
-        _sweep(loader, master, args.overrides)
-        return
-    from repro.sweep.cells import make_cells, register
-    from repro.sweep.launcher import target_machine
-
-    config = compose.to_config(compose.compose(loader, args.overrides))
-    register(make_cells([config], target_machine(None)))
-    _run_hydra()
-
-
-def _sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) -> None:
-    if is_grid(master):
-        with compose.clear_errors():
-            count_cells(loader, master)
-
-    from repro.sweep import launcher
-    from repro.sweep.cells import OUT_DIR_FIX, make_cells, register
-    from repro.sweep.conclusion import conclude
-
-    HydraConfig.instance().set_config(master)  # out_dir may refer to ${hydra:...}
-    hydras_dir = OmegaConf.select(master, "hydra.sweep.dir", throw_on_resolution_failure=False)
-    with read_write(master.hydra):
-        master.hydra.job.num = master.hydra.job.id = 0
-    HydraConfig.instance().set_config(master)
-    with compose.clear_errors():
-        out_dir = Path(str(master.out_dir)).expanduser()
-        sweep_dir = Path(str(master.hydra.sweep.dir)).expanduser()
-    ensure_writable(out_dir, OUT_DIR_FIX)
-    # Hydra would take a `~` in out_dir literally, and has no job number outside a job.
-    pinned = [] if hydras_dir == str(sweep_dir) else [f"hydra.sweep.dir={quote(str(sweep_dir))}"]
-    stacks = master.hydra.launcher._target_ == STACK_LAUNCHER
-    if stacks and is_grid(master):
-        _run_hydra(*pinned, f"hydra.sweeper._target_={UNCHECKED_SWEEPER}")
-        return
-
-    # Other launchers run one cell a job, and neither check a sweep first nor end it well.
-    configs = compose.expand(loader, overrides) if is_grid(master) else []
-    cells = make_cells(configs, launcher.target_machine(master.hydra.launcher))
-    register(cells)
-    sweep_dir.mkdir(parents=True, exist_ok=True)
-    launcher.searched.clear()
-    try:
-        with awaiting_every_job(master.hydra.launcher):
-            _run_hydra(*pinned)
-    except RunsFailed:
-        if not (cells or launcher.searched):
-            raise
-    cells += launcher.searched
-    conclude(cells, {cell.out_dir for cell in cells} or {out_dir})
-    if not is_grid(master) and (best := sweep_dir / "optimization_results.yaml").exists():
-        print(f"{best}:\n{best.read_text()}")
-
-
-def _run_hydra(*last_overrides: str) -> None:
-    overrides = get_args_parser().parse_args().overrides
-    after = 1 + len(overrides)
-    sys.argv[after:after] = last_overrides
-    # Hydra's own scan cannot see into an editable install.
-    plugins = Plugins.instance()
-    # That scan runs Hydra's modules again, so classes from before it have stale bases.
-    ours = importlib.reload(sys.modules[StackLauncher.__module__])
-    plugins.register(ours.StackLauncher)
-    plugins.register(ours.UncheckedBasicSweeper)
-    with compose.clear_errors():
-        hydra.main(compose.CONFIG_PATH, compose.CONFIG_NAME, version_base="1.3")(run_job)()
+        run_sweep(loader, master, args.overrides)
+    else:
+        run_one(loader, args.overrides)

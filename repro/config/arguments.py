@@ -1,7 +1,7 @@
-"""Checks settings against the signature of the class that takes them."""
+"""Checks settings against the signature of the class or function that takes them."""
 
 import inspect
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from difflib import get_close_matches
 from functools import cache
@@ -11,31 +11,18 @@ from typing import Any, get_type_hints
 from repro.config.parse import parse_value, unknown_setting
 from repro.errors import UserError
 
-_TYPE_OF_DEFAULT = {bool: bool, int: float | int | None, float: float | int | None}
+# A parameter without an annotation takes what its default suggests.
+_TYPE_OF_DEFAULT = {
+    bool: bool, int: float | int | None, float: float | int | None, str: str | float | int | None,
+}  # fmt: skip
 
 
-def parse_arguments(target: type, values: Mapping[str, Any], section: str) -> dict[str, Any]:
-    """Keyword arguments for `target`, whose first argument is not a setting."""
-    return _parse(target, *signature(target), values, section)
-
-
-def parse_keywords(
-    function: Callable[..., Any], values: Mapping[str, Any], section: str, passed: Container[str]
+def parse_arguments(
+    target: Callable[..., Any], values: Mapping[str, Any], section: str, passed: Container[str]
 ) -> dict[str, Any]:
-    """Keyword arguments for a function or a class, whose `passed` arguments are not settings."""
-    own = [p for p in _typed_parameters(function, skip=0) if p.name not in passed]
-    named = {p.name: p for p in own if p.kind is not Parameter.VAR_KEYWORD}
-    return _parse(function, named, len(named) < len(own), values, section)
-
-
-def _parse(
-    target: Callable[..., Any],
-    parameters: Mapping[str, Parameter],
-    takes_any: bool,
-    values: Mapping[str, Any],
-    section: str,
-) -> dict[str, Any]:
-    parsed = {}
+    """Returns `values` as keyword arguments for `target`, except for those that we pass."""
+    every, takes_any = signature(target)
+    parameters, parsed = {name: p for name, p in every.items() if name not in passed}, {}
     for name, value in values.items():
         key, parameter = f"{section}.{name}", parameters.get(name)
         if parameter is None and not takes_any:
@@ -52,40 +39,37 @@ def _parse(
 
 
 @cache
-def signature(target: type) -> tuple[dict[str, Parameter], bool]:
-    """The parameters with their types, and whether others are taken too.
+def signature(target: Callable[..., Any]) -> tuple[dict[str, Parameter], bool]:
+    """Returns the typed parameters, and whether others are taken too.
 
-    A base class supplies those behind `**kwargs`, and the type of any that has none.
+    A base class supplies the parameters behind `**kwargs`, and the type of any that has none.
     """
+    functions = [target]
+    if isinstance(target, type):
+        bases = (b for b in target.__mro__ if not b.__module__.startswith(("torch.", "builtins")))
+        functions = [vars(base)["__init__"] for base in bases if "__init__" in vars(base)]
     found: dict[str, Parameter] = {}
     passes_on, takes_any = True, False
-    for base in target.__mro__:
-        if "__init__" not in vars(base) or base.__module__.startswith(("torch.", "builtins")):
-            continue
-        own = list(_typed_parameters(vars(base)["__init__"]))
-        for parameter in own:
-            if parameter.name in found and found[parameter.name].annotation is Any:
-                found[parameter.name] = found[parameter.name].replace(
-                    annotation=parameter.annotation
-                )
+    for own in map(_typed_parameters, functions):
+        for name, parameter in own.items():
+            if name in found and found[name].annotation is Any:
+                found[name] = found[name].replace(annotation=parameter.annotation)
             elif passes_on and parameter.kind is not Parameter.VAR_KEYWORD:
-                found.setdefault(parameter.name, parameter)
-        passes_on = passes_on and any(p.kind is Parameter.VAR_KEYWORD for p in own)
-        # A class may also keep its **kwargs for itself.
-        takes_any = takes_any or passes_on
+                found.setdefault(name, parameter)
+        passes_on = passes_on and any(p.kind is Parameter.VAR_KEYWORD for p in own.values())
+        takes_any = takes_any or passes_on  # a class may also keep its **kwargs for itself
     return found, takes_any
 
 
-def _typed_parameters(init: Any, skip: int = 2) -> Iterator[Parameter]:
+def _typed_parameters(function: Callable[..., Any]) -> dict[str, Parameter]:
     hints = {}
     with suppress(NameError, TypeError):  # a name only for type checkers, or a partial
-        hints = get_type_hints(init, include_extras=True)
-    for parameter in list(inspect.signature(init).parameters.values())[skip:]:
-        if parameter.kind is not Parameter.VAR_POSITIONAL:
-            implied = _TYPE_OF_DEFAULT.get(type(parameter.default), Any)
-            if isinstance(parameter.default, str):
-                implied = str | float | int | None
-            yield parameter.replace(annotation=hints.get(parameter.name, implied))
+        hints = get_type_hints(function, include_extras=True)
+    return {
+        name: p.replace(annotation=hints.get(name, _TYPE_OF_DEFAULT.get(type(p.default), Any)))
+        for name, p in inspect.signature(function).parameters.items()
+        if name != "self" and p.kind is not Parameter.VAR_POSITIONAL
+    }
 
 
 def _looks_boolean(text: str) -> bool:

@@ -1,9 +1,9 @@
-"""The boundary with Hydra: registers the defaults, and turns composed configs into Config."""
+"""Registers the defaults with Hydra, and turns its composed configs into Config."""
 
 import dataclasses
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
@@ -24,7 +24,8 @@ from yaml import YAMLError
 
 from repro.config.grid import compose_jobs, grid_jobs, make_current
 from repro.config.parse import parse_config, unknown_setting
-from repro.config.schema import DESIGNS, Config, arch_values
+from repro.config.schema import DESIGNS, Config
+from repro.config.ties import find_ties, over_lr, times_lr
 from repro.errors import UserError
 
 CONFIG_NAME = "config"
@@ -34,14 +35,17 @@ _PACKAGED = (Path(__file__).parents[1] / "configs").is_dir()
 CONFIG_PATH = "pkg://repro.configs" if _PACKAGED else str(_CHECKOUT_CONFIGS)
 
 # Untyped, because OmegaConf would refuse train.steps=1e4. `parse_config` checks the types.
-_SCHEMA = OmegaConf.create({**dataclasses.asdict(Config()), "norm": {}, "arch": {}})
+_SCHEMA = OmegaConf.create({**Config().sections, "norm": {}, "arch": {}})
 # A factory's arguments need no `+`.
 OmegaConf.set_struct(_SCHEMA.arch, False)
 ConfigStore.instance().store("schema", _SCHEMA)
+OmegaConf.register_new_resolver("times_lr", times_lr, replace=True)
+OmegaConf.register_new_resolver("over_lr", over_lr, replace=True)
 
 
 @contextmanager
 def clear_errors(*others: type[Exception]) -> Iterator[None]:
+    """Turns the errors of Hydra, OmegaConf and YAML into one message each."""
     caught: tuple[type[Exception], ...] = (HydraException, OmegaConfBaseException, YAMLError)
     try:
         yield
@@ -64,7 +68,10 @@ def clear_errors(*others: type[Exception]) -> Iterator[None]:
 
 
 def to_config(composed: DictConfig, hydra: DictConfig | None = None) -> Config:
-    """`hydra` is the job's Hydra node, if `composed` no longer holds it."""
+    """Resolves and checks a composed config.
+
+    `hydra` is the job's Hydra node, if `composed` no longer holds it.
+    """
     if hydra is None:
         hydra = composed.hydra
         HydraConfig.instance().set_config(composed)
@@ -75,8 +82,8 @@ def to_config(composed: DictConfig, hydra: DictConfig | None = None) -> Config:
     with clear_errors():
         values = {str(key): _plain(composed[key]) for key in composed if key != "hydra"}
     values["norm"] = {"name": hydra.runtime.choices["norm"], **values["norm"]}
-    values["arch"] = arch_values(hydra.runtime.choices.get("arch", DESIGNS[0]), values["arch"])
-    return parse_config(values)
+    values["arch"] = _arch_values(hydra.runtime.choices.get("arch", DESIGNS[0]), values["arch"])
+    return dataclasses.replace(parse_config(values), lr_ties=find_ties(composed))
 
 
 def _plain(node: Any) -> Any:
@@ -86,6 +93,7 @@ def _plain(node: Any) -> Any:
 
 
 def make_loader(config_dir: str | None = None) -> ConfigLoader:
+    """Returns a Hydra loader that finds our configs, and those in `config_dir`."""
     from hydra.core.plugins import Plugins
 
     setup_globals()
@@ -106,7 +114,7 @@ def compose(loader: ConfigLoader, overrides: Sequence[str], multirun: bool = Fal
 
 
 def expand(loader: ConfigLoader, overrides: Sequence[str]) -> list[Config]:
-    """The cells that `repro train -m` would run."""
+    """Returns the configs that `repro train -m` would train with these overrides."""
     master = compose(loader, overrides, multirun=True)
     with clear_errors():
         jobs = grid_jobs(loader, master)
@@ -122,3 +130,15 @@ def job_configs(
             make_current(composed)
             configs.append(to_config(composed, composed.hydra))
     return configs
+
+
+def _arch_values(choice: str, node: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns ArchConfig's fields. With a factory, every other key is one of its arguments."""
+    if "factory" not in node:
+        return {"name": choice, **node}
+    if choice in DESIGNS:
+        raise UserError(f"arch.factory is set, but arch={choice} ignores it. Use arch=custom.")
+    if not node["factory"]:
+        raise UserError(f"arch={choice} needs arch.factory=module.function to build the model.")
+    arguments = {key: value for key, value in node.items() if key != "factory"}
+    return {"name": choice, "factory": node["factory"], "arguments": arguments}

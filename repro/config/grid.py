@@ -1,4 +1,4 @@
-"""A sweep's jobs: how many there are, and the composed config of each."""
+"""Counts a sweep's jobs, and composes the config of each."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,12 +18,12 @@ MAX_CELLS = 100_000
 
 
 def is_grid(master: DictConfig) -> bool:
-    """False for a sweeper that picks its jobs as it goes, such as Optuna's."""
+    """Tells a fixed grid from a sweeper that picks its jobs as it goes, such as Optuna's."""
     return "BasicSweeper" in master.hydra.sweeper._target_
 
 
 def count_cells(loader: ConfigLoader, master: DictConfig) -> int:
-    """Without listing them. Refuses a grid that is empty or too large."""
+    """Counts the grid's cells without listing them. Refuses an empty or oversized grid."""
     lengths = {axis.get_key_element(): _length(axis) for axis in _axes(loader, master)}
     count = math.prod(lengths.values())
     if not 0 < count <= MAX_CELLS:
@@ -43,7 +43,7 @@ def grid_jobs(loader: ConfigLoader, master: DictConfig) -> list[list[str]]:
 def compose_jobs(
     loader: ConfigLoader, master: DictConfig, jobs: Sequence[Sequence[str]], first_number: int = 0
 ) -> Iterator[DictConfig]:
-    """Each job's config, which holds only until the next one is asked for.
+    """Yields each job's config, which is valid only until the next one is asked for.
 
     Composing takes a tenth of a second, so jobs that differ only in values share one config.
     """
@@ -71,12 +71,12 @@ def compose_jobs(
 
 
 def make_current(composed: DictConfig) -> None:
-    """For `${hydra:...}`. Hydra's `set_config` would copy the config for each job."""
+    """Lets `${hydra:...}` resolve against this job. Hydra's `set_config` would copy the config."""
     HydraConfig.instance().cfg = composed  # type: ignore[assignment]
 
 
 def _plain_values(overrides: list[Override]) -> list[Override]:
-    """Those that set one value and choose no file. None, if their order could matter."""
+    """Returns the overrides that set a value and choose no file, unless their order matters."""
     keys = {override.key_or_group for override in overrides}
     if len(keys) < len(overrides) or any(
         o.is_delete() or type(o.value()) is dict for o in overrides

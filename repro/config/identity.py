@@ -1,4 +1,4 @@
-"""Which settings make two runs the same run, and which let them share a stack or a curve."""
+"""Decides which settings make two runs the same run, and which let them share a stack."""
 
 import dataclasses
 import hashlib
@@ -29,7 +29,7 @@ _ALWAYS_HASHED = frozenset({
 
 @cache
 def keys_with(*roles: Role) -> tuple[str, ...]:
-    """The dotted keys of the settings that have any of these roles."""
+    """Returns the dotted keys of the settings that have any of these roles."""
     return tuple(key for key, own in _roles(Config) if set(own) & set(roles))
 
 
@@ -62,18 +62,21 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _hashed(config: Config) -> dict[str, Any]:
-    flat, unhashed = flatten(vars(config)), keys_with(Role.UNHASHED)
+    flat, unhashed = flatten(vars(config) | {"lr_ties": {}}), keys_with(Role.UNHASHED)
     return {key: _by_value(value) for key, value in flat.items() if key not in unhashed}
 
 
 @cache
 def _implied() -> dict[str, Any]:
-    """The defaults that a run's stored settings leave out."""
+    """Returns the defaults that a run's stored settings leave out."""
     return {key: value for key, value in _hashed(Config()).items() if key not in _ALWAYS_HASHED}
 
 
 def settings(config: Config, corpus_fingerprint: str) -> dict[str, Any]:
-    """All that determines a run's logs, by dotted key, but for newer settings at their default."""
+    """Returns all that determines a run's logs, by dotted key.
+
+    Newer settings are left out at their default.
+    """
     implied = _implied()
     kept = {k: v for k, v in _hashed(config).items() if k not in implied or v != implied[k]}
     return {
@@ -85,7 +88,7 @@ def settings(config: Config, corpus_fingerprint: str) -> dict[str, Any]:
 
 
 def curve_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Equal for the runs of one curve. `stored` is the `settings` of any run.json.
+    """Drops the LR, the seed and the probes' settings from the `settings` of a run's header.
 
     Our trainer's runs get back the defaults that they left out, so that labels can show them.
     """
@@ -96,13 +99,13 @@ def curve_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def folder_name(values: Mapping[str, Any]) -> str:
-    """A readable label, and a hash of all the `settings`."""
+    """Names a run's folder by its norm, LR and seed, and a hash of all its `settings`."""
     norm = re.sub(r"[^A-Za-z0-9_]+", "_", str(values["norm.name"]))[:40]
     return f"{norm}-lr{values['optim.lr']:g}-seed{values['seed']}-{digest(values)}"
 
 
 def program_key(config: Config, corpus_fingerprint: str) -> str:
-    """Equal for runs that differ only in numbers, and so can train in one stack."""
+    """Returns a key that is equal for runs that can train in one stack."""
     shared = {
         key: value
         for key, value in settings(config, corpus_fingerprint).items()
@@ -116,12 +119,12 @@ def digest(value: Any) -> str:
 
 
 def _by_value(value: Any) -> Any:
-    """50 and 50.0 are one setting."""
+    """Makes 50 and 50.0 the same setting."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _source_digests(config: Config) -> dict[str, str]:
-    """Editing a user's code makes its runs new ones."""
+    """Hashes the user's code that the config names, so that editing it makes new runs."""
     arch, optim = config.arch, config.optim
     targets = {"arch.source": arch.factory or arch.block, "optim.source": optim.name}
     targets["optim.schedule_source"] = optim.schedule
@@ -129,3 +132,11 @@ def _source_digests(config: Config) -> dict[str, str]:
     # Version 1 hashed a variant's own file alone.
     digests["norm.source"] = source_digest(str(config.norm["_target_"]), with_imports=False)
     return {key: found for key, found in digests.items() if found}
+
+
+def proportional_tie(value: float, lr: float) -> str:
+    return f"{value / lr:.4g} x LR"
+
+
+def inverse_tie(value: float, lr: float) -> str:
+    return f"{value * lr:.4g} / LR"

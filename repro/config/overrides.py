@@ -1,6 +1,5 @@
-"""Command-line overrides, as the commands that take a sweep read them."""
+"""Quotes command-line overrides for Hydra, and applies overrides to a stored config."""
 
-import dataclasses
 import re
 from collections.abc import Sequence
 from functools import cache
@@ -43,8 +42,9 @@ def quote(text: str) -> str:
     return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + (m[2] and "\\'"), text) + "'"
 
 
-def changed(config: Config, overrides: Sequence[str]) -> Config:
-    values = dataclasses.asdict(config)
+def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
+    """Returns the config with these overrides, as if they had been on its command line."""
+    values = config.sections
     for override in overrides:
         key, _, text = override.lstrip("+").partition("=")
         if key == "norm":

@@ -1,4 +1,4 @@
-"""Turns plain dictionaries into a checked Config."""
+"""Turns plain dictionaries into a checked Config, and refuses settings that clash."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,6 +15,7 @@ _WANTED = {
     "bool": "true or false", "int": "a whole number", "float": "a finite number",
     "finite": "a finite number", "string": "text", "dataclass": "a section of settings",
 }  # fmt: skip
+_BOUNDS = {"greater than or equal to": "at least", "greater than": "above", "less than": "below"}
 
 
 def parse_config(values: Mapping[str, Any]) -> Config:
@@ -24,7 +25,7 @@ def parse_config(values: Mapping[str, Any]) -> Config:
 
 
 def parse_value(hint: Any, value: Any, key: str = "") -> Any:
-    """`value` as the type `hint`. Without a `key` it is the whole config."""
+    """Returns `value` as the type `hint`, or refuses it by its `key`."""
     from pydantic import ValidationError
 
     try:
@@ -35,6 +36,8 @@ def parse_value(hint: Any, value: Any, key: str = "") -> Any:
         if first["type"] == "unexpected_keyword_argument":
             raise unknown_setting(where) from None
         wanted = first["msg"].removeprefix("Input should be ").replace("'", "")
+        for pydantics, ours in _BOUNDS.items():
+            wanted = wanted.replace(pydantics, ours)
         if first["type"] == "literal_error":
             wanted = "one of " + wanted.replace(" or ", ", ")
         wanted = _WANTED.get(first["type"].split("_")[0], wanted)
@@ -44,7 +47,7 @@ def parse_value(hint: Any, value: Any, key: str = "") -> Any:
 
 
 def unknown_setting(key: str, known: Iterable[str] = ()) -> UserError:
-    known = list(known) or [*flatten(vars(Config()))]
+    known = list(known) or [*flatten(Config().sections)]
     section, _, name = key.rpartition(".")
     siblings = [other for other in known if other.rpartition(".")[0] == section]
     elsewhere = [other for other in known if other.rpartition(".")[2] == name]
@@ -65,7 +68,10 @@ def _adapter(hint: Any) -> Any:
 
 
 def _refuse_guesses(given: Any, parsed: Any, key: str) -> None:
-    """pydantic reads `true` as 1 and `n` as false. Its strict mode would refuse steps=1e4."""
+    """Refuses text or a boolean that pydantic has converted to another type.
+
+    pydantic reads `true` as 1 and `n` as false. Its strict mode would refuse steps=1e4.
+    """
     if dataclasses.is_dataclass(parsed) and isinstance(given, Mapping):
         for name, value in given.items():
             _refuse_guesses(value, getattr(parsed, name, None), f"{key}.{name}".lstrip("."))

@@ -1,11 +1,13 @@
-"""What a setting's annotation can say: the range of its values, and its roles."""
+"""Every setting, with its type, range, roles and default. docs/configuration.md explains them.
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+A new setting is one line here. Its default must train as before, because it is not hashed.
+"""
+
+from dataclasses import asdict, dataclass, field
 from enum import Enum
 from typing import Annotated, Any, Literal
 
-from repro.errors import UserError
+from pydantic import Field
 
 DESIGNS = ("wortsman", "llama", "olmo2", "gpt2")
 
@@ -13,6 +15,12 @@ DESIGNS = ("wortsman", "llama", "olmo2", "gpt2")
 # Either setting may also name a class of the user's.
 OPTIMIZERS = ("adamw", "muon")
 SCHEDULES = ("cosine", "wsd", "linear", "constant")
+
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Role(Enum):
@@ -29,38 +37,9 @@ class Role(Enum):
 
 
 @dataclass(frozen=True)
-class Range:
-    low: float
-    high: float = float("inf")
-    includes_low: bool = True
-
-    def __contains__(self, value: float) -> bool:
-        above_low = value >= self.low if self.includes_low else value > self.low
-        return above_low and value < self.high
-
-    def __str__(self) -> str:
-        low = f"at least {self.low:g}" if self.includes_low else f"above {self.low:g}"
-        return low if self.high == float("inf") else f"{low} and below {self.high:g}"
-
-    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
-        from pydantic_core import PydanticCustomError, core_schema
-
-        def check(value: float) -> float:
-            if value not in self:
-                raise PydanticCustomError("range", f"Input should be {self}")
-            return value
-
-        return core_schema.no_info_after_validator_function(check, handler(source))
-
-
-Count = Annotated[int, Range(1)]
-Positive = Annotated[float, Range(0, includes_low=False)]
-NonNegative = Annotated[float, Range(0)]
-Fraction = Annotated[float, Range(0, 1)]
-
-
-@dataclass(frozen=True)
 class ArchConfig:
+    """The design of a block, or a model of the user's."""
+
     name: str = DESIGNS[0]
     norm: Literal["layernorm", "rmsnorm"] = "layernorm"
     norm_place: Literal["pre", "post", "after", "both"] = "pre"
@@ -77,20 +56,10 @@ class ArchConfig:
     """The factory's."""
 
 
-def arch_values(choice: str, node: Mapping[str, Any]) -> dict[str, Any]:
-    """From Hydra's node. Beside a factory every key is its argument, even one that we have too."""
-    if "factory" not in node:
-        return {"name": choice, **node}
-    if choice in DESIGNS:
-        raise UserError(f"arch.factory is set, but arch={choice} ignores it. Use arch=custom.")
-    if not node["factory"]:
-        raise UserError(f"arch={choice} needs arch.factory=module.function to build the model.")
-    arguments = {key: value for key, value in node.items() if key != "factory"}
-    return {"name": choice, "factory": node["factory"], "arguments": arguments}
-
-
 @dataclass(frozen=True)
 class DataConfig:
+    """Which tokens to train on."""
+
     source: Literal["stdlib", "hub", "files", "packages"] = "stdlib"
     path: str | None = None
     subset: str | None = None
@@ -99,9 +68,9 @@ class DataConfig:
     column: str = "text"
     encoding: str | None = None
     tokenizer: str = "bytes"
-    vocab_size: Annotated[int, Range(257)] | None = None
+    vocab_size: Annotated[int, Field(ge=257)] | None = None
     max_tokens: Count | None = None
-    val_fraction: Annotated[float, Range(0, 0.5, includes_low=False)] = 0.05
+    val_fraction: Annotated[float, Field(gt=0, lt=0.5)] = 0.05
     held_out: bool = True
     json_key: str | None = None
     quoted: bool | None = None
@@ -111,7 +80,7 @@ class DataConfig:
 @dataclass(frozen=True)
 class ModelConfig:
     width: Annotated[Count, Role.SIZE] = 64
-    depth: Annotated[int, Range(1, 10_000), Role.SIZE] = 2
+    depth: Annotated[int, Field(ge=1, lt=10_000), Role.SIZE] = 2
     heads: Annotated[Count, Role.SIZE] = 2
     norm_after_rope: bool = False
     gate: bool = False
@@ -131,14 +100,14 @@ class OptimConfig:
     warmup: Annotated[Fraction, Role.PER_RUN] = 0.05
     beta1: Annotated[Fraction, Role.PER_RUN] = 0.9
     beta2: Annotated[Fraction, Role.PER_RUN] = 0.95
-    eps: Annotated[float, Range(1e-30), Role.PER_RUN] = 1e-8
+    eps: Annotated[float, Field(ge=1e-30), Role.PER_RUN] = 1e-8
     clip: Annotated[Positive | None, Role.PER_RUN] = 1.0
     weight_decay: Annotated[NonNegative, Role.PER_RUN] = 1e-4
     decay: Annotated[Literal["independent", "coupled"], Role.PER_RUN] = "independent"
     muon_momentum: Fraction = 0.95
     mup_base_width: Count | None = None
     schedule: Annotated[str, Role.PER_RUN] = "cosine"
-    cooldown: Annotated[float, Range(0, 1, includes_low=False), Role.PER_RUN] = 0.2
+    cooldown: Annotated[float, Field(gt=0, lt=1), Role.PER_RUN] = 0.2
     embedding_lr_factor: Annotated[NonNegative, Role.PER_RUN] = 1.0
     head_lr_factor: Annotated[NonNegative, Role.PER_RUN] = 1.0
     skip_steps: Annotated[bool, Role.PER_RUN] = False
@@ -165,13 +134,13 @@ class LossConfig:
 class TrainConfig:
     steps: Annotated[Count, Role.PANEL] = 500
     batch_size: Annotated[Count, Role.PANEL] = 16
-    seq_len: Annotated[int, Range(2, 2**21), Role.PANEL] = 64
+    seq_len: Annotated[int, Field(ge=2, lt=2**21), Role.PANEL] = 64
     accumulation: Count = 1
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     eval_tokens: Annotated[Count, Role.PANEL] = 16384
     early_stop: bool = False
     eval_every: Annotated[Count | None, Role.OBSERVES] = None
-    skip_batches: Annotated[int, Range(0, 2**40), Role.PER_RUN] = 0
+    skip_batches: Annotated[int, Field(ge=0, lt=2**40), Role.PER_RUN] = 0
 
     @property
     def micro_batch(self) -> int:
@@ -192,7 +161,7 @@ class ProbeConfig:
 
 @dataclass(frozen=True)
 class PlantConfig:
-    """Artificial faults, which force the instabilities that small runs are too short to show."""
+    """Injected faults, which force the instabilities that small runs are too short to show."""
 
     logit_push: float = 0.0
     grad_spike: Positive = 1.0
@@ -229,6 +198,8 @@ class WandbConfig:
 
 @dataclass(frozen=True)
 class Config:
+    """All the settings of one run."""
+
     # `name`, `_target_` (the variant's class) and that class's keyword arguments.
     norm: dict[str, Any] = field(
         default_factory=lambda: {"name": "none", "_target_": "repro.model.variants.Variant"}
@@ -243,9 +214,16 @@ class Config:
     plant: Annotated[PlantConfig, Role.PER_RUN] = PlantConfig()
     run: Annotated[RunConfig, Role.UNHASHED] = RunConfig()
     wandb: Annotated[WandbConfig, Role.UNHASHED] = WandbConfig()
-    seed: Annotated[int, Range(0, 2**32), Role.PER_RUN] = 0
+    seed: Annotated[int, Field(ge=0, lt=2**32), Role.PER_RUN] = 0
     out_dir: Annotated[str, Role.UNHASHED] = "outputs/default"
     arch: ArchConfig = field(default_factory=ArchConfig)
+    lr_ties: dict[str, str] | None = field(default=None, compare=False)
+    """No setting, but what Hydra's interpolations showed: how settings follow the LR."""
+
+    @property
+    def sections(self) -> dict[str, Any]:
+        """Returns the settings as nested dictionaries, as config.yaml holds them."""
+        return {key: value for key, value in asdict(self).items() if key != "lr_ties"}
 
     @property
     def probe_every(self) -> int:
@@ -253,7 +231,10 @@ class Config:
 
     @property
     def probes_each_step(self) -> bool:
-        """The signals are by-products of the fused kernel, but cost too much on a CPU."""
+        """Resolves `probe.each_step=auto`.
+
+        The signals are by-products of the fused kernel, but cost too much on a CPU.
+        """
         if self.probe.each_step != "auto":
             return self.probe.each_step
         is_cheap = self.run.device == "cuda" or self.run.attention == "fused"

@@ -1,4 +1,4 @@
-"""Users' code that settings name: importing it, and telling when it was edited."""
+"""Imports the user's code that settings name, and tells when it was edited."""
 
 import hashlib
 import importlib
@@ -12,7 +12,7 @@ from repro.errors import UserError
 
 
 def load(target: str, setting: str, base: type | None = None) -> Any:
-    """What `module.name` names. It must be a subclass of any `base`."""
+    """Imports `module.name`, which must be a subclass of `base` if that is given."""
     module, _, name = target.rpartition(".")
     try:
         found = getattr(importlib.import_module(module), name)
@@ -27,7 +27,7 @@ def load(target: str, setting: str, base: type | None = None) -> Any:
 
 
 def source_digest(target: str, with_imports: bool = True) -> str | None:
-    """Of the module of `module.name`, and of those that it imports from its own folder."""
+    """Hashes the module of `module.name`, and the modules that it imports from its own folder."""
     module = target.rpartition(".")[0]
     if not module or module.startswith("repro."):
         return None
@@ -41,7 +41,7 @@ def source_digest(target: str, with_imports: bool = True) -> str | None:
 
 @cache
 def _with_neighbours(module: str, origin: Path, content: bytes) -> list[Path]:
-    """`content` only keys the cache."""
+    """Lists the module's file and its local imports. `content` only keys the cache."""
     root = origin.parents[module.count(".") + (origin.stem == "__init__")]
     if root.name in ("site-packages", "dist-packages"):
         return [origin]

@@ -1,10 +1,10 @@
-"""Rescue: trials that share the run's past, and change something from one step on."""
+"""Plans a rescue: trials that share the run's past, and change something from one step on."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from repro.analysis.diagnosis import SPIKE_REACH
+from repro.analysis.causes import SPIKE_REACH
 from repro.config.identity import digest
 from repro.cure.case import Case
 from repro.cure.remedies import in_mid_run
@@ -23,8 +23,11 @@ from repro.sweep.machine import this_machine
 
 
 def plan_rescue(case: Case, steps: Sequence[int] = ()) -> list[Trial]:
-    """First a replay with no change, which makes the snapshots that the run did not keep."""
-    last = int((case.folder.result() or {})["steps_done"]) - 1
+    """Lists the trials.
+
+    The first replays the run unchanged, to make the snapshots that it did not keep.
+    """
+    last = case.folder.result().steps_done - 1
     if last < 1:
         raise UserError("The run ended at its first step, so nothing can branch. Drop --rescue.")
     if outside := [step for step in steps if not 1 <= step <= last]:
@@ -46,7 +49,10 @@ def plan_rescue(case: Case, steps: Sequence[int] = ()) -> list[Trial]:
 
 
 def _trouble(case: Case, last: int) -> tuple[int, int]:
-    """The steps of the first sign and of the loss's turn. Either may stand for the other."""
+    """Returns the steps of the first sign and of the loss's turn.
+
+    Either may stand for the other.
+    """
     turned = case.run.verdict.step if case.run.verdict else None
     onset = min([item.step for item in case.run.evidence] + [turned or last])
     if not (turned or case.run.evidence):
@@ -55,7 +61,7 @@ def _trouble(case: Case, last: int) -> tuple[int, int]:
 
 
 def _replay(case: Case, start: int, snapshot_steps: tuple[int, ...]) -> Trial:
-    origin = (case.folder.result() or {}).get("provenance", {})
+    origin = case.folder.result().provenance
     run = replace(case.config.run, snapshot_steps=snapshot_steps)
     out_dir = Path(case.config.out_dir, f"replay-{digest([start, snapshot_steps])}")
     (cell,) = make_cells([replace(case.config, run=run, out_dir=str(out_dir))], this_machine())
@@ -65,7 +71,7 @@ def _replay(case: Case, start: int, snapshot_steps: tuple[int, ...]) -> Trial:
     return Trial(REPEAT, NO_CHANGE, cell, start, source, origin.get("threads", 1))
 
 
-def give_past(trial: Trial) -> bool:
+def copy_history(trial: Trial) -> bool:
     """Makes a registered branch look like a run that was interrupted, for the trainer to resume.
 
     False if there is no snapshot to start from, as when the replay went non-finite before it.
@@ -74,10 +80,10 @@ def give_past(trial: Trial) -> bool:
     if source is None or has_checkpoint(folder) or trial.is_finished:
         return True
     arrays, header = read_snapshot(source, trial.from_step), source.header()
-    if arrays is None or header is None:
+    if arrays is None or header is None or (own := folder.header()) is None:
         return False
     folder.rewind({})
-    folder.write_header({**(folder.header() or {}), "init_loss": header["init_loss"]})
+    folder.write_header(replace(own, init_loss=header.init_loss))
     for log in LOGS:
         folder.append(log, (row for row in source.read(log) if row["step"] <= trial.from_step))
     if (maps := source.head_maps()) is not None:

@@ -1,4 +1,4 @@
-"""What trials will cost, how many a budget buys, and the alarm that holds them to it."""
+"""Estimates what trials cost, chooses those that a budget buys, and stops when it is spent."""
 
 import logging
 import os
@@ -17,6 +17,7 @@ from repro.sweep.machine import this_machine
 from repro.sweep.runtime import tuned_runtime
 from repro.sweep.signals import stop_signals
 from repro.sweep.stacking import form_stacks, lease_workers
+from repro.text import duration
 from repro.training.stack import Stack, width_for
 
 log = logging.getLogger(__name__)
@@ -26,8 +27,25 @@ TIMED_RUNS, TIMED_STEPS = 4, 3
 OVERHEAD = 1.15
 
 
+def choose_trials(plan: Sequence[Trial], budget: float | None, most: int | None) -> list[Trial]:
+    """Logs what the unfinished trials cost, and returns those that fit the budget."""
+    left = [trial for trial in plan if not trial.is_finished]
+    if not left:
+        return []
+    costs = running_costs(left)
+    log.info(
+        "The experiment has %d runs. The %d left to train will take about %s.",
+        len(plan), len(left), duration(costs[-1]),
+    )  # fmt: skip
+    # At least one, which the next command resumes if the time runs out.
+    fitting = max(1, sum(budget is None or cost <= budget for cost in costs[:most]))
+    if fitting < len(left):
+        log.info("The budget covers the first %d, about %s.", fitting, duration(costs[fitting - 1]))
+    return left[:fitting]
+
+
 def running_costs(trials: Sequence[Trial]) -> list[float]:
-    """Roughly the seconds that the first trial takes, the first two, and so on."""
+    """Estimates the seconds that the first trial takes, the first two, and so on."""
     machine = this_machine()
     stacks = form_stacks([trial.cell for trial in trials], machine)
     workers, cell = lease_workers(stacks, machine), trials[0].cell

@@ -1,23 +1,21 @@
-"""The failed run, and what its sweep says about it."""
+"""Reads the failed run, and what its sweep says about it."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import yaml
-
-from repro.analysis.evidence import Logs
-from repro.analysis.runs import Run, read_logs, read_run
+from repro.analysis.runs import Run
 from repro.analysis.series import number
-from repro.config.identity import curve_settings, panel_keys, settings
-from repro.config.overrides import changed
+from repro.config.identity import panel_keys, settings
+from repro.config.overrides import with_overrides
 from repro.config.parse import parse_config
 from repro.config.schema import Config, WandbConfig
-from repro.curves.grouping import with_degraded
+from repro.curves.grouping import CurveIndex
 from repro.errors import UserError
 from repro.store.cure_results import TRIALS
-from repro.store.run_folder import Record, RunFolder, find_runs
+from repro.store.records import Logs, Record
+from repro.store.run_folder import RunFolder, find_runs
 from repro.sweep.cells import Cell, make_cells
 from repro.sweep.machine import this_machine
 from repro.sweep.near_matches import UNSEEN_CHANGES
@@ -25,6 +23,8 @@ from repro.sweep.near_matches import UNSEEN_CHANGES
 
 @dataclass(frozen=True)
 class Case:
+    """The run to cure, with the runs that it can be compared with."""
+
     run: Run
     """Judged beside its curve, as the report judges it."""
     logs: Logs
@@ -32,8 +32,8 @@ class Case:
     """The run itself, with its folder for trials as `out_dir`."""
     peers: list[RunFolder]
     """The sweep's other finished runs of that seed whose losses compete with its own."""
-    on_curve: list[Run]
-    """The peers that differ from it in nothing else."""
+    on_curve: list[RunFolder]
+    """The peers that lie on its curve."""
     margin: float
 
     @property
@@ -46,19 +46,24 @@ class Case:
 
     @property
     def is_healthy(self) -> bool:
-        """Only a curve can show that a calm run is not degraded."""
+        """Tells whether there is nothing to cure.
+
+        That takes other LRs, since a calm run may be degraded.
+        """
         is_calm = self.run.verdict and self.run.verdict.name == "stable" and not self.run.cause
         loss = number(self.run.final_loss)
-        is_undertrained = any(number(other.final_loss) < loss for other in self.on_curve)
+        is_undertrained = any(final_loss(other) < loss for other in self.on_curve)
         return bool(is_calm and (self.has_lower_lr or is_undertrained))
 
     @property
     def has_lower_lr(self) -> bool:
-        return any(other.lr < self.run.lr for other in self.on_curve)
+        return any(
+            stored_settings(other)["optim.lr"] < self.config.optim.lr for other in self.on_curve
+        )
 
 
 def final_loss(folder: RunFolder) -> float:
-    return number((folder.result() or {}).get("final_loss"))
+    return number(folder.result().final_loss)
 
 
 def best_of(folders: Sequence[RunFolder]) -> RunFolder | None:
@@ -66,31 +71,32 @@ def best_of(folders: Sequence[RunFolder]) -> RunFolder | None:
 
 
 def stored_settings(folder: RunFolder) -> Record:
-    return dict((folder.header() or {}).get("settings", {}))
+    return header.settings if (header := folder.header()) else {}
 
 
 def read_case(path: Path, margin: float, overrides: Sequence[str] = ()) -> Case:
-    """`overrides` say how the trials execute, or where the data has moved."""
+    """Reads a finished run of our trainer.
+
+    `overrides` say how the trials execute, or where the data has moved.
+    """
     folder = _finished_run(path)
-    own, in_sweep = stored_settings(folder), folder.path.parent.name == "runs"
+    own, siblings, logs = stored_settings(folder), folder.siblings(), folder.logs()
     peers = [
         other
-        for other in (find_runs(folder.path.parent) if in_sweep else [])
-        if other != folder and _competes(stored_settings(other), own)
-        if other.status() == "finished"
+        for other in siblings
+        if other != folder and _competes(stored_settings(other), own) and other.result().is_finished
     ]
-    on_curve = [p for p in peers if curve_settings(stored_settings(p)) == curve_settings(own)]
-    runs = [read_run(each, str(path), []) for each in (folder, *on_curve)]
-    run = with_degraded(runs, margin)[0]
-    if "recipe" not in own:
+    index = CurveIndex(siblings)
+    run = index.judge(folder, margin, [])
+    if logs.header.origin != "trainer":
         cures = [item.cure for item in run.evidence if not item.doubt]
         advice = f"In your loop, try this: {cures[0]}." if cures else "It shows no sign to cure."
         raise UserError(
             f"{path} was recorded from another training loop, so repro cannot train it again. "
             f"{advice} To test remedies here, train the model with arch=custom."
         )
-    cell = _cell(folder, overrides)
-    return Case(run, read_logs(folder), cell, peers, runs[1:], margin)
+    on_curve = [other for other in index.neighbours(folder) if other in peers]
+    return Case(run, logs, _cell(folder, overrides), peers, on_curve, margin)
 
 
 def _competes(other: Record, own: Record) -> bool:
@@ -104,11 +110,11 @@ def _finished_run(path: Path) -> RunFolder:
     if not folders:
         raise UserError(f"{path} is no run. Name a folder in OUT_DIR/runs.")
     if len(folders) > 1:
-        failed = [folder for folder in folders if (folder.result() or {}).get("cause")]
+        failed = [folder for folder in folders if folder.result().cause]
         raise UserError(
             f"{path} holds {len(folders)} runs. Name one, such as {(failed or folders)[-1].path}."
         )
-    if folders[0].header() is None or folders[0].status() != "finished":
+    if folders[0].header() is None or not folders[0].result().is_finished:
         raise UserError(
             f"{path} has not finished, or has lost its run.json, so there is no result to improve "
             "on. The command that began it resumes it."
@@ -123,19 +129,13 @@ def _cell(folder: RunFolder, overrides: Sequence[str]) -> Cell:
                 f"{override} cannot be set here, since trials must compare with the run. Only "
                 "run.KEY=VALUE and data.path=PATH can."
             )
-    try:
-        config = parse_config(yaml.safe_load((folder.path / "config.yaml").read_bytes()))
-    except (FileNotFoundError, yaml.YAMLError, UserError) as error:
-        raise UserError(
-            f"{folder.path / 'config.yaml'} is missing or damaged ({error}). Restore it, or train "
-            "the run again in a new out_dir."
-        ) from error
+    config = parse_config(folder.config())
     run = replace(
         config.run, stack_size=None, stack_file=None, keep_checkpoints=False, keep_snapshot=False,
         snapshot_steps=(),
     )  # fmt: skip
     config = replace(config, run=run, wandb=WandbConfig(), out_dir=str(folder.path / TRIALS))
-    (cell,) = make_cells([changed(config, overrides)], this_machine())
+    (cell,) = make_cells([with_overrides(config, overrides)], this_machine())
     then, now = stored_settings(folder), settings(cell.config, cell.corpus.fingerprint)
     for key, reason in UNSEEN_CHANGES.items():
         if then.get(key) != now.get(key):

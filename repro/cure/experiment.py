@@ -8,11 +8,12 @@ from dataclasses import replace
 from itertools import groupby
 
 from repro.analysis.series import losses
-from repro.cure.branches import give_past
+from repro.cure.branches import copy_history
 from repro.cure.case import Case, best_of, final_loss, stored_settings
 from repro.cure.scoring import Scale, conclude, conclude_rescue, make_scale, removes
 from repro.cure.trials import REFERENCE, REMEDY, REPEAT, Trial
-from repro.store.run_folder import METRICS, Record
+from repro.store.records import Record
+from repro.store.run_folder import METRICS
 from repro.sweep import run_log
 from repro.sweep.cells import Cell, register
 from repro.sweep.execute import execute
@@ -29,7 +30,7 @@ def train_trials(trials: Sequence[Trial]) -> None:
         for (_, threads), group in groupby(trials, lambda trial: (trial.from_step, trial.threads)):
             together = list(group)
             register([trial.cell for trial in together])
-            cells = [trial.cell for trial in together if give_past(trial)]
+            cells = [trial.cell for trial in together if copy_history(trial)]
             if cells and threads:
                 execute([cells], [Worker(threads, lease_workers([cells], machine)[0].gpu)])
             elif cells:
@@ -40,13 +41,13 @@ def train_trials(trials: Sequence[Trial]) -> None:
 
 
 def _padded(cell: Cell) -> Cell:
-    """A narrower last stack would have to be compiled again."""
+    """Fills a narrow last stack to the full width, so that it need not be compiled again."""
     run = cell.config.run
     return replace(cell, stack_width=run.stack_size) if run.compile and run.stack_size else cell
 
 
 def summarise(case: Case, kind: str, plan: Sequence[Trial]) -> Record:
-    """Of the trials that have finished. docs/formats.md describes the record."""
+    """Returns the contents of cure.json, from the trials that have finished."""
     done = {
         role: [trial for trial in plan if trial.role == role and trial.is_finished]
         for role in (REMEDY, REFERENCE, REPEAT)
@@ -137,7 +138,10 @@ def _rank(row: Record) -> tuple[float, float]:
 
 
 def _is_exact(repeat: Trial, case: Case) -> bool:
-    """As text, in which NaN equals NaN."""
+    """Tells whether the repeat had the run's very losses.
+
+    They are compared as text, where NaN equals NaN.
+    """
     folder = repeat.cell.folder
     again = [*losses(folder.read(METRICS)), final_loss(folder)]
     return repr(again) == repr([*losses(case.logs.metrics), final_loss(case.folder)])

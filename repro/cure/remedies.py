@@ -1,19 +1,23 @@
-"""What is worth trying on a run, most telling first, so that a budget cuts from the end."""
+"""Lists the changes worth trying on a run.
+
+The most telling come first, as a budget cuts from the end.
+"""
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from repro.analysis import cures
+from repro.analysis.causes import CAUSES, AttentionLogitGrowth
 from repro.analysis.series import series
 from repro.config.arguments import signature
-from repro.config.overrides import changed
+from repro.config.overrides import with_overrides
+from repro.config.schema import Config
 from repro.cure.case import Case, best_of, stored_settings
 from repro.errors import UserError
-from repro.model.build import variant_class
-from repro.model.interface import Anatomy
+from repro.model.build import check_settings, variant_class
+from repro.model.interface import ModelParts
 from repro.sweep.costs import counts
 
 GROUPS = {
@@ -24,11 +28,12 @@ GUARDS = ("update_clip", "zclip", "skip_steps")
 # More decay forgets a weight this many times in a run, and takes at most this share in a step.
 DECAY_LIFETIMES, MOST_DECAY = 5, 0.1
 LEAST_WARMUP, MOST_WARMUP = 0.25, 0.5
-ATTENTION, SPIKE = "attention_logit_growth", "optimizer_spike"
 
 
 @dataclass(frozen=True)
 class Remedy:
+    """A change to try, as overrides, and what it is meant to show."""
+
     purpose: str
     overrides: tuple[str, ...]
     cause: str = ""
@@ -36,27 +41,32 @@ class Remedy:
 
 
 def from_the_start(case: Case) -> list[Remedy]:
+    """Lists the remedies for training the run again from step 0."""
     optim, of_causes = case.config.optim, _of_causes(case)
     warmup = min(max(LEAST_WARMUP, 2 * optim.warmup), MOST_WARMUP)
     general = _more_decay(case)
     if warmup > optim.warmup:
         general.append(Remedy("a longer warm-up", (f"optim.warmup={warmup:g}",)))
-    general = _fitting(case, general)
+    general = _applicable(case, general)
     own = [remedy for remedy in of_causes if remedy.cause == case.run.cause]
     together = tuple(override for remedy in (*own, *general) for override in remedy.overrides)
     guards = [Remedy("a guard", (f"optim.{name}=true",)) for name in GUARDS]
     groups = [
         Remedy(f"a lower LR for {words}", (_lower_group(case, group),))
         for group, words in GROUPS.items()
-        if _anatomy(case).lr_groups[group]
+        if _parts(case).lr_groups[group]
     ]
     combined = Remedy("several at once", together)
-    return _fitting(case, [*of_causes, *general, combined, *groups, *guards])
+    return _applicable(case, [*of_causes, *general, combined, *groups, *guards])
 
 
 def in_mid_run(case: Case, batches_to_skip: int) -> list[Remedy]:
-    """None adds a weight, or needs a history that the run did not keep."""
-    config, shown = case.config, {item.cause for item in case.run.evidence} - {ATTENTION}
+    """Lists the remedies for a rescue.
+
+    None adds a weight, or needs a history that the run lacks.
+    """
+    # A QK-norm cannot be added in mid-run. QK-clip and a cap stand in for it below.
+    config, shown = case.config, {e.cause for e in case.run.evidence} - {AttentionLogitGrowth.name}
     remedies = [remedy for remedy in _of_causes(case) if remedy.cause in shown]
     remedies.append(Remedy("a lower LR", (f"optim.lr={config.optim.lr * _lr_factor(case):.3g}",)))
     if not config.arch.factory:
@@ -77,38 +87,22 @@ def in_mid_run(case: Case, batches_to_skip: int) -> list[Remedy]:
         Remedy("tighter clipping", (f"optim.clip={clip:.2g}",)),
         Remedy("other batches", (f"train.skip_batches={skipped}",)),
     ]
-    return _fitting(case, remedies)
+    return _applicable(case, remedies)
 
 
 def _of_causes(case: Case) -> list[Remedy]:
-    """The named cause's cure, then those of its other signs, then the controls."""
-    # A user's model gets its cures in words, unless it passes for ours.
-    header = {**case.logs.header, "facts": {**case.logs.header["facts"], "external": False}}
-    logs = replace(case.logs, header=header)
-    starved = [item.value for item in case.run.evidence if item.cause == "adam_epsilon"]
-    found = {
-        ATTENTION: cures.for_attention(logs),
-        SPIKE: cures.for_spike(logs),
-        "output_logit_drift": cures.for_drift(logs),
-        "adam_epsilon": cures.for_epsilon(logs, min(starved, default=1.0)),
-    }
-    if case.config.arch.factory:  # nothing can put a norm into it
-        found[ATTENTION] = _lower_group(case, "qk") if _anatomy(case).qk else ""
-    else:
-        found |= {item.cause: item.cure for item in case.run.evidence}
-        if case.config.norm.get("gain") is False:  # its logits are bounded already
-            found[ATTENTION] = ""
-    if _anatomy(case).head is None:
-        found["output_logit_drift"] = f"loss.z_loss={max(1e-4, 10 * case.config.loss.z_loss):g}"
-    shown = {item.cause for item in case.run.evidence}
-    order = sorted(found, key=lambda cause: (cause != case.run.cause, cause not in shown))
-    return _fitting(
-        case,
-        (
-            Remedy(f"{'cure' if c in shown else 'control'}: {c}", tuple(found[c].split()), c)
-            for c in order
-        ),
-    )
+    """Lists every cause's cure: the named cause's, those of its other signs, then the controls."""
+    shown, remedies = {item.cause for item in case.run.evidence}, []
+    for name in sorted(CAUSES, key=lambda name: (name != case.run.cause, name not in shown)):
+        cause = CAUSES[name]
+        cure = cause.cure(case.logs)
+        lower_lr = _lower_group(case, cause.lr_group) if cause.lr_group else ""
+        options = (tuple(text.split()) for text in (cure.overrides, cure.otherwise or lower_lr))
+        overrides = next((option for option in options if _changed_config(case, option)), ())
+        remedies.append(
+            Remedy(f"{'cure' if name in shown else 'control'}: {name}", overrides, name)
+        )
+    return _applicable(case, remedies)
 
 
 def _more_decay(case: Case) -> list[Remedy]:
@@ -121,7 +115,7 @@ def _more_decay(case: Case) -> list[Remedy]:
 
 
 def _lr_factor(case: Case) -> float:
-    """Down to the LR of the sweep's best run, or else to a tenth."""
+    """Returns the factor that takes the LR down to that of the sweep's best run, or else 0.1."""
     best = best_of(case.peers)
     ratio = stored_settings(best)["optim.lr"] / case.config.optim.lr if best else 1.0
     return float(ratio) if ratio <= 0.5 else 0.1
@@ -131,22 +125,25 @@ def _lower_group(case: Case, group: str) -> str:
     return f"optim.{group}_lr_factor={case.config.optim.lr_factor(group) * _lr_factor(case):.2g}"
 
 
-def _anatomy(case: Case) -> Anatomy:
-    return counts(case.config, case.cell.corpus.vocab_size).anatomy
+def _parts(case: Case) -> ModelParts:
+    return counts(case.config, case.cell.corpus.vocab_size).parts
 
 
-def _fitting(case: Case, remedies: Iterable[Remedy]) -> list[Remedy]:
-    """Without those that are on already, repeat another, or clash with the run's settings."""
+def _applicable(case: Case, remedies: Iterable[Remedy]) -> list[Remedy]:
+    """Drops the remedies that are on already, repeat another, or clash with the run's settings."""
+    seen, kept = [case.config], []
+    for remedy in remedies:
+        if (config := _changed_config(case, remedy.overrides)) and config not in seen:
+            seen.append(config)
+            kept.append(remedy)
+    return kept
 
-    def new_ones() -> Iterator[Remedy]:
-        seen = [case.config]
-        for remedy in remedies:
-            try:
-                config = changed(case.config, remedy.overrides)
-            except UserError:
-                continue
-            if config not in seen:
-                seen.append(config)
-                yield remedy
 
-    return list(new_ones())
+def _changed_config(case: Case, overrides: Sequence[str]) -> Config | None:
+    """Returns the run's config with these overrides, or None if its model cannot take them."""
+    try:
+        config = with_overrides(case.config, overrides)
+        check_settings(config, case.cell.corpus.vocab_size)
+    except UserError:
+        return None
+    return config

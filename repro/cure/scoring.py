@@ -1,4 +1,4 @@
-"""How much of the harm a trial undid, and what the trials say of the named cause."""
+"""Scores how much of the harm a trial undid, and concludes what that says of the cause."""
 
 import math
 from collections.abc import Sequence
@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from repro.analysis.evidence import Logs
-from repro.analysis.runs import read_logs
 from repro.analysis.series import losses, number, series
 from repro.analysis.verdict import LossMonitor
 from repro.cure.case import Case, final_loss
-from repro.store.run_folder import Record, RunFolder
+from repro.store.records import Logs, Record
+from repro.store.run_folder import RunFolder
 
 REMOVES = 0.5
 """A trial removes the failure when it closes this share of the gap."""
@@ -28,7 +27,7 @@ def lowest_training_loss(logs: Logs) -> float:
 
 
 def highest_jump(logs: Logs) -> float:
-    jumps = LossMonitor(logs.header.get("init_loss")).feed(losses(logs.metrics)).jumps
+    jumps = LossMonitor(logs.header.init_loss).feed(losses(logs.metrics)).jumps
     return max((jump.peak - jump.level for jump in jumps), default=0.0)
 
 
@@ -40,7 +39,7 @@ def spiked_while_memorising(case: Case) -> bool:
 
 @dataclass(frozen=True)
 class Scale:
-    """From the run as it is, at `start`, to a run without its trouble, at `goal`."""
+    """Measures a trial between the failed run, at `start`, and a healthy one, at `goal`."""
 
     measure: str
     start: float
@@ -53,7 +52,7 @@ class Scale:
             return _capped(loss, self.case)
         if not math.isfinite(loss):
             return math.inf
-        logs = read_logs(folder)
+        logs = folder.logs()
         # A model that learns less must not pass for a cured one.
         unlearned = lowest_training_loss(logs) - lowest_training_loss(self.case.logs)
         return highest_jump(logs) + max(0.0, unlearned)
@@ -76,7 +75,7 @@ def make_scale(case: Case, best: RunFolder | None) -> Scale:
 
 
 def _capped(loss: float, case: Case) -> float:
-    """As in the sensitivity, no run counts as worse than an untrained model."""
+    """Caps a loss at the untrained model's, as the sensitivity does."""
     untrained = number(case.run.init_loss)
     return loss if loss < untrained else untrained
 
@@ -86,7 +85,7 @@ def removes(trial: Record) -> bool:
 
 
 def conclude(named: str, trials: Sequence[Record], untried: Sequence[str]) -> tuple[str, str]:
-    """A cause is right when its own cure removes the failure and the other causes' cures do not.
+    """Confirms the cause if its own cure removes the failure, and the other causes' cures do not.
 
     `untried` are the causes whose cures have no result yet.
     """
@@ -117,7 +116,7 @@ def conclude(named: str, trials: Sequence[Record], untried: Sequence[str]) -> tu
 
 
 def conclude_rescue(trials: Sequence[Record], is_whole: bool) -> tuple[str, str]:
-    """`trials` come best first."""
+    """Says how late the run could have been saved. `trials` come best first."""
     saving = [trial for trial in trials if removes(trial)]
     if not saving and not is_whole:
         return "incomplete", "No conclusion yet: none of the branches so far saves the run."

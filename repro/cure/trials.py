@@ -1,10 +1,10 @@
-"""The runs that an experiment trains, in the order in which a budget buys them."""
+"""Plans the runs of an experiment, in the order in which a budget buys them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from repro.config.overrides import changed
+from repro.config.overrides import with_overrides
 from repro.cure.case import Case
 from repro.cure.remedies import Remedy, from_the_start
 from repro.cure.scoring import spiked_while_memorising
@@ -23,6 +23,8 @@ CPU_FLOPS_WORTH_COMPILING, GPU_STEPS_WORTH_COMPILING = 3e12, 2000
 
 @dataclass(frozen=True)
 class Trial:
+    """One run of the experiment: a remedy, a reference at a lower LR, or an unchanged repeat."""
+
     role: str
     remedy: Remedy
     cell: Cell
@@ -34,7 +36,7 @@ class Trial:
 
     @property
     def is_finished(self) -> bool:
-        return self.cell.folder.status() == "finished"
+        return self.cell.folder.result().is_finished
 
     @property
     def steps(self) -> int:
@@ -50,7 +52,7 @@ def plan_cure(case: Case) -> list[Trial]:
 
 
 def references(case: Case) -> list[Trial]:
-    """Lower LRs, where the sweep has none. They set the goal, and are no remedies."""
+    """Adds runs at lower LRs if the sweep has none. They set the goal, and are no remedies."""
     if case.has_lower_lr or spiked_while_memorising(case):
         return []
     lower = [Remedy("a lower LR", (f"optim.lr={case.run.lr / by:.3g}",)) for by in LOWER_LRS]
@@ -60,7 +62,7 @@ def references(case: Case) -> list[Trial]:
 def make_trials(
     case: Case, role: str, remedies: Sequence[Remedy], from_step: int = 0
 ) -> list[Trial]:
-    """A trial that the sweep has trained already is taken from there."""
+    """Makes a trial of each remedy. One that the sweep has trained already is taken from there."""
     config, steps = case.config, case.config.train.steps - from_step
     if config.run.device == "cpu":
         pays = steps * step_flops(config, case.cell.corpus.vocab_size) > CPU_FLOPS_WORTH_COMPILING
@@ -69,7 +71,9 @@ def make_trials(
     config = replace(config, run=replace(config.run, compile=config.run.compile and pays))
     if from_step:
         config = replace(config, out_dir=str(Path(config.out_dir, f"from-{from_step}")))
-    cells = make_cells([changed(config, remedy.overrides) for remedy in remedies], this_machine())
+    cells = make_cells(
+        [with_overrides(config, remedy.overrides) for remedy in remedies], this_machine()
+    )
     if width := _compiled_width(case):
         cells = [_compiled_like_the_run(cell, case, width) for cell in cells]
     in_sweep = {} if from_step else {peer.path.name: peer for peer in case.peers}
@@ -82,15 +86,15 @@ def make_trials(
 
 
 def _compiled_width(case: Case) -> int | None:
-    """Of the run's stack, if the cache still holds its compiled code."""
-    run, origin = case.config.run, (case.folder.result() or {}).get("provenance", {})
-    width = origin.get("stack_size")
+    """Returns the width of the run's stack, if the cache still holds its compiled code."""
+    run, origin = case.config.run, case.folder.result().provenance
+    width = origin.get("stack_size", 0)
     wanted = run.compile and width and run.stack_size in (None, width)
     return width if wanted and compiled_marker(case.cell, width).exists() else None
 
 
 def _compiled_like_the_run(cell: Cell, case: Case, width: int) -> Cell:
-    """If it differs from the run only in numbers."""
+    """Lets a trial reuse the run's compiled code, if they differ only in numbers."""
     if (
         replace(cell, config=replace(cell.config, run=case.config.run)).program_key
         != case.cell.program_key

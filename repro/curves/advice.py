@@ -1,26 +1,15 @@
-"""The answer in words: which variant, which LR, on what budget, and what went wrong where."""
+"""Puts the answer in words: which variant, which LR, on what budget, and what went wrong."""
 
 from collections import Counter
 from pathlib import Path
 
+from repro.analysis.causes import cause_words
 from repro.analysis.runs import Run
 from repro.analysis.verdict import UNSTABLE
 from repro.curves.curve import Curve, paired_difference
 from repro.curves.study import Panel, Study
 from repro.iterables import group
 from repro.text import listed
-
-CAUSE_WORDS = {
-    "attention_logit_growth": "attention logit growth",
-    "output_logit_drift": "output logit drift",
-    "adam_epsilon": "starved by Adam's epsilon",
-    "optimizer_spike": "optimiser spike",
-    "unknown": "cause not identified",
-}
-
-
-def cause_words(cause: str) -> str:
-    return CAUSE_WORDS.get(cause or "unknown", cause.replace("_", " "))
 
 
 def is_unstable(run: Run) -> bool:
@@ -36,7 +25,7 @@ def _safe_lr(curve: Curve) -> float | None:
 
 
 def _trained(panel: Panel) -> dict[Curve, float]:
-    """The best loss of each complete curve that has an LR at which no seed failed."""
+    """Returns the best loss of each complete curve that has an LR at which no seed failed."""
     return {
         curve: curve.best_loss.mean
         for curve in panel.curves
@@ -46,7 +35,10 @@ def _trained(panel: Panel) -> dict[Curve, float]:
 
 
 def _ranking(panel: Panel) -> list[Curve]:
-    """Least sensitive first. Empty if there are no rivals, or they share no grid."""
+    """Ranks the curves, least sensitive first.
+
+    Empty if there are no rivals, or they share no grid.
+    """
     # A model that never learns is insensitive too, so only those near the best loss compete.
     scored = {c: c.sensitivity.mean for c in _trained(panel) if c.sensitivity}
     scores = {curve: score for curve, score in scored.items() if curve.usable_lr(panel.ceiling)}
@@ -61,7 +53,7 @@ def choice(panel: Panel) -> Curve | None:
 
 
 def advice(study: Study) -> list[str]:
-    """One recommendation, from the largest size that has one, and then its grounds."""
+    """Returns one recommendation, from the largest size that has one, and then its grounds."""
     chosen = [(panel, curve) for panel in study.panels if (curve := choice(panel))]
     if not chosen:
         return [_no_answer(study.curves)]
@@ -125,7 +117,7 @@ def _clearly_above(curve: Curve, baseline: Curve) -> bool:
 
 
 def budget(panel: Panel) -> str:
-    """The data, and how long each run trained."""
+    """Describes the data, and how long each run trained."""
     runs = [run for curve in panel.curves for run in curve.runs]
     facts, settings = runs[0].facts, runs[0].settings
     lengths = [settings.get(f"train.{key}") for key in ("steps", "batch_size", "seq_len")]
@@ -162,7 +154,7 @@ def tally(runs: list[Run]) -> str:
 
 
 def failures(curve: Curve) -> list[tuple[str, list[Run]]]:
-    """The runs worth opening, under a heading for each kind."""
+    """Returns the runs worth opening, under a heading for each kind."""
 
     def heading(run: Run) -> str:
         if is_unstable(run):

@@ -1,4 +1,4 @@
-"""One setting's final loss against LR, over its seeds."""
+"""A curve of final loss against LR, and its summary numbers. docs/method.md defines them."""
 
 import math
 from collections import Counter
@@ -42,6 +42,8 @@ class Estimate:
 
 @dataclass(frozen=True)
 class UsableLR:
+    """The largest LR whose loss stays under a ceiling."""
+
     lr: float
     at_least: bool
     """The curve never rose above the ceiling, so `lr` is just the top of the grid."""
@@ -60,7 +62,7 @@ def lr_sensitivity(capped_losses: Sequence[float]) -> float:
 
 
 def sensitivity_sides(capped_losses: Sequence[float]) -> tuple[float, float]:
-    """The parts of the sensitivity from below and above the best LR. Losses are by rising LR."""
+    """Splits the sensitivity into its parts below and above the best LR. Losses go by LR."""
     best = min(capped_losses)
     at, excess = capped_losses.index(best), [loss - best for loss in capped_losses]
     return math.fsum(excess[:at]) / len(excess), math.fsum(excess[at:]) / len(excess)
@@ -69,7 +71,9 @@ def sensitivity_sides(capped_losses: Sequence[float]) -> tuple[float, float]:
 def largest_usable_lr(
     lrs: Sequence[float], losses: Sequence[float], ceiling: float, diverged: Collection[float] = ()
 ) -> UsableLR | None:
-    """Where the curve first crosses `ceiling`, right of its optimum. None if it is never below.
+    """Finds where the curve first crosses `ceiling`, right of its optimum.
+
+    None if it is never below.
 
     An LR in `diverged` is not usable, whatever its loss.
     """
@@ -88,6 +92,8 @@ def largest_usable_lr(
 
 @dataclass(eq=False)
 class Curve:
+    """The runs of one setting, over its LRs and seeds."""
+
     name: str
     labels: dict[str, Any]
     runs: list[Run]
@@ -109,7 +115,7 @@ class Curve:
 
     @cached_property
     def by_seed(self) -> dict[Seed, dict[float, float]]:
-        """The capped losses of the finished runs."""
+        """Returns the capped losses of the finished runs."""
         table: dict[Seed, dict[float, float]] = {run.seed: {} for run in self.runs}
         for run in self.runs:
             if run.final_loss is not None and run.init_loss is not None:
@@ -117,7 +123,7 @@ class Curve:
         return table
 
     def gaps(self) -> Iterator[tuple[float, Seed]]:
-        """The cells without a result. Where each run has a seed of its own, there are very many."""
+        """Yields the LR and seed of each run without a result. A random search has very many."""
         return ((lr, s) for s, done in self.by_seed.items() for lr in self.lrs if lr not in done)
 
     @cached_property
@@ -126,13 +132,13 @@ class Curve:
 
     @cached_property
     def whole_seeds(self) -> dict[Seed, list[float]]:
-        """Only these count: a crashed or missing run is not a diverged one."""
+        """Returns the losses of the seeds that finished every LR. Only these seeds count."""
         whole = {s: done for s, done in self.by_seed.items() if len(done) == len(self.lrs)}
         return {seed: [done[lr] for lr in self.lrs] for seed, done in whole.items()}
 
     @cached_property
     def points(self) -> dict[float, list[float]]:
-        """The losses at each LR: of the whole seeds or, until there is one, of all."""
+        """Returns the losses at each LR: of the whole seeds or, until there is one, of all."""
         points: dict[float, list[float]] = {lr: [] for lr in self.lrs}
         for seed in self.whole_seeds or self.by_seed:
             for lr, loss in self.by_seed[seed].items():
@@ -153,12 +159,12 @@ class Curve:
 
     @cached_property
     def diverged_lrs(self) -> set[float]:
-        """Where any seed diverged."""
+        """Returns the LRs at which any seed diverged."""
         return set().union(*self._diverged.values())
 
     @cached_property
     def _lost_lrs(self) -> set[float]:
-        """Where every seed that counts diverged."""
+        """Returns the LRs at which every seed that counts diverged."""
         seeds = self.whole_seeds or self.by_seed
         counts = Counter(lr for seed in seeds for lr in self._diverged[seed])
         return {lr for lr, losses in self.points.items() if counts[lr] >= len(losses)}
@@ -201,7 +207,10 @@ class Curve:
         return self.sensitivity_on(self.sensitivity_lrs)
 
     def parts_on(self, lrs: list[float] | None) -> tuple[Estimate, Estimate, Estimate]:
-        """The sensitivity, its low side and its high side. Each seed splits at its own best LR."""
+        """Returns the sensitivity, its low side and its high side.
+
+        Each seed splits at its own best LR.
+        """
         curves = [self.losses(seed, lrs) for seed in self.whole_seeds]
         each = [(lr_sensitivity(losses), *sensitivity_sides(losses)) for losses in curves]
         whole, low, high = map(Estimate.of, zip(*each, strict=True))
@@ -224,14 +233,17 @@ class Curve:
         ]
 
     def usable_lr_range(self, ceiling: float) -> tuple[float, float] | None:
-        """The lowest and highest over seeds. A t interval would not hold for "at least" values."""
+        """Returns the lowest and highest over seeds.
+
+        A t interval would not hold for "at least" values.
+        """
         each = self.usable_lr_by_seed(ceiling)
         lrs = [usable.lr for usable in each if usable]
         return (min(lrs), max(lrs)) if len(lrs) == len(each) > 1 else None
 
     @property
     def worst_verdicts(self) -> dict[float, str]:
-        """The LRs at which any seed diverged or, failing that, degraded."""
+        """Returns the LRs at which any seed diverged or, failing that, degraded."""
         return {
             run.lr: name
             for name in ("degraded", "diverged")
@@ -241,7 +253,10 @@ class Curve:
 
 
 def shared_lrs(curves: Iterable[Curve]) -> list[float] | None:
-    """The LRs of every curve that has a sensitivity. None if they are too few to give one."""
+    """Returns the LRs of every curve that has a sensitivity.
+
+    None if they are too few to give one.
+    """
     grids = [set(curve.lrs) for curve in curves if curve.has_sensitivity]
     shared = sorted(set.intersection(*grids)) if grids else []
     return shared if len(shared) > 1 else None

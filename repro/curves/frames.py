@@ -1,4 +1,4 @@
-"""A sweep as tidy pandas frames, and a run's head maps as arrays."""
+"""Loads a sweep as tidy pandas frames, and a run's head maps as arrays."""
 
 import os
 from collections.abc import Iterator
@@ -10,7 +10,8 @@ import numpy as np
 from repro.analysis.runs import Run, read_folder
 from repro.curves.study import DEFAULT_MARGIN, make_study
 from repro.errors import UserError
-from repro.store.run_folder import HEAD_MAPS, Record, RunFolder
+from repro.store.records import Record
+from repro.store.run_folder import HEAD_MAPS, RunFolder
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -19,7 +20,10 @@ KEYS = ["run", "norm", "lr", "seed"]
 
 
 class Frames(NamedTuple):
-    """Each starts with the columns in KEYS. A number that was not finite is NaN."""
+    """Three frames of one sweep.
+
+    Each starts with the columns in KEYS. A number that was not finite is NaN.
+    """
 
     runs: "DataFrame"
     """A row for each run: its folder, outcome and settings."""
@@ -30,7 +34,10 @@ class Frames(NamedTuple):
 
 
 def load_runs(folder: str | os.PathLike[str], margin: float = DEFAULT_MARGIN) -> Frames:
-    """The verdicts are the report's. Its notes, such as on a damaged run, are in `runs.attrs`."""
+    """Loads a sweep's runs, steps and heads.
+
+    The verdicts are the report's. Its notes, such as on a damaged run, are in `runs.attrs`.
+    """
     import pandas as pd
 
     study = make_study(*read_folder(Path(folder).expanduser()), margin)
@@ -54,7 +61,7 @@ def load_runs(folder: str | os.PathLike[str], margin: float = DEFAULT_MARGIN) ->
 
 
 def load_head_maps(run: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    """`step`, and `max_logit`, `entropy` and `saturated` as [step, layer, head]."""
+    """Loads `step`, and `max_logit`, `entropy` and `saturated` as [step, layer, head]."""
     if (maps := RunFolder(Path(run).expanduser()).head_maps()) is None:
         raise UserError(
             f"{run} has no readable {HEAD_MAPS}. Name the folder of one run that trained on a GPU "

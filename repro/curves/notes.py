@@ -1,10 +1,11 @@
-"""What a reader must know before trusting a panel's numbers."""
+"""Writes the notes that a reader needs before trusting a panel's numbers."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from repro.analysis.runs import Run
 from repro.curves.curve import Curve, shared_lrs
+from repro.iterables import group
 from repro.text import listed
 
 
@@ -13,9 +14,8 @@ def lr_list(lrs: Iterable[float]) -> str:
 
 
 def about_fallbacks(runs: Iterable[Run]) -> Iterator[str]:
-    """A stack that had to split or a kernel that was replaced can change a run's rounding."""
-    results = (run.folder.result() or {} for run in runs if run.folder)
-    each = ((result.get("provenance") or {}).get("fallbacks") or () for result in results)
+    """Yields a note for each split stack or replaced kernel, which can change rounding."""
+    each = (run.folder.result().provenance.get("fallbacks") or () for run in runs if run.folder)
     for text, count in Counter(text for texts in each for text in dict.fromkeys(texts)).items():
         yield f"In {count} run(s): {text}"
 
@@ -24,6 +24,12 @@ def about_panel(title: str, curves: Sequence[Curve]) -> Iterator[str]:
     where = f" in {title}" if title else ""
     for curve in curves:
         yield from _about_curve(f"{curve.name}{where}", curve)
+    if _may_hide_a_tie(curves):
+        yield (
+            f"Every curve{where} has one LR, because another setting changes along with it. If "
+            "that follows the LR, say so, as in optim.min_lr='${times_lr:0.1}'. Finished runs with "
+            "the same values are reused."
+        )
     shares = [
         f"{curve.name} ({low.mean / (low.mean + high.mean):.0%})"
         for curve in curves
@@ -74,3 +80,9 @@ def _about_curve(name: str, curve: Curve) -> Iterator[str]:
             f"The best LR of {name}, {curve.best_lr:g}, is on the edge of the grid. The true "
             "optimum may lie beyond it."
         )
+
+
+def _may_hide_a_tie(curves: Sequence[Curve]) -> bool:
+    by_norm = group(curves, lambda curve: curve.labels["norm"])
+    are_points = all(len(c.lrs) == 1 and c.runs[0].origin == "trainer" for c in curves)
+    return are_points and any(len({curve.lrs[0] for curve in same}) > 1 for same in by_norm)

@@ -1,32 +1,26 @@
-"""Sorts runs into curves, and curves into panels whose losses can be compared."""
+"""Sorts curves into panels whose losses compete, names them, and pairs each with a baseline."""
 
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from repro.analysis.runs import Run, read_folder
-from repro.config.identity import keys_with, panel_keys
-from repro.config.schema import Role
 from repro.curves.curve import Curve, Difference, paired_difference, shared_lrs
-from repro.curves.grouping import align, by_curve, identity, with_degraded
+from repro.curves.grouping import sort_into_curves
 from repro.curves.notes import about_fallbacks, about_panel, lr_list
+from repro.curves.settings import PANEL_KEYS, SHAPE_KEYS, settings_key, size_free_key
 from repro.errors import UserError
 from repro.importers.results_table import TableOptions, read_results
 from repro.iterables import group
+from repro.store.run_folder import RunFolder
 from repro.text import listed, size_label
 
 DEFAULT_MARGIN = 0.2
-SHAPE_KEYS = keys_with(Role.SIZE)
 
-# From a Recorder, a table, and a report's own runs.csv.
-OUTSIDE_SIZE_KEYS = ("model.size", "size", "panel")
-# What may differ between the sizes of one setting.
-SIZE_KEYS = (*SHAPE_KEYS, *OUTSIDE_SIZE_KEYS)
-PANEL_KEYS = (*panel_keys(), *OUTSIDE_SIZE_KEYS)
 
 BASELINE_NORM = "none"
 BASELINE_LABELS = (BASELINE_NORM, "baseline")
@@ -37,6 +31,8 @@ NAME_KEYS = ("panel", "curve")
 
 @dataclass
 class Panel:
+    """Curves with the same model size, data and budget, so that their losses compete."""
+
     title: str
     size: int | None
     """That of its smallest curve."""
@@ -45,13 +41,13 @@ class Panel:
 
     @cached_property
     def ceiling(self) -> float:
-        """The highest loss that still counts as usable."""
+        """Returns the highest loss that still counts as usable."""
         best = [curve.best_loss.mean for curve in self.curves if curve.best_loss]
         return min(best, default=0.0) + self.margin
 
     @cached_property
     def differences(self) -> list[Difference]:
-        pairs = twins(self.curves, _swept_keys([curve.runs[0] for curve in self.curves]))
+        pairs = baseline_pairs(self.curves, _swept_keys([curve.runs[0] for curve in self.curves]))
         # Where all runs diverged, the sensitivity is 0 and would look like a gain.
         found = (paired_difference(a, b) for a, b in pairs if a.best_lr and b.best_lr)
         return [difference for difference in found if difference]
@@ -59,9 +55,17 @@ class Panel:
 
 @dataclass
 class Study:
+    """All the runs of a report, as panels of curves."""
+
     panels: list[Panel]
     margin: float
     notes: list[str]
+    duplicates: list[Run] = field(default_factory=list)
+    """Runs that are judged like the others, but count toward no curve's figures."""
+
+    @property
+    def by_folder(self) -> dict[RunFolder, Run]:
+        return {run.folder: run for run in (*self.runs, *self.duplicates) if run.folder}
 
     @property
     def curves(self) -> list[Curve]:
@@ -73,19 +77,17 @@ class Study:
 
     @property
     def size_lines(self) -> list[list[tuple[int, Curve]]]:
-        """The curves of each setting by size. Empty unless some setting has several sizes."""
+        """Returns the curves of each setting by size.
 
-        def setting(point: tuple[int, Curve]) -> str:
-            settings = point[1].runs[0].settings
-            return identity(settings, sorted(settings.keys() - set(SIZE_KEYS)))
-
+        Empty unless some setting has several sizes.
+        """
         points = [(c.size, c) for c in self.curves if c.size and c.has_sensitivity and c.best_lr]
-        lines = group(sorted(points, key=lambda point: point[0]), setting)
+        lines = group(sorted(points, key=lambda p: p[0]), lambda p: size_free_key(p[1].runs[0]))
         return lines if any(len(dict(line)) > 1 for line in lines) else []
 
     @property
     def size_lrs(self) -> list[float] | None:
-        """The LRs on which sizes are compared: those that all have, if there are two or more."""
+        """Returns the LRs that all sizes have, if there are two or more to compare them on."""
         return shared_lrs(curve for line in self.size_lines for _, curve in line)
 
 
@@ -95,9 +97,13 @@ def make_study(
     margin: float = DEFAULT_MARGIN,
     panel_by: Sequence[str] = (),
 ) -> Study:
-    """`panel_by` names more settings whose values each get a panel."""
+    """Sorts runs into curves and panels.
+
+    `panel_by` names more settings whose values each get a panel.
+    """
     notes, splitting = list(notes), (*PANEL_KEYS, *panel_by)
-    on_curves = by_curve(align(runs, splitting, notes))
+    curves = sort_into_curves(runs, margin, notes, splitting)
+    on_curves = [[run for run in curve if not run.is_duplicate] for curve in curves]
     swept = _swept_keys([on_curve[0] for on_curve in on_curves])
     unknown = [key for key in panel_by if not any(key in c[0].settings for c in on_curves)]
     if unknown and all(run.folder for run in runs):  # a table's reader checks its own columns
@@ -108,7 +114,7 @@ def make_study(
     keys = [key for key in swept if key in splitting]
     panels = [
         _panel(in_panel, swept, keys, panel_by, margin)
-        for in_panel in group(on_curves, lambda on_curve: identity(on_curve[0].settings, keys))
+        for in_panel in group(on_curves, lambda on_curve: settings_key(on_curve[0].settings, keys))
     ]
     titles = Counter(panel.title for panel in panels)
     for panel in (panel for panel in panels if titles[panel.title] > 1):
@@ -116,7 +122,7 @@ def make_study(
     # A table keeps its own order: small, medium, large.
     panels.sort(key=lambda p: (p.size or 0, p.title if p.curves[0].runs[0].folder else ""))
     notes += [note for panel in panels for note in about_panel(panel.title, panel.curves)]
-    study = Study(panels, margin, notes)
+    study = Study(panels, margin, notes, [r for curve in curves for r in curve if r.is_duplicate])
     notes += about_fallbacks(study.runs)
     if len({tuple(c.sensitivity_lrs) for line in study.size_lines for _, c in line}) > 1:
         shared = study.size_lrs
@@ -135,7 +141,7 @@ def _panel(
     margin: float,
 ) -> Panel:
     own_keys = _swept_keys([runs[0] for runs in on_curves])
-    curves = [_curve(runs, swept, own_keys, margin) for runs in on_curves]
+    curves = [_curve(runs, swept, own_keys) for runs in on_curves]
     curves.sort(key=lambda c: (baseline_rank(c), [*map(_order, c.labels.values())]))
     shared = shared_lrs(curves)
     curves = [replace(c, shared_lrs=shared) if c.has_sensitivity else c for c in curves]
@@ -145,10 +151,10 @@ def _panel(
     return Panel(panel_title(first, sizes, keys), min(sizes, default=None), curves, margin)
 
 
-def _curve(runs: list[Run], swept: list[str], own_keys: list[str], margin: float) -> Curve:
+def _curve(runs: list[Run], swept: list[str], own_keys: list[str]) -> Curve:
     settings = runs[0].settings
     labels = {key: settings.get(key) for key in swept if key not in NAME_KEYS}
-    runs = with_degraded(sorted(runs, key=lambda run: (run.lr, _order(run.seed))), margin)
+    runs = sorted(runs, key=lambda run: (run.lr, _order(run.seed)))
     return Curve(curve_name(runs[0], own_keys), {"norm": settings["norm.name"], **labels}, runs)
 
 
@@ -158,7 +164,10 @@ def _order(value: Any) -> tuple[int, float, str]:
 
 
 def _swept_keys(runs: list[Run]) -> list[str]:
-    """A variant's or a design's own keys count only where they vary under one name."""
+    """Returns the settings that vary between these runs.
+
+    A variant's or a design's own keys count only where they vary under one name.
+    """
     by_norm = group(runs, lambda run: run.settings["norm.name"])
     by_arch = group(runs, lambda run: run.settings.get("arch.name"))
 
@@ -166,7 +175,7 @@ def _swept_keys(runs: list[Run]) -> list[str]:
         groups = by_norm if key.startswith("norm.") else [runs]
         if key != "arch.name" and key.startswith(("arch.", "model.tie_embeddings")):
             groups = by_arch
-        return any(len({identity(run.settings, [key]) for run in same}) > 1 for same in groups)
+        return any(len({settings_key(run.settings, [key]) for run in same}) > 1 for same in groups)
 
     return [key for key in {key: None for run in runs for key in run.settings} if varies(key)]
 
@@ -177,10 +186,10 @@ def baseline_rank(curve: Curve) -> int:
     return BASELINE_LABELS.index(label) if label in BASELINE_LABELS else len(BASELINE_LABELS)
 
 
-def twins(curves: Sequence[Curve], keys: Sequence[str]) -> Iterator[tuple[Curve, Curve]]:
-    """Each curve of a panel that has a twin, and that twin. `keys` vary within the panel.
+def baseline_pairs(curves: Sequence[Curve], keys: Sequence[str]) -> Iterator[tuple[Curve, Curve]]:
+    """Yields each curve that has a baseline, and that baseline. `keys` vary within the panel.
 
-    The twin is the first curve that differs in the variant alone or, failing that, the first of
+    The baseline is the first curve that differs in the variant alone or, failing that, the first of
     the same variant that differs in one other setting.
     """
     plain = [c.runs[0].settings for c in curves if c.labels["norm"] == curves[0].labels["norm"]]
@@ -194,11 +203,11 @@ def twins(curves: Sequence[Curve], keys: Sequence[str]) -> Iterator[tuple[Curve,
     firsts: dict[tuple[int, str], Curve] = {}
     for curve in curves:
         found = [
-            firsts.setdefault((index, identity(curve.runs[0].settings, same)), curve)
+            firsts.setdefault((index, settings_key(curve.runs[0].settings, same)), curve)
             for index, same in enumerate([others, *same_but_one])
         ]
-        if twin := next((other for other in found if other is not curve), None):
-            yield curve, twin
+        if baseline := next((other for other in found if other is not curve), None):
+            yield curve, baseline
 
 
 def describe(key: str, value: Any) -> str:
@@ -215,7 +224,10 @@ def curve_name(run: Run, keys: Sequence[str]) -> str:
 
 
 def panel_title(run: Run, sizes: Sequence[int], keys: Sequence[str]) -> str:
-    """`sizes` are those of the panel's curves, and `keys` tell it from the other panels."""
+    """Names a panel.
+
+    `sizes` are those of the panel's curves, and `keys` tell it from the other panels.
+    """
     settings, parts = run.settings, []
     if "panel" in settings:
         keys = list(dict.fromkeys(["panel", *keys]))
@@ -235,6 +247,7 @@ def panel_title(run: Run, sizes: Sequence[int], keys: Sequence[str]) -> str:
 def load_study(
     sources: Sequence[Path], margin: float = DEFAULT_MARGIN, options: TableOptions | None = None
 ) -> Study:
+    """Reads sweep folders and CSV files into one study."""
     options = options or TableOptions()
     runs, notes = [], []
     for source in {path.resolve(): path for path in sources}.values():

@@ -1,1 +1,1 @@
-"""From text to a memory-mapped token cache, and from that to batches."""
+"""Turns text into a memory-mapped token cache, and that into batches."""

@@ -8,7 +8,7 @@ DISCOUNT = 0.75
 
 
 def baseline_losses(train: np.ndarray, val: np.ndarray, vocab_size: int) -> tuple[float, float]:
-    """Add-one unigram, and bigram with absolute discounting, on an even sample of each side."""
+    """Scores an add-one unigram and a discounted bigram model, on a sample of each side."""
     (previous, current), (val_previous, val_current) = _sample(train), _sample(val)
     unigram = (np.bincount(current, minlength=vocab_size) + 1) / (len(current) + vocab_size)
 

@@ -42,7 +42,10 @@ def cache_root(config: Config) -> Path:
 
 
 def prepare_corpus(data: DataConfig, root: Path, out_dirs: Sequence[Path] = ()) -> Corpus:
-    """`out_dirs` are left out of a folder of text, as the cache and any sweep's folder are."""
+    """Returns the cached corpus, and tokenises it first if need be.
+
+    `out_dirs` are left out of a folder of text, as the cache and any sweep's folder are.
+    """
     data = _saved_as_files(data)
     files = source_files(data, [root, *out_dirs])
     split = split_files(files, data)
@@ -73,7 +76,7 @@ def prepare_corpus(data: DataConfig, root: Path, out_dirs: Sequence[Path] = ()) 
 
 
 def _saved_as_files(data: DataConfig) -> DataConfig:
-    """`datasets` cannot stream what its own `save_to_disk` wrote."""
+    """Reads what `save_to_disk` wrote as plain files, since `datasets` cannot stream it."""
     path = Path(str(data.path)).expanduser()
     for folder in (path / data.split, path):
         if data.source == "hub" and is_saved_data_set(folder):
@@ -91,7 +94,7 @@ def _announce(split: Split) -> None:
 
 
 def _key(data: DataConfig, files: list[Path], split: Split) -> str:
-    """As repro 0.1.0 made it, unless a later setting or a held-out file changes the tokens."""
+    """Names the cache's folder as 0.1.0 did, unless something newer changes the tokens."""
     settings = {
         field.name: getattr(data, field.name)
         for field in fields(data)
@@ -148,7 +151,7 @@ def _write(data: DataConfig, files: list[Path], folder: Path) -> Written:
 
 
 def _write_meta(data: DataConfig, written: Written, folder: Path) -> None:
-    """Last of all: a folder without it is an unfinished one."""
+    """Writes meta.json. It comes last, because a folder without it counts as unfinished."""
     paths = [folder / name for name in SIDE_FILES]
     counts = [path.stat().st_size // np.dtype(written.dtype).itemsize for path in paths]
     if min(counts) < 3:

@@ -14,6 +14,8 @@ CACHE_FORMAT = 1
 
 @dataclass(frozen=True)
 class Corpus:
+    """The training and validation tokens in one folder of the cache."""
+
     folder: Path
     fingerprint: str
     """A hash of the tokens themselves, whatever files they came from."""
@@ -27,7 +29,7 @@ class Corpus:
 
     @classmethod
     def open(cls, folder: Path) -> "Corpus | None":
-        """None if the folder holds no whole corpus."""
+        """Returns None if the folder holds no whole corpus."""
         try:
             meta = json.loads((folder / "meta.json").read_text(encoding="utf-8"))
             if meta.pop("format") != CACHE_FORMAT:

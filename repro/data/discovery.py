@@ -1,4 +1,4 @@
-"""Finds the files that a path, a folder or a glob names."""
+"""Finds the files that a path, a folder or a glob names, and tells which of them are held out."""
 
 import glob
 import json
@@ -40,7 +40,7 @@ FILLERS = {"", "of", "set", "data", "split", "part", "shard", "raw"}
 
 
 def find_files(path: Path, outputs: Sequence[Path]) -> list[Path]:
-    """In reading order, and without `outputs` or any other folder that repro wrote."""
+    """Lists the files in reading order, without `outputs` or any other folder that repro wrote."""
     if path.is_file():
         return [path]
     if not path.is_dir():
@@ -72,7 +72,7 @@ def _named_train(files: list[Path], base: Path) -> Path | None:
 
 
 def is_saved_data_set(folder: Path) -> bool:
-    """Whether `datasets.Dataset.save_to_disk` wrote it."""
+    """Tells whether `datasets.Dataset.save_to_disk` wrote the folder."""
     return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
 
 
@@ -134,6 +134,7 @@ class Split(NamedTuple):
 
 
 def split_files(files: list[Path], data: DataConfig) -> Split:
+    """Tells from their names which files train, which validate, and which are never read."""
     if data.source != "files" or not data.held_out or len(files) < 2:
         return Split(files, [], [])
     root = os.path.commonpath(files)
@@ -158,7 +159,7 @@ def split_files(files: list[Path], data: DataConfig) -> Split:
 
 
 def _bare(path: Path) -> Path:
-    """Without its extensions, unless one names a side, as in corpus.test."""
+    """Drops the extensions, unless one names a split, as in corpus.test."""
     if path.suffix.lower() in COMPRESSION_SUFFIXES:
         path = path.with_suffix("")
     return path if path.suffix[1:].lower() in SIDES else path.with_suffix("")

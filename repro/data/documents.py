@@ -1,6 +1,5 @@
 """Streams the documents of one file, in any of the text formats."""
 
-import json
 import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -9,23 +8,23 @@ from typing import Any, NamedTuple
 from repro.config.schema import DataConfig
 from repro.errors import UserError
 from repro.files.reading import (
-    ENCODING_OPTION,
     bounded_lines,
     check_record_size,
     format_suffix,
     open_bytes,
     open_text,
+    parse_json_lines,
 )
 from repro.files.tables import column_key, read_table
 
+ENCODING_OPTION = "data.encoding="
 PIECE_CHARACTERS = 2**16
 
 COLUMN_HINT = "Name the text column with data.column=..."
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 
 MAX_DEPTH = 500
-TOO_DEEP = f"is nested more than {MAX_DEPTH} deep, which is the limit. Flatten it."
-STEP = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
+DEPTH_CHANGES = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 
 
 class Piece(NamedTuple):
@@ -77,7 +76,7 @@ def _pieces(chunks: Iterable[str], where: object) -> Iterator[Piece]:
 def _delimited(path: Path, data: DataConfig) -> Iterator[str]:
     rows = read_table(
         path, {"text": data.column}, ["text"], data.encoding, ENCODING_OPTION, COLUMN_HINT,
-        max_rows=None, quoted=data.quoted,
+        quoted=data.quoted,
     )  # fmt: skip
     for row in rows:
         if row.is_short:
@@ -109,6 +108,7 @@ def _columnar(path: Path, data: DataConfig) -> Iterator[str]:
 
 
 def record_text(record: Any, column: str, where: str) -> str:
+    """Returns the text of one record: a string, a column, or a chat."""
     value = record
     if isinstance(record, dict):
         value = record[find_column(list(record), column, where)]
@@ -139,7 +139,10 @@ def find_column(names: list[str], column: str, where: str) -> str:
 
 
 def _turn_text(turn: dict[str, Any], where: str) -> str:
-    """Of a message in OpenAI's layout or ShareGPT's. Images and tool calls have no text."""
+    """Returns the text of a message in OpenAI's layout or ShareGPT's.
+
+    Images and tool calls have none.
+    """
     role, content = (turn.get("role"), turn.get("content"))
     if role is None:
         role, content = turn.get("from"), turn.get("value")
@@ -154,103 +157,68 @@ def _turn_text(turn: dict[str, Any], where: str) -> str:
     return f"{role}: " + "\n".join(filter(None, texts))
 
 
-def read_json_lines(path: Path, data: DataConfig) -> Iterator[str]:
+def _json_lines(path: Path, data: DataConfig) -> Iterator[str]:
     with open_text(path, data.encoding, ENCODING_OPTION) as stream:
-        for number, line in enumerate(bounded_lines(stream, path), start=1):
-            # Joining files leaves their BOMs at the starts of lines.
-            if line := line.lstrip("\ufeff").strip():
-                where = f"{path}, line {number}"
-                try:
-                    record = json.loads(line)
-                except RecursionError:
-                    raise UserError(f"{where} {TOO_DEEP}") from None
-                except ValueError as error:
-                    raise UserError(
-                        f"{where} is not valid JSON ({getattr(error, 'msg', error)}). Mend or "
-                        "remove that line."
-                    ) from error
-                yield record_text(record, data.column, where)
+        for number, record in parse_json_lines(bounded_lines(stream, path), path):
+            yield record_text(record, data.column, f"{path}, line {number}")
 
 
-def read_json(path: Path, data: DataConfig) -> Iterator[str]:
+def _json(path: Path, data: DataConfig) -> Iterator[str]:
     import ijson
 
-    wanted = data.json_key or _list_key(path, data)
-    builder, size, number, key, level = ijson.ObjectBuilder(), 0, 0, None, 0
-    for depth, event, value in _events(path, data):
-        if depth == 0 and not event.startswith("end"):
-            # Records lie under the key, in a list at the top, or at the top.
-            key, level = None, 1 if event == "start_array" else 0 if wanted is None else 2
-        elif depth == 1 and event in ("map_key", "start_map"):
-            key = value  # None for a map, which lists no records
-        if depth < level or (wanted is not None and key != wanted):
-            continue
-        builder.event(event, value)
-        size += len(value) if isinstance(value, str) else 1
-        check_record_size(size, path)
-        if depth == level and not event.startswith("start"):
-            number += 1
-            yield record_text(builder.value, data.column, f"{path}, record {number}")
-            builder, size = ijson.ObjectBuilder(), 0
-    if wanted is not None and not number:
-        raise UserError(f"{path} has no list of records under data.json_key={wanted}.")
+    prefix, number = f"{data.json_key}.item" if data.json_key else _find_records(path, data), 0
+    for number, record in enumerate(ijson.items(ijson.parse(_json_events(path, data)), prefix), 1):
+        yield record_text(record, data.column, f"{path}, record {number}")
+    if data.json_key and not number:
+        raise UserError(f"{path} has no list of records under data.json_key={data.json_key}.")
 
 
-def _list_key(path: Path, data: DataConfig) -> str | None:
-    """The key that a file's records are listed under. None if they lie at the top."""
+def _find_records(path: Path, data: DataConfig) -> str:
+    """Returns ijson's prefix for the records: at the top, in a list there, or under one key."""
+    import ijson
+
     column, key, found = column_key(data.column), "", {}
-    for depth, event, value in _events(path, data):
-        if depth == 0 and event == "start_array":
-            return None
-        if event == "map_key" and depth == 1:
-            key, is_column, is_list = value, column_key(value) == column, False
-        elif depth == 1 and not event.startswith("end"):
-            is_list = event == "start_array"
-            if is_column and not is_list:
-                return None  # a record that has the column may also hold a list
-        elif depth > 1 and is_list and key not in found:
-            is_text = depth == 2 and event == "string" and is_column
-            is_field = depth == 3 and event == "map_key"
-            if is_text or (is_field and (column_key(value) == column or value in CHAT_COLUMNS)):
-                found[key] = True
+    for prefix, event, value in ijson.parse(_json_events(path, data)):
+        if not prefix and event == "start_array":
+            return "item"
+        if not prefix and event == "map_key":
+            key = value
+        elif prefix == key and column_key(key) == column and not event.endswith("array"):
+            return ""  # a record that has the column may also hold a list
+        elif prefix == f"{key}.item":
+            name = value if event == "map_key" else key if event == "string" else ""
+            if column_key(name) == column or (event == "map_key" and name in CHAT_COLUMNS):
+                found[key] = prefix
     if len(found) > 1:
         raise UserError(
             f"{path} holds several lists of records: {', '.join(found)[:400]}. Choose one with "
             "data.json_key=..."
         )
-    return next(iter(found), None)
+    return next(iter(found.values()), "")
 
 
-def _events(path: Path, data: DataConfig) -> Iterator[tuple[int, str, Any]]:
-    """The parser's events, each with the number of containers around it."""
+def _json_events(path: Path, data: DataConfig) -> Iterator[tuple[str, Any]]:
+    """Yields ijson's events. Depth is limited, since its prefixes take memory by its square."""
     import ijson
 
-    events = ijson.sendable_list()
-    parser = ijson.basic_parse_coro(events, multiple_values=True)
-    depth, unparsed, chunk = 0, 0, " "
     with open_text(path, data.encoding, ENCODING_OPTION) as stream:
-        while chunk:
-            # The parser rescans an unfinished string with each chunk, so chunks grow with it.
-            chunk = stream.read(max(2**16, unparsed // 2))
-            try:
-                parser.send(chunk.encode()) if chunk else parser.close()
-            except (ijson.JSONError, ValueError, ArithmeticError) as error:
-                reason = " ".join(str(error).split())[:200]
-                raise UserError(f"{path} is not valid JSON: {reason}") from error
-            unparsed = 0 if events else unparsed + len(chunk)
-            check_record_size(unparsed, path)
-            for event, value in events:
-                before, depth = depth, depth + STEP.get(event, 0)
-                if depth > MAX_DEPTH:
-                    raise UserError(f"{path} {TOO_DEEP}")
-                yield min(before, depth), event, value
-            events.clear()
+        chunks, depth = ijson.from_iter(iter(lambda: stream.read(2**20).encode(), b"")), 0
+        try:
+            for event, value in ijson.basic_parse(chunks, multiple_values=True):
+                if (depth := depth + DEPTH_CHANGES.get(event, 0)) > MAX_DEPTH:
+                    raise UserError(f"{path} is nested more than {MAX_DEPTH} deep. Flatten it.")
+                yield event, value
+        except UnicodeError:
+            raise
+        except (ijson.JSONError, ValueError, ArithmeticError) as error:
+            reason = " ".join(str(error).split())[:200]
+            raise UserError(f"{path} is not valid JSON: {reason}") from error
 
 
 RECORD_READERS: dict[str, Callable[[Path, DataConfig], Iterator[str]]] = {
-    ".jsonl": read_json_lines,
-    ".ndjson": read_json_lines,
-    ".json": read_json,
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
+    ".json": _json,
     ".csv": _delimited,
     ".tsv": _delimited,
     ".parquet": _columnar,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from repro.config.schema import DataConfig
 from repro.data.documents import record_text
-from repro.errors import UserError
+from repro.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,8 @@ class Position(NamedTuple):
 
 
 class HubReader:
+    """Reads one commit of a data set, and can start from any Position."""
+
     def __init__(self, data: DataConfig, commit: str | None = None) -> None:
         """Asks the Hub once: `datasets` would retry for minutes before saying that it is down."""
         self.data, self.name = data, os.path.expanduser(str(data.path))
@@ -50,9 +52,7 @@ class HubReader:
                 raise self._refusal(error) from error
 
     def records(self, start: Position | None = None) -> Iterator[tuple[Position, str]]:
-        """Each record's text, with the position after it. Some texts are empty."""
-        from unittest import mock
-
+        """Yields each record's text, with the position after it. Some texts are empty."""
         import tenacity
 
         os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
@@ -63,7 +63,7 @@ class HubReader:
             nonlocal rest
             log.warning(
                 "The Hub failed in shard %d (%s). Trying again in %.0f s.",
-                at.shard + 1, _reason(attempt.outcome.exception()), attempt.upcoming_sleep,
+                at.shard + 1, first_line(attempt.outcome.exception()), attempt.upcoming_sleep,
             )  # fmt: skip
             rest = self._read(at)
 
@@ -77,10 +77,11 @@ class HubReader:
         try:
             import datasets
 
-            with mock.patch.multiple(datasets.config, create=True, **NO_RETRIES):
-                while record := patiently(lambda: next(rest, None)):
-                    at = record[0]
-                    yield record
+            for setting, value in NO_RETRIES.items():
+                setattr(datasets.config, setting, value)
+            while record := patiently(lambda: next(rest, None)):
+                at = record[0]
+                yield record
         except UserError:
             raise
         except Exception as error:
@@ -106,15 +107,10 @@ class HubReader:
 
     def _refusal(self, error: Exception) -> UserError:
         return UserError(
-            f"Cannot stream the data set {self.name} ({_reason(error)}). Check the connection and "
-            "data.path, data.subset and data.split, or use data=stdlib, data=packages or "
+            f"Cannot stream the data set {self.name} ({first_line(error)}). Check the connection "
+            "and data.path, data.subset and data.split, or use data=stdlib, data=packages or "
             "data=files, which need no network."
         )
-
-
-def _reason(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0][:200]
-    return f"{type(error).__name__}: {first_line}"
 
 
 def _may_pass(error: BaseException | None) -> bool:

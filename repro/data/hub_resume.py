@@ -23,7 +23,7 @@ SAVE_SECONDS = 10.0
 
 @dataclass
 class Progress:
-    """As of the end of a document: the token files may be longer."""
+    """How far the read had got at the end of a document. The token files may be longer."""
 
     commit: str | None
     position: tuple[int, int] = (0, 0)

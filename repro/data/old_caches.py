@@ -19,6 +19,7 @@ CHECK_FILE = "checked.json"
 
 
 def is_misread(corpus: Corpus, data: DataConfig, files: list[Path]) -> bool:
+    """Tells whether the cached tokens must not be used. The answer is stored beside them."""
     with suppress(OSError, ValueError, KeyError):
         return bool(json.loads((corpus.folder / CHECK_FILE).read_bytes())["misread"])
     try:

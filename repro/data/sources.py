@@ -1,4 +1,4 @@
-"""Where documents come from: Python's source, the user's files, or a Hub data set."""
+"""Lists and reads the sources of documents: Python's own code, the user's files, or the Hub."""
 
 import hashlib
 import logging
@@ -25,7 +25,7 @@ MAX_MODULE_BYTES = 2**19
 
 
 def source_files(data: DataConfig, outputs: Sequence[Path] = ()) -> list[Path]:
-    """The local files behind a corpus, in reading order. Empty for a remote data set."""
+    """Returns the local files behind a corpus, in reading order. Empty for a remote data set."""
     if data.source in ("stdlib", "packages"):
         return python_files(data)
     path = Path(str(data.path)).expanduser()
@@ -37,7 +37,7 @@ def source_files(data: DataConfig, outputs: Sequence[Path] = ()) -> list[Path]:
 
 
 def content_digest(files: list[Path]) -> str:
-    """Of contents, not times: an edit within the clock's resolution must still be seen."""
+    """Hashes the files' contents, since a quick edit may not change their times."""
     total = hashlib.sha256()
     for path in files:
         try:
@@ -84,7 +84,7 @@ def read_python(files: list[Path]) -> Iterator[str]:
 
 
 def _package_files(data: DataConfig) -> Iterator[Path]:
-    """In the order of their names' hashes, so that any `max_tokens` samples every package."""
+    """Yields modules by the hash of their names, so that any `max_tokens` samples all packages."""
     found = {
         path.relative_to(root).as_posix(): path
         for root in [*site.getsitepackages(), site.getusersitepackages()]

@@ -1,4 +1,4 @@
-"""Bytes, a Hugging Face tokenizer, or a BPE trained on the corpus."""
+"""Loads the tokenizer: bytes, a Hugging Face tokenizer, or a BPE trained on the corpus."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ import numpy as np
 from repro.config.schema import DataConfig
 from repro.data.documents import Piece
 from repro.data.hub import HUB_TIMEOUT_SECONDS
-from repro.errors import UserError
+from repro.errors import UserError, first_line
 
 # No UTF-8 text holds this byte, so the vocabulary stays at 256.
 BYTE_END_TOKEN = 0xFF
@@ -28,7 +28,7 @@ class Tokenizer:
 
 
 def tokenizer_file(name: str) -> Path | None:
-    """The local file that `data.tokenizer` names, if it names one."""
+    """Returns the local file that `data.tokenizer` names, if it names one."""
     if name in ("bytes", "bpe"):
         return None
     path = Path(name).expanduser()
@@ -41,7 +41,7 @@ def tokenizer_file(name: str) -> Path | None:
 def load_tokenizer(
     data: DataConfig, read_corpus: Callable[[], Iterator[Piece]], folder: Path
 ) -> Tokenizer:
-    """Any tokenizer but bytes is saved in `folder`, beside its tokens."""
+    """Loads or trains the tokenizer. Any but bytes is saved in `folder`, beside its tokens."""
     if data.vocab_size is not None and data.tokenizer != "bpe":
         raise UserError("data.vocab_size applies to data.tokenizer=bpe and to token files only.")
     if data.tokenizer == "bytes":
@@ -66,7 +66,7 @@ def load_tokenizer(
 
 
 def misread_end_token(saved: Path) -> str | None:
-    """The end token of a saved tokenizer, if text that spells it would be taken for it."""
+    """Returns the end token of a saved tokenizer, if text that spells it would be taken for it."""
     if not saved.is_file():
         return None
     backend = _load(str(saved))
@@ -87,12 +87,15 @@ def _set_up(backend: Any) -> str:
 
 
 def _spells(backend: Any, end: str) -> bool:
-    """T5's model has "</s>" among its own pieces, so it matches text that is not special too."""
+    """Tells whether plain text can spell the end token.
+
+    T5's model has "</s>" among its own pieces, so it matches text that is not special too.
+    """
     return backend.token_to_id(end) in backend.encode(end, add_special_tokens=False).ids
 
 
 def _cut_inside(backend: Any, end: str) -> None:
-    """No piece spans two words, so a word ends after the literal's first character."""
+    """Splits a literal end token after its first character, so that it is encoded as text."""
     from tokenizers import Regex, pre_tokenizers
 
     first = Regex(f"{re.escape(end[0])}(?={re.escape(end[1:])})")
@@ -108,10 +111,9 @@ def _load(name: str) -> Any:
         path = path or _download(name)
         return tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0][:200]
         raise UserError(
-            f"Cannot load data.tokenizer={name} ({reason}). Use bytes, bpe, the path of a "
-            "tokenizer.json, or the name of a Hub model that has one."
+            f"Cannot load data.tokenizer={name} ({first_line(error)}). Use bytes, bpe, the path of "
+            "a tokenizer.json, or the name of a Hub model that has one."
         ) from error
 
 

@@ -54,7 +54,9 @@ def append_text(
     on_document: Callable[[tuple[int, int]], None] | None = None,
     only: str | None = None,
 ) -> None:
-    """A hash of each document picks its side, so that duplicates never straddle the split.
+    """Tokenises documents into both files.
+
+    A hash picks each one's side, so duplicates stay together.
 
     `only` names the file that takes them all instead. `on_document` gets the two files' sizes.
     """
@@ -101,7 +103,7 @@ def _dtype(tokenizer: Tokenizer) -> np.dtype:
 
 
 def _encoded(pieces: Iterator[Piece], tokenizer: Tokenizer) -> Iterator[tuple[Piece, np.ndarray]]:
-    """The tokenizer spreads a batch over every core. Meanwhile this thread reads the next."""
+    """Tokenises batches on every core, while this thread reads the next."""
     pending: deque[tuple[list[Piece], Future[list[np.ndarray]]]] = deque()
     failure = None
     with ThreadPoolExecutor(BATCHES_AHEAD) as pool:
@@ -146,7 +148,7 @@ def write_tokens(files: list[Path], data: DataConfig, folder: Path) -> Written:
 
 
 def _split_tail(folder: Path, dtype: np.dtype, fraction: float, end_token: int | None) -> str:
-    """For too few documents: the last tokens validate, from a document's start if one is near."""
+    """Moves the last tokens to validation, from a document's start if one is near."""
     width = dtype.itemsize
     with (folder / "train.bin").open("r+b") as train, (folder / "val.bin").open("r+b") as val:
         train.seek(0, 2)

@@ -6,7 +6,7 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -20,12 +20,11 @@ SIGNATURES = re.compile(
     rb"(?P<gz>\x1f\x8b\x08)|(?P<bz2>BZh.(1AY&SY|\x17rE8P))|(?P<xz>\xfd7zXZ\0)"
     rb"|(?P<zst>\x28\xb5\x2f\xfd)|(?P<zip>PK\x03\x04)"
 )
-ENCODING_OPTION = "data.encoding="
 MAX_RECORD_CHARACTERS = 2**27
 
 
 def format_suffix(path: Path) -> str:
-    """The extension under any compression, in lower case."""
+    """Returns the extension under any compression, in lower case."""
     if path.suffix.lower() in COMPRESSION_SUFFIXES:
         path = Path(path.stem)
     return path.suffix.lower()
@@ -33,6 +32,7 @@ def format_suffix(path: Path) -> str:
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
+    """Opens a file, and unpacks it if it is compressed."""
     import xopen
 
     damage = (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
@@ -68,12 +68,17 @@ def _only_member(archive: zipfile.ZipFile, path: Path) -> str:
 
 @contextmanager
 def open_text(path: Path, encoding: str | None, option: str) -> Iterator[IO[str]]:
-    """Every line end reads as \\n. `option` is how the user would name an encoding."""
+    """Opens a file as text with Unix line ends. `option` is how the user would name an encoding."""
     with open_bytes(path) as stream:
         head = stream.peek()[:4096]
         marked = json.detect_encoding(head)
         has_bom = marked in ("utf-8-sig", "utf-16", "utf-32")
-        chosen = marked if has_bom else encoding or _unmarked_encoding(path, head, option)
+        if 0 in head and not (has_bom or encoding):
+            raise UserError(
+                f"{path} holds zero bytes, so it is either not text, or UTF-16 with no byte-order "
+                f"mark. Save it as UTF-8, or name the encoding, as in {option}utf-16-le."
+            )
+        chosen = marked if has_bom else encoding or "utf-8"
         try:
             text = io.TextIOWrapper(stream, encoding=chosen)
         except LookupError:
@@ -88,21 +93,6 @@ def open_text(path: Path, encoding: str | None, option: str) -> Iterator[IO[str]
             ) from error
 
 
-def _unmarked_encoding(path: Path, head: bytes, option: str) -> str:
-    if 0 not in head:
-        return "utf-8"
-    for name in ("utf-16-le", "utf-16-be"):
-        text = head.decode(name, "ignore")
-        # Small 16-bit tokens decode too, but to control characters as often as to letters.
-        latin, control = (len(re.findall(c, text)) for c in ("[\0-\xff]", "[\0-\x08\x0e-\x1f]"))
-        if latin > len(text) / 2 and control < len(text) / 10:
-            return name
-    raise UserError(
-        f"{path} holds zero bytes, so it is either not text or in an encoding that cannot be told "
-        f"for sure. Save it as UTF-8, or name the encoding, as in {option}utf-16-le."
-    )
-
-
 def bounded_lines(stream: IO[str], path: Path) -> Iterator[str]:
     while line := stream.readline(MAX_RECORD_CHARACTERS + 1):
         check_record_size(len(line), path)
@@ -115,3 +105,22 @@ def check_record_size(characters: int, where: object) -> None:
             f"{where} has a line or record of more than {MAX_RECORD_CHARACTERS:,} characters, "
             "which is the limit. Split it."
         )
+
+
+def parse_json_lines(
+    lines: Iterable[str], where: object, may_be_growing: bool = False
+) -> Iterator[tuple[int, Any]]:
+    """Yields each line's number and value. A growing file's last line may be unfinished."""
+    for number, line in enumerate(lines, start=1):
+        # Joining files leaves their byte-order marks at the starts of lines.
+        if text := line.lstrip("\ufeff").strip():
+            try:
+                yield number, json.loads(text)
+            except RecursionError:
+                raise UserError(f"{where}, line {number} is nested too deeply to read.") from None
+            except ValueError as error:
+                if line.endswith("\n") or not may_be_growing:
+                    raise UserError(
+                        f"{where}, line {number} is not valid JSON "
+                        f"({getattr(error, 'msg', error)}). Mend or remove that line."
+                    ) from error

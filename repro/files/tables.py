@@ -1,7 +1,6 @@
 """Reads delimited tables as spreadsheets save them."""
 
 import csv
-import io
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,24 +8,17 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from operator import eq
 from pathlib import Path
-from typing import Any
 
 from repro.errors import UserError
 from repro.files.reading import MAX_RECORD_CHARACTERS, bounded_lines, open_text
-from repro.files.writing import write_text
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"
 MAX_TITLE_LINES = 50
-MAX_CELL_CHARACTERS = MAX_RECORD_CHARACTERS
-MAX_ROWS = 1_000_000
 QUOTE_HINT = "Set data.quoted=false if quotes are only text in this file, or else data.quoted=true."
 
 NOT_FINITE = {"nan", "inf", "infinity", "∞", "diverged", "#num!"}
 ABSENT = {"", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "null", "none"}
-NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
-
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 @dataclass(frozen=True)
@@ -41,7 +33,7 @@ class Row:
 
 
 def column_key(name: str) -> str:
-    """Equal for "final_loss", "Final Loss" and " final-loss "."""
+    """Normalises a name, so that "final_loss", "Final Loss" and " final-loss " are equal."""
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
 
 
@@ -53,14 +45,14 @@ def read_table(
     encoding_option: str,
     column_hint: str,
     keep_others: bool = False,
-    max_rows: int | None = MAX_ROWS,
+    max_rows: int | None = None,
     quoted: bool | None = True,
 ) -> Iterator[Row]:
     """Yields the non-blank rows. `columns` maps the caller's names to the header's.
 
     `quoted` is as `data.quoted`: None refuses a tab-separated file that reads in two ways.
     """
-    csv.field_size_limit(MAX_CELL_CHARACTERS)
+    csv.field_size_limit(MAX_RECORD_CHARACTERS)
     with open_text(path, encoding, encoding_option) as stream:
         lines = bounded_lines(stream, path)
         head = list(islice(lines, MAX_TITLE_LINES))
@@ -125,7 +117,7 @@ def read_table(
 
 
 def _width(cells: list[str]) -> int:
-    """Without the empty cells that spreadsheets pad a row with."""
+    """Counts the cells, without the empty ones that spreadsheets pad a row with."""
     width = len(cells)
     while width and not cells[width - 1].strip():
         width -= 1
@@ -133,7 +125,7 @@ def _width(cells: list[str]) -> int:
 
 
 def _is_many_rows(cells: list[str], width: int) -> bool:
-    """Whether the lines of a record would each be a whole row, were its quotes only text."""
+    """Tells whether each line of a record would be a whole row, were its quotes only text."""
     lines = "\t".join(cells).split("\n")
     return len(lines) > 1 and all(_is_row(line, width) for line in lines)
 
@@ -145,7 +137,7 @@ def _is_row(line: str, width: int) -> bool:
 def _find_header(
     path: Path, head: list[str], needed: list[str], hint: str
 ) -> tuple[int, str, list[str]]:
-    """The number of lines above the header, its delimiter and its cells."""
+    """Returns the number of lines above the header, its delimiter and its cells."""
     wanted = {column_key(name) for name in needed}
     splits = [
         (number, delimiter, _split(line, delimiter))
@@ -185,7 +177,10 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 
 def read_numbers(path: Path, rows: list[Row], column: str) -> list[float | None]:
-    """A column may use decimal points or decimal commas, but not both: 1,234 could be either."""
+    """Reads a column of numbers.
+
+    It may use decimal points or commas but not both, as 1,234 could be either.
+    """
     values: list[float | None] = []
     first_with: dict[str, str] = {}
     for row in rows:
@@ -201,32 +196,8 @@ def read_numbers(path: Path, rows: list[Row], column: str) -> list[float | None]
                 raise UserError(f"{where}, but {other}. Use one decimal mark throughout.")
             first_with.setdefault(decimal, f"line {row.line} has {cell!r}")
             text = re.sub(rf"(?<=\d)[^\d{decimal}e+-](?=\d{{3}}\D)", "", text).replace(",", ".")
-        if not NUMBER.fullmatch(text):
-            raise UserError(f"{where}, which is not a number. Mend or remove that line.")
-        values.append(float(text))
+        try:
+            values.append(float(text))
+        except ValueError:
+            raise UserError(f"{where}, which is not a number. Mend or remove that line.") from None
     return values
-
-
-def escape_cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    is_formula = isinstance(value, str) and value.lstrip("'").startswith(FORMULA_STARTS)
-    return f"'{value}" if is_formula else value
-
-
-def unescape_cell(text: str) -> str:
-    return (
-        text[1:] if text.startswith("'") and text.lstrip("'").startswith(FORMULA_STARTS) else text
-    )
-
-
-def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
-    columns = list({column: None for row in rows for column in row})
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(escape_cell, columns))
-    writer.writerows([escape_cell(row.get(column)) for column in columns] for row in rows)
-    return text.getvalue()
-
-
-def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    write_text(path, csv_text(rows))

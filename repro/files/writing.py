@@ -1,4 +1,4 @@
-"""Strict JSON, and writes that a crash cannot leave half done."""
+"""Reads and writes strict JSON, and replaces files so that a crash cannot leave one half done."""
 
 import json
 import math
@@ -12,20 +12,20 @@ from typing import IO, Any
 from repro.errors import UserError
 
 
-def strict(value: Any) -> Any:
-    """With NaN and infinities as None, which JSON can hold."""
+def json_safe(value: Any) -> Any:
+    """Replaces NaN and infinities by None, which JSON can hold."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):
-        return {key: strict(item) for key, item in value.items()}
+        return {key: json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [strict(item) for item in value]
+        return [json_safe(item) for item in value]
     return value
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Readers see the old file or the whole new one."""
+    """Writes a draft that then replaces the file, so that readers never see half of it."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         with draft.open("wb") as stream:
@@ -43,11 +43,14 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(strict(value), indent=1, allow_nan=False) + "\n")
+    write_text(path, json.dumps(json_safe(value), indent=1, allow_nan=False) + "\n")
 
 
 def read_json(path: Path, newest_format: int) -> dict[str, Any] | None:
-    """None if the file is missing or damaged."""
+    """Reads a versioned file.
+
+    Returns None if it is missing or damaged, and refuses a newer format.
+    """
     try:
         value = json.loads(path.read_bytes())
         version = int(value["format"])
@@ -61,7 +64,10 @@ def read_json(path: Path, newest_format: int) -> dict[str, Any] | None:
 
 
 def children(folder: Path) -> list[Path]:
-    """Sorted. Unlike `glob`, it does not take a folder that cannot be read for an empty one."""
+    """Lists a folder in order.
+
+    Unlike `glob`, it does not take an unreadable folder for an empty one.
+    """
     try:
         return sorted(folder.iterdir())
     except (FileNotFoundError, NotADirectoryError):

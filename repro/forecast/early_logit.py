@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from repro.analysis.causes import AttentionLogitGrowth
 from repro.analysis.runs import Run
 from repro.analysis.series import series
 from repro.curves.curve import Curve
@@ -27,7 +28,7 @@ class Forecast:
 
 
 def early_logit(run: Run) -> float:
-    """Block 0's largest logit at the first probe from a tenth of the way through the run."""
+    """Returns block 0's largest logit, at the first probe after a tenth of the run."""
     if run.status != "finished" or (logs := run.logs) is None:
         return math.nan
     steps, logits = series(logs.probes, "max_logit")
@@ -36,18 +37,18 @@ def early_logit(run: Run) -> float:
 
 
 def attention_is_the_cause(curves: list[Curve]) -> bool:
-    """Whether at least half of the failed runs with logs name it."""
+    """Tells whether attention is blamed for at least half of the failed runs that have logs."""
     causes = [
         run.cause
         for curve in curves
         for run in curve.runs
         if run.folder and run.verdict and run.verdict.name in ("degraded", "diverged")
     ]
-    return 2 * causes.count("attention_logit_growth") >= len(causes) > 0
+    return 2 * causes.count(AttentionLogitGrowth.name) >= len(causes) > 0
 
 
 def forecast(curves: list[Curve], size: int, margin: float) -> Forecast:
-    """`curves` are one setting at three or more sizes."""
+    """Predicts the safe LR at `size`. `curves` are one setting at three or more sizes."""
     sizes = sorted({curve.runs[0].facts["size"] for curve in curves})
     points = np.array(
         [
@@ -108,7 +109,7 @@ def _predict(x: np.ndarray, y: np.ndarray, generator: np.random.Generator) -> np
 
 
 def _critical(curve: Curve, points: np.ndarray, margin: float) -> float | None:
-    """The log of the early logit at this size's own largest usable LR."""
+    """Returns the log of the early logit at this size's own largest usable LR."""
     usable = curve.usable_lr(curve.best_loss.mean + margin) if curve.best_loss else None
     own = points[points[:, 0] == curve.runs[0].facts["size"]]
     if usable is None or usable.at_least or not len(own):

@@ -30,7 +30,10 @@ BAND = 0.15
 def render_fits(
     forecasts: Sequence[SettingForecast], kind: str, real: Sequence[Sequence[Point]] = ()
 ) -> bytes:
-    """`real` holds each forecast's true usable and best LR, where its size was trained."""
+    """Draws the fits as a file of that `kind`.
+
+    `real` holds each forecast's true usable and best LR, where its size was trained.
+    """
     with matplotlib.rc_context(SETTINGS), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         stream = io.BytesIO()

@@ -35,6 +35,8 @@ class Interval:
 
 @dataclass(frozen=True)
 class Point:
+    """An LR that was measured at one size, or a bound on it."""
+
     size: int
     lr: float
     bound: Literal["", "at least", "at most"] = ""
@@ -50,13 +52,13 @@ def _logs(points: Sequence[Point]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _slope_weights(points: Sequence[Point]) -> np.ndarray:
-    """Least squares makes the exponent this weighted sum of the points' log LRs."""
+    """Returns the weights w for which the fitted exponent is the sum of w x log LR."""
     x = _logs(points)[0]
     return np.asarray((x - x.mean()) / ((x - x.mean()) ** 2).sum())
 
 
 def _weights(points: Sequence[Point], size: float) -> np.ndarray:
-    """And the log LR at `size` this one."""
+    """Returns the weights w for which the fitted log LR at `size` is the sum of w x log LR."""
     return 1 / len(points) + _slope_weights(points) * (math.log(size) - _logs(points)[0].mean())
 
 
@@ -70,12 +72,14 @@ def _breaks(points: Sequence[Point], bound: Point) -> bool:
 
 @dataclass(frozen=True)
 class PowerLaw:
+    """A least-squares line through log LR against log size, with its 95% interval."""
+
     points: Sequence[Point]
     """At least two sizes must have a value that is no bound."""
 
     @cached_property
     def fitted(self) -> list[Point]:
-        """The values, and those bounds that the line would break."""
+        """Returns the values, and those bounds that the line would break."""
         fitted = values = [p for p in self.points if not p.bound]
         for _ in self.points:
             broken = [p for p in self.points if p.bound and _breaks(fitted, p)]
@@ -90,7 +94,7 @@ class PowerLaw:
 
     @cached_property
     def held_out(self) -> dict[Point, float]:
-        """What the smaller sizes alone predict for a point, over its real value."""
+        """Returns what the smaller sizes alone predict for each point, over its real value."""
         return {
             point: math.exp(min(MAX_LOG, _log_lr(below, point.size) - math.log(point.lr)))
             for point in self.fitted
@@ -103,7 +107,7 @@ class PowerLaw:
 
     @cached_property
     def _scatter(self) -> float:
-        """How far one size may lie from the line, at 95%."""
+        """Returns how far one size may lie from the line, at 95%."""
         from scipy.special import stdtrit
 
         # An error counts for less where the smaller sizes had to reach far.
@@ -119,7 +123,7 @@ class PowerLaw:
 
     @cached_property
     def _drift(self) -> float:
-        """Held-out errors of one sign mean that the law bends. Per log size from a fit's middle."""
+        """Estimates the bend as sum(held-out log error) / sum(log size - mean fitted log size)."""
         belows = {p: self._below(p) for p in self.held_out}
         errors = [_log_lr(below, p.size) - math.log(p.lr) for p, below in belows.items()]
         reaches = [math.log(p.size) - _logs(below)[0].mean() for p, below in belows.items()]
@@ -127,16 +131,16 @@ class PowerLaw:
 
     @cached_property
     def _errors(self) -> np.ndarray:
-        """Each fitted point's, at 95%."""
+        """Returns each fitted point's 95% error, in log LR."""
         return np.hypot(self._scatter, [NORMAL_95 * p.seed_error for p in self.fitted])
 
     @property
     def exponent_error(self) -> float:
-        """At 95%."""
+        """Returns half the width of the exponent's 95% interval."""
         return float(np.linalg.norm(_slope_weights(self.fitted) * self._errors))
 
     def at(self, size: float) -> Interval:
-        """The LR that a sweep at `size` would find."""
+        """Returns the LR that a sweep at `size` would find."""
         x = _logs(self.fitted)[0]
         reach = max(0.0, math.log(size) - x.max(), x.min() - math.log(size))
         half = math.hypot(

@@ -1,4 +1,4 @@
-"""A forecast as text and as JSON."""
+"""Writes a forecast as text and as JSON."""
 
 from typing import Any
 
@@ -8,17 +8,13 @@ from repro.errors import UserError
 from repro.forecast.early_logit import attention_is_the_cause, forecast
 from repro.forecast.power_law import Point
 from repro.forecast.trends import SettingForecast, Trend
-from repro.text import aligned, size_label
+from repro.text import printable, size_label, table
 
 SAME_BUDGET = "A forecast holds only for the same token budget, batch size and schedule."
 
 
-def printable(text: str) -> str:
-    return aligned([[text]])
-
-
 def reading_notes(study: Study) -> list[str]:
-    """What was assumed about the sources, without the advice on comparing sensitivities."""
+    """Returns what was assumed about the sources, without the advice on comparing sensitivities."""
     advice = {note for panel in study.panels for note in about_panel(panel.title, panel.curves)}
     return [note for note in study.notes if note not in advice]
 
@@ -61,7 +57,7 @@ def _setting(setting: SettingForecast, margin: float) -> str:
     ]
     lines = [
         f"{printable(setting.name)} at {size_label(setting.size)}",
-        aligned(rows),
+        table(rows),
         f"Largest usable LR: {_answer(usable)}",
         f"Best LR: {_answer(best)}",
         *(f"note: {note}" for note in setting.notes),
@@ -90,7 +86,7 @@ def _from_logits(setting: SettingForecast, margin: float) -> str:
         return f"{title}\nIt gives no answer. {error}"
     rows = [[f"{lr:g}", str(logit)] for lr, logit in result.early_logit.items()]
     return (
-        f"{title}\n{aligned([['LR', 'predicted early max logit'], *rows])}\nThe fitted sizes "
+        f"{title}\n{table([['LR', 'predicted early max logit'], *rows])}\nThe fitted sizes "
         f"stopped being usable at a logit of {result.critical_logit}.\nLargest safe LR: "
         f"{result.safe_lr}. A value at an end of the grid is only a bound."
     )

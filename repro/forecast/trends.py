@@ -1,4 +1,4 @@
-"""Each setting's largest usable LR and best LR against size, from final losses alone."""
+"""Fits each setting's largest usable LR and best LR against size, from final losses alone."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from repro.curves.curve import Curve
-from repro.curves.grouping import identity
-from repro.curves.study import SIZE_KEYS, Study, describe
+from repro.curves.settings import SIZE_KEYS, size_free_key
+from repro.curves.study import Study, describe
 from repro.forecast.power_law import Interval, Point, PowerLaw
 from repro.iterables import group
 from repro.text import listed, size_label
@@ -20,6 +20,8 @@ MIN_SIZES, MIN_MEASURED_SIZES = 3, 2
 
 @dataclass(frozen=True)
 class Trend:
+    """One LR against size: its points, their fit, and the forecast or the reason to refuse one."""
+
     points: list[Point]
     law: PowerLaw | None = None
     lr: Interval | None = None
@@ -40,7 +42,7 @@ class SettingForecast:
 
 
 def usable_point(curve: Curve, margin: float) -> Point:
-    """Against the curve's own best loss, since a larger model's is lower."""
+    """Measures the largest usable LR against the curve's own best loss, which falls with size."""
     size = curve.size or 0
     usable = curve.usable_lr(curve.best_loss.mean + margin) if curve.best_loss else None
     if usable is None:
@@ -49,7 +51,7 @@ def usable_point(curve: Curve, margin: float) -> Point:
 
 
 def best_point(curve: Curve) -> Point:
-    """The low point of a parabola, in log LR, through the best loss and its two neighbours."""
+    """Returns the low point of a parabola in log LR, through the best loss and its neighbours."""
     size, best = curve.size or 0, curve.best_lr or curve.lrs[0]
     if best in (curve.lrs[0], curve.lrs[-1]):
         return Point(size, best, "at most" if best == curve.lrs[0] else "at least")
@@ -72,7 +74,7 @@ def _with_seed_error(curve: Curve, measure: Callable[[Curve], Point]) -> Point:
 
 
 def trend(points: list[Point], size: int, grid: Collection[float]) -> Trend:
-    """`grid` holds the LRs that were swept."""
+    """Fits the points, and extends the fit to `size`. `grid` holds the LRs that were swept."""
     if (count := len({p.size for p in points})) < MIN_SIZES:
         reason = f"it needs whole LR curves at {MIN_SIZES} sizes, and has them at {count}."
         return Trend(points, refusal=reason)
@@ -98,13 +100,9 @@ def trend(points: list[Point], size: int, grid: Collection[float]) -> Trend:
 
 
 def forecast_settings(study: Study, size: int) -> list[SettingForecast]:
-    """One for each set of curves that differ only in size."""
-
-    def setting(curve: Curve) -> str:
-        settings = curve.runs[0].settings
-        return identity(settings, sorted(settings.keys() - set(SIZE_KEYS)))
-
-    return [_forecast(curves, size, study.margin) for curves in group(study.curves, setting)]
+    """Makes a forecast for each set of curves that differ only in size."""
+    settings = group(study.curves, lambda curve: size_free_key(curve.runs[0]))
+    return [_forecast(curves, size, study.margin) for curves in settings]
 
 
 def _forecast(curves: Sequence[Curve], size: int, margin: float) -> SettingForecast:

@@ -22,6 +22,8 @@ PLAIN_WORDS = LOSS_WORDS | HELD_OUT_WORDS | {"train", "training", "lm", "step"}
 
 @dataclass(frozen=True)
 class LogOptions:
+    """The names that the user gave for a log's columns. None means that they are recognised."""
+
     step_column: str | None = None
     """Empty to number the rows."""
     loss_column: str | None = None
@@ -38,7 +40,7 @@ class LogOptions:
         return column_key(name) in wanted
 
     def role(self, name: str) -> str | None:
-        """`step`, `run`, `loss`, `held_out`, `lr` or `grad_norm`."""
+        """Says if a column holds the `step`, `run`, `loss`, `held_out`, `lr` or `grad_norm`."""
         metric = split_name(name)[1]
         words, key = _words(metric), column_key(metric)
         if self.is_step(name) or self.is_run(name):
@@ -56,7 +58,7 @@ class LogOptions:
 
 
 def split_name(name: str) -> tuple[str, str]:
-    """A wandb export heads each column "RUN - METRIC"."""
+    """Splits the "RUN - METRIC" that heads each column of a wandb export."""
     run, _, metric = name.rpartition(" - ")
     return run, metric
 

@@ -14,6 +14,7 @@ from repro.files.reading import (
     check_record_size,
     format_suffix,
     open_text,
+    parse_json_lines,
 )
 from repro.files.tables import DELIMITERS, MAX_TITLE_LINES, read_table
 
@@ -26,7 +27,7 @@ Records = Iterator[tuple[int, dict[str, Any]]]
 
 
 def find_logs(source: Path) -> list[Path]:
-    """A file, a Trainer's latest state, or every folder of TensorBoard events under `source`."""
+    """Returns a file itself, a Trainer's latest state, or each folder of TensorBoard events."""
     if not source.is_dir():
         return [source]
     states = sorted(source.glob(f"checkpoint-*/{TRAINER_STATE}"), key=lambda p: (len(str(p)), p))
@@ -36,7 +37,10 @@ def find_logs(source: Path) -> list[Path]:
 
 
 def read_records(path: Path, encoding: str | None, is_step: Callable[[str], bool]) -> Records:
-    """`is_step` knows the name of a column of steps, which marks a table's header."""
+    """Yields a log's records.
+
+    `is_step` knows the name of a column of steps, which marks a table's header.
+    """
     if path.is_dir() or path.match(EVENT_FILES):
         return _events(path)
     with open_text(path, encoding, ENCODING_OPTION) as stream:
@@ -62,7 +66,7 @@ def _table(
     # With two names, the reader knows the header from a title above it.
     names = [*filter(is_step, header)][:1] + [c for c in header if re.fullmatch(r"[\w/]+", c)][-1:]
     columns = {name: name for name in names}
-    for row in read_table(path, columns, list(columns), encoding, ENCODING_OPTION, "", True, None):
+    for row in read_table(path, columns, list(columns), encoding, ENCODING_OPTION, "", True):
         yield row.line, row.others | row.cells
 
 
@@ -75,16 +79,8 @@ def _parse(text: str, where: object) -> Any:
 
 def _json_lines(path: Path, encoding: str | None) -> Records:
     with open_text(path, encoding, ENCODING_OPTION) as stream:
-        for number, line in enumerate(bounded_lines(stream, path), 1):
-            try:
-                if line.strip():
-                    yield number, _flat(_parse(line, path), path, number)
-            except json.JSONDecodeError as error:
-                # A last line with no end is still being written.
-                if line.endswith("\n"):
-                    raise UserError(
-                        f"{path}, line {number} is not valid JSON ({error.msg}). Mend or remove it."
-                    ) from error
+        for number, record in parse_json_lines(bounded_lines(stream, path), path, True):
+            yield number, _flat(record, path, number)
 
 
 def _json(path: Path, encoding: str | None) -> Records:
@@ -102,7 +98,7 @@ def _json(path: Path, encoding: str | None) -> Records:
 
 
 def _flat(record: Any, path: Path, number: int) -> dict[str, Any]:
-    """{"train": {"loss": 1}} gives train/loss."""
+    """Flattens a record, so that {"train": {"loss": 1}} gives train/loss."""
     if not isinstance(record, dict):
         raise UserError(f"{path}: record {number} is not a JSON object with a step and a loss.")
     for key in [key for key, value in record.items() if isinstance(value, dict)]:

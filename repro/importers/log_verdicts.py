@@ -1,4 +1,4 @@
-"""Verdicts on other people's logs, alone and beside each other."""
+"""Judges other people's logs, alone and beside each other."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from repro.analysis.series import stays_above
-from repro.analysis.verdict import MIN_POINTS, SHORT_WINDOW, Verdict, beside, decide
+from repro.analysis.verdict import MIN_POINTS, SHORT_WINDOW, Verdict, decide, degraded_if_worse
 from repro.importers.loss_logs import LossLog
 from repro.iterables import group
 
@@ -21,7 +21,7 @@ def judge_log(log: LossLog) -> Verdict:
 
 
 def judge_together(logs: Sequence[LossLog], margin: float) -> list[Verdict]:
-    """Logs are taken for one sweep where they share their steps and the step of their peak LR."""
+    """Judges logs as one sweep where they share their steps and the step of their peak LR."""
     verdicts = [judge_log(log) for log in logs]
     peaks = {index: log.peak_lr for index, log in enumerate(logs) if log.peak_lr}
     endings = {index: _ending(logs[index]) for index in peaks}
@@ -38,7 +38,7 @@ def judge_together(logs: Sequence[LossLog], margin: float) -> list[Verdict]:
                 own, other = ((logs[i].steps, logs[i].losses) for i in (index, best))
                 where = f"in {logs[best].name}, which has the same steps and LR {peaks[best][1]:g}"
                 departure = partial(stays_above, own, other, margin)
-                verdicts[index] = beside(
+                verdicts[index] = degraded_if_worse(
                     verdicts[index], endings[index], endings[best], where, margin, departure
                 )
     return verdicts

@@ -1,4 +1,4 @@
-"""The loss curves in someone's log."""
+"""Finds the loss curves in someone's log."""
 
 import math
 import re
@@ -13,7 +13,7 @@ import numpy as np
 from repro.errors import UserError
 from repro.files.tables import Row, read_numbers
 from repro.importers.log_columns import LogOptions, choose_loss, choose_step, plainest, split_name
-from repro.importers.log_files import read_records
+from repro.importers.log_files import find_logs, read_records
 
 MAX_VALUES = 20_000_000
 MAX_STEP = 2**53
@@ -25,6 +25,8 @@ class NoLossError(UserError):
 
 @dataclass
 class LossLog:
+    """One run's training loss by step, and what else its log says of it."""
+
     name: str
     steps: np.ndarray
     losses: np.ndarray
@@ -46,7 +48,7 @@ class _Column:
     cells: list[Any] = field(default_factory=list)
 
     def numbers(self, path: Path, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """The lines that hold a number, and their numbers."""
+        """Returns the lines that hold a number, and their numbers."""
         lines = np.array(self.lines)
         try:
             return lines, np.fromiter(map(float, self.cells), float)
@@ -60,8 +62,22 @@ class _Column:
         return lines[has], np.array(values, dtype=float)[has]
 
 
+def read_log_source(source: Path, options: LogOptions) -> list[LossLog]:
+    """Reads a file, or every log in a folder."""
+    logs: list[LossLog] = []
+    refusal = UserError(f"{source} holds no runs, trainer_state.json or TensorBoard events.")
+    for path in find_logs(source):
+        try:
+            logs += read_loss_logs(path, options)
+        except NoLossError as error:  # such as the folder of events that holds only hparams
+            refusal = error
+    if not logs:
+        raise refusal
+    return logs
+
+
 def read_loss_logs(path: Path, options: LogOptions) -> list[LossLog]:
-    """One for each run in the file, in the file's order."""
+    """Reads each run in one file, in the file's order."""
     by_run, names = _collect(path, options)
     roles = {column.role for columns in by_run.values() for column in columns.values()}
     has = f"It has: {', '.join(names)[:400]}." if names else "It has no records."
@@ -96,7 +112,7 @@ def read_loss_logs(path: Path, options: LogOptions) -> list[LossLog]:
 
 
 def _collect(path: Path, options: LogOptions) -> tuple[dict[str, dict[str, _Column]], list[str]]:
-    """The cells that matter, by run and column, and the names of all columns."""
+    """Returns the cells that matter, by run and column, and the names of all columns."""
     by_run: dict[str, dict[str, _Column]] = defaultdict(dict)
     roles: dict[str, str | None] = {}
     run_column, values = None, 0

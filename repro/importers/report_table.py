@@ -19,7 +19,7 @@ Cells = Mapping[str, str]
 
 
 def restore(run: Run, cells: Cells, numbers: Mapping[str, float | None]) -> None:
-    """The file's verdict stands, since it came from logs that are not here."""
+    """Gives a run the file's verdict and details, since the logs behind them are not at hand."""
     run.name = cells.get("run") or run.name
     run.cause = cells["cause"]
     run.max_attn_logit, run.min_attn_entropy = (
@@ -36,7 +36,7 @@ def restore(run: Run, cells: Cells, numbers: Mapping[str, float | None]) -> None
 
 
 def stored_settings(rows: Sequence[tuple[Cells, Cells]]) -> list[dict[str, Any]]:
-    """Each row's panel and labels, from its cells in our columns and in the others."""
+    """Returns each row's panel and labels, from its cells in our columns and in the others."""
     curves = group(rows, lambda row: (row[0]["panel"], row[0]["curve"]))
     panels = group(rows, lambda row: row[0]["panel"])
 
@@ -66,7 +66,10 @@ def stored_settings(rows: Sequence[tuple[Cells, Cells]]) -> list[dict[str, Any]]
 
 
 def _typed(cell: str, key: str, curve: str) -> Any:
-    """A CSV file has no types, but the curve's name spells its values as JSON does."""
+    """Restores a label's type.
+
+    A CSV file has none, but the curve's name spells values as JSON does.
+    """
     if not cell:
         return None if f"{key}=null" in curve else ""
     if cell.lower() in ("true", "false") and f"{key}={cell}" not in curve:

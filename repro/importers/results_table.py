@@ -13,14 +13,10 @@ from statistics import fmean
 
 from repro.analysis.runs import Run, grid_lr
 from repro.analysis.verdict import Verdict, decide
+from repro.config.identity import curve_settings
 from repro.errors import UserError
-from repro.files.tables import (
-    Row,
-    column_key,
-    read_numbers,
-    read_table,
-    unescape_cell,
-)
+from repro.files.csv_output import unescape_cell
+from repro.files.tables import Row, column_key, read_numbers, read_table
 from repro.importers import report_table
 from repro.importers.report_table import OWN_COLUMNS
 from repro.text import listed, parse_size
@@ -54,7 +50,7 @@ class TableOptions:
 
 
 def read_results(path: Path, options: TableOptions) -> tuple[list[Run], list[str]]:
-    """The runs, and notes on what had to be assumed."""
+    """Returns the runs, and notes on what had to be assumed."""
     notes: list[str] = []
     rows = _rows(path, options, notes)
     is_own = _is_own(rows[0])
@@ -77,6 +73,8 @@ def read_results(path: Path, options: TableOptions) -> tuple[list[Run], list[str
         run.settings |= {key.removeprefix("by "): own[key] for key in own if key.startswith("by ")}
         if is_own:
             report_table.restore(run, own, values)
+            # A runs.csv of 0.1.0 can have the probes' settings among its labels.
+            run.settings = curve_settings(run.settings)
         runs.append(run)
 
     _number_repeats(path, runs, rows, options.repeats)
@@ -135,7 +133,7 @@ def _word(text: str) -> str:
 
 
 def _unify_spellings(path: Path, cells: list[dict[str, str]], notes: list[str]) -> None:
-    """The first spelling of a label or a size stands for the others."""
+    """Replaces the other spellings of a label or a size by the first."""
     firsts: dict[tuple[str, int | str], str] = {}
     for own in cells:
         for column in ("norm", "size"):
@@ -159,6 +157,7 @@ def _run(path: Path, line: int, cells: dict[str, str], numbers: dict[str, float 
     run = Run(
         f"line {line}", str(path), {"norm.name": norm}, grid_lr(lr), _seed(cells), status, init_loss
     )
+    run.lr_ties = [{}]  # a table's columns say all that tells its curves apart
     run.facts = {"size": parse_size(cells.get("size", ""))}
     if status == "diverged":
         final_loss = math.nan if final_loss is None else final_loss

@@ -1,4 +1,4 @@
-"""A run's trained model, as an ordinary module."""
+"""Loads a run's trained model as an ordinary module."""
 
 import os
 import sys
@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import cast
 
 import torch
-import yaml
 from torch import Tensor, nn
 
 from repro.config.identity import settings
 from repro.config.parse import parse_config
 from repro.errors import UserError
 from repro.model.build import make_model
-from repro.model.custom import Custom
+from repro.model.custom import UserModel
 from repro.model.gpt import GPT
 from repro.model.loss import output_logits
 from repro.store.checkpoint import read_checkpoint
@@ -33,31 +32,30 @@ class LanguageModel(GPT):
 
 
 def load_model(run: str | os.PathLike[str], config_dir: str | Path | None = None) -> nn.Module:
-    """The final weights of the run in that folder, on the CPU in fp32 and in eval mode.
+    """Loads the final weights of the run in that folder, on the CPU in fp32 and in eval mode.
 
     For `arch=custom` it is the factory's own module. `config_dir` is as for `repro train`.
     """
     folder = RunFolder(Path(run).expanduser())
-    header, result = folder.header(), folder.result() or {}
-    if header is None or "recipe" not in header["settings"]:
+    header, result = folder.header(), folder.result()
+    if header is None or header.origin != "trainer":
         raise UserError(f"{run} is no run of `repro train`. Name a folder in OUT_DIR/runs.")
-    if result.get("status") != "finished":
+    if not result.is_finished:
         raise UserError(f"{run} has not finished. The command that began it resumes it.")
-    arrays = read_checkpoint(folder, result["steps_done"])
+    arrays = read_checkpoint(folder, result.steps_done)
     if arrays is None:
-        stored = header["settings"]
         raise UserError(
-            f"{run} did not keep its weights. Repeat its command with seed={stored['seed']} "
-            f"optim.lr={stored['optim.lr']} run.keep_checkpoints=true and a new out_dir: a "
+            f"{run} did not keep its weights. Repeat its command with seed={header.seed} "
+            f"optim.lr={header.lr} run.keep_checkpoints=true and a new out_dir: a "
             "finished run is never trained again."
         )
     if config_dir is not None and str(Path(config_dir).absolute()) not in sys.path:
         sys.path.append(str(Path(config_dir).absolute()))
-    config = parse_config(yaml.safe_load((folder.path / "config.yaml").read_bytes()))
-    model = make_model(config, header["facts"]["vocab_size"], config.seed)
+    config = parse_config(folder.config())
+    model = make_model(config, header.facts["vocab_size"], config.seed)
     now = settings(config, "")
     for key in ("arch.source", "norm.source"):
-        if now.get(key) != header["settings"].get(key):
+        if now.get(key) != header.settings.get(key):
             raise UserError(
                 f"The code behind {key[:4]}= has changed since {run}. Restore it first."
             )
@@ -67,7 +65,7 @@ def load_model(run: str | os.PathLike[str], config_dir: str | Path | None = None
     with torch.no_grad():
         for name, tensor in (*parameters.items(), *model.named_buffers()):
             tensor.copy_(weights[name] if name in weights else torch.as_tensor(arrays[name]))
-    if isinstance(model, Custom):
+    if isinstance(model, UserModel):
         return model.user.eval()
     model.__class__ = LanguageModel  # the same weights under the same names
     cast(LanguageModel, model).output_cap = config.loss.output_cap

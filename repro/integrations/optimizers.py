@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from repro.probes.adam import adam_step, relative_step
-from repro.store.run_folder import Record
+from repro.store.records import Record
 
 Optimizers = Optimizer | Sequence[Optimizer]
 
@@ -27,7 +27,10 @@ class Signals:
 
 @torch.no_grad()
 def read_optimizers(given: Optimizers, names: Mapping[int, str], per_matrix: bool) -> Signals:
-    """`names` are by a parameter's id. Waits for the device once."""
+    """Measures the step that the optimisers have just taken.
+
+    `names` are by a parameter's id. Waits for the device once.
+    """
     optimizers = list(given) if isinstance(given, Sequence) else [given]
     # Accelerate and others wrap the real one.
     about: Record = {"names": [type(getattr(o, "optimizer", o)).__name__ for o in optimizers]}
@@ -94,7 +97,7 @@ def _with_gradients(
 
 
 def _shard(tensor: Any) -> Tensor:
-    """This rank's part. A collective would hang when only one rank records."""
+    """Returns this rank's part. A collective would hang when only one rank records."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 

@@ -4,8 +4,9 @@ import math
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 from typing import Any, SupportsFloat
@@ -13,7 +14,7 @@ from typing import Any, SupportsFloat
 from torch import Tensor, nn
 
 from repro.analysis.alerts import Alarm, Alert
-from repro.analysis.runs import make_result, read_logs
+from repro.analysis.runs import make_result
 from repro.config.identity import folder_name
 from repro.errors import UserError
 from repro.files.writing import ensure_writable, write_text
@@ -22,19 +23,21 @@ from repro.integrations.watch import Seen
 from repro.probes.activations import measure_output
 from repro.probes.attention import MAX_LOGITS_AT_ONCE
 from repro.store.provenance import provenance
-from repro.store.restart import set_aside
-from repro.store.run_folder import METRICS, PROBES, Record, RunFolder
+from repro.store.records import Header, Record
+from repro.store.run_folder import METRICS, PROBES, RunFolder
 from repro.store.wandb_files import forget_wandb
 
 
 class Recorder:
-    """One run. Use it in a `with` block, so that a crash is recorded as a crash.
+    """Records one run. Use it in a `with` block, so that a crash is recorded as a crash.
 
-    `norm` is any label, and `settings` holds whatever else tells your curves apart. `init_loss`
-    is the validation loss before training; without it, the first finite training loss stands in.
-    `unigram_loss` and `bigram_loss` let the verdict tell a real recovery from a fall to counting
-    tokens. `model` gives its matrices their names. An unfinished run's log is continued, and with
-    `reopen` a finished one's.
+    `norm` is any label, and `settings` holds whatever else tells your curves apart. `tied_to_lr`
+    says which of those follow the LR, and how, as in {"min_lr": "LR / 10"}.
+
+    `init_loss` is the validation loss before training; without it, the first finite training loss
+    stands in. `unigram_loss` and `bigram_loss` let the verdict tell a real recovery from a fall to
+    counting tokens. `model` gives its matrices their names. An unfinished run's log is continued,
+    and with `reopen` a finished one's.
 
     An alert is warned of, returned, passed to `on_alert`, and sent to `wandb_run` or `wandb.run`.
     """
@@ -57,9 +60,12 @@ class Recorder:
         on_alert: Callable[[Alert], object] | None = None,
         wandb_run: Any = None,
         reopen: bool = False,
+        tied_to_lr: Mapping[str, str] | None = None,
     ) -> None:
         if not 0 < lr < math.inf:
             raise UserError(f"lr must be a number above 0, but is {lr!r}.")
+        for key in (tied_to_lr or {}).keys() - (settings or {}).keys():
+            raise UserError(f"tied_to_lr names {key!r}, which is not in `settings`. Add it there.")
         values = {
             **(settings or {}),
             "norm.name": str(norm),
@@ -69,7 +75,7 @@ class Recorder:
         if size is not None:
             values["model.size"] = int(size)
         self.folder = RunFolder(Path(out_dir, "runs", folder_name(values)))
-        if self.folder.status() == "finished" and not (overwrite or reopen):
+        if self.folder.result().is_finished and not (overwrite or reopen):
             raise UserError(
                 f"{self.folder.path} holds a finished run with these settings. Tell the two apart "
                 "with `seed` or `settings`, or pass overwrite=True, or reopen=True to train it on."
@@ -87,18 +93,20 @@ class Recorder:
         given = {"unigram_loss": unigram_loss, "bigram_loss": bigram_loss, "qk_normed": qk_normed}
         self._given_facts = {key: value for key, value in given.items() if value is not None}
 
-        earlier = {} if overwrite else self.folder.header() or {}
+        earlier = None if overwrite else self.folder.header()
         facts = {"size": values.get("model.size"), "unigram_loss": None, "external": True}
-        facts |= earlier.get("facts", {}) | self._given_facts
-        self._header: Record = {"settings": values, "facts": facts}
-        self._header["init_loss"] = earlier.get("init_loss")
+        facts |= (earlier.facts if earlier else {}) | self._given_facts
+        ties = None if tied_to_lr is None else [{key: str(tie) for key, tie in tied_to_lr.items()}]
+        self._header = Header(
+            "recorder", values, facts, earlier.init_loss if earlier else None, ties
+        )
         self._step, self._alarm = -1, Alarm(self._header)
         # Only the first step shows where the loop has resumed, so probes before it wait.
         self._early_probes: list[Record] | None = []
-        if target := set_aside(self.folder):
+        if target := self.folder.set_aside():
             self._warn(f"the log has a damaged line. What followed it is now in {target}")
         if not self.folder.read(METRICS) and not self.folder.read(PROBES):
-            self._early_probes, self._header["init_loss"] = None, self._given_init_loss
+            self._early_probes, self._header.init_loss = None, self._given_init_loss
             self._alarm = Alarm(self._header)
         self.folder.write_config(values)
         self.folder.write_header(self._header)
@@ -106,7 +114,7 @@ class Recorder:
     def step(
         self, step: int, loss: SupportsFloat, optimizer: Optimizers | None = None
     ) -> Alert | None:
-        """Call it at every step, after `optimizer.step()`, with one optimiser or a list."""
+        """Records a step. Call it after `optimizer.step()`, with one optimiser or a list."""
         if step <= self._step:
             raise UserError(
                 f"Steps must rise, but {step} came after {self._step}. To go back to a checkpoint, "
@@ -118,8 +126,8 @@ class Recorder:
         row |= self._signals(optimizer, per_matrix=False).row
         alert = None
         with self._surviving("write the log"):
-            if self._header["init_loss"] is None and math.isfinite(row["loss"]):
-                self._header["init_loss"] = row["loss"]
+            if self._header.init_loss is None and math.isfinite(row["loss"]):
+                self._header.init_loss = row["loss"]
                 self.folder.write_header(self._header)
             self.folder.append(METRICS, [row])
         with self._surviving("look for trouble"):
@@ -133,7 +141,7 @@ class Recorder:
         logits: Tensor | None = None,
         optimizer: Optimizers | None = None,
     ) -> Alert | None:
-        """Call it now and then. Each argument makes one more cause detectable."""
+        """Records a probe. Call it now and then: each argument makes one more cause detectable."""
         record: Record = {"step": int(step)}
         if seen is not None:
             with self._surviving("record the attention"):
@@ -159,9 +167,9 @@ class Recorder:
 
     def note(self, **facts: Any) -> None:
         """Adds to the `facts` of run.json."""
-        merged = self._header["facts"] | facts | self._given_facts
-        if merged != self._header["facts"]:
-            self._header["facts"] = merged
+        merged = self._header.facts | facts | self._given_facts
+        if merged != self._header.facts:
+            self._header.facts = merged
             self.folder.write_header(self._header)
 
     def finish(self, final_loss: SupportsFloat) -> Record:
@@ -175,11 +183,11 @@ class Recorder:
         if early is None:
             return
         rows = [row for row in self.folder.read(METRICS) if row["step"] < first_step]
-        if target := set_aside(self.folder, first_step if rows else -math.inf):
+        if target := self.folder.set_aside(first_step if rows else -math.inf):
             how = f"resumes at step {first_step}" if rows else "starts again"
             self._warn(f"the run {how}. The records that this replaces are now in {target}")
-        if not rows or self._header["init_loss"] is None:
-            self._header["init_loss"] = self._given_init_loss
+        if not rows or self._header.init_loss is None:
+            self._header.init_loss = self._given_init_loss
             self.folder.write_header(self._header)
         probes = self.folder.read(PROBES)
         early = [probe for probe in early if not probes or probe["step"] > probes[-1]["step"]]
@@ -192,7 +200,7 @@ class Recorder:
             with self._surviving("read the optimiser"):
                 signals = read_optimizers(optimizer, self._names, per_matrix)
                 # Once, since a schedule may change the betas at every step.
-                if "optimizer" not in self._header["facts"]:
+                if "optimizer" not in self._header.facts:
                     self.note(**signals.facts)
         if signals.lacks and "optimizer" not in self._warned:
             self._warned.add("optimizer")
@@ -212,7 +220,7 @@ class Recorder:
 
     @contextmanager
     def _surviving(self, task: str) -> Iterator[None]:
-        """A failure of ours must not end the user's training."""
+        """Turns a failure of ours into one warning, since it must not end the user's training."""
         try:
             yield
         except Exception as error:
@@ -226,10 +234,13 @@ class Recorder:
     def _end(self, status: str, final_loss: float | None = None) -> Record:
         self._resume(math.inf)
         self.folder.sync_logs()
-        self.result = make_result(read_logs(self.folder), status, final_loss)
-        if self.result["steps_done"] < self._step:
-            self._warn(f"the log ends at step {self.result['steps_done']}, and so does the verdict")
-        self.folder.write_result({**self.result, "provenance": provenance()})
+        result = replace(
+            make_result(self.folder.logs(), status, final_loss), provenance=provenance()
+        )
+        self.result = vars(result)
+        if result.steps_done < self._step:
+            self._warn(f"the log ends at step {result.steps_done}, and so does the verdict")
+        self.folder.write_result(result)
         return self.result
 
     def __enter__(self) -> "Recorder":

@@ -1,4 +1,4 @@
-"""`watch` and `Recorder` for a transformers Trainer."""
+"""Applies `watch` and `Recorder` to a transformers Trainer."""
 
 import math
 import warnings
@@ -105,7 +105,7 @@ class TrainerCallback(Base):
             self.recorder.probe(step, self._seen, logits, optimizer)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any, **_: Any) -> None:
-        """Where the Trainer computes the loss, not the model, its log is all that there is."""
+        """Takes the loss from the Trainer's log, if the model did not compute it."""
         if "loss" in logs and state.global_step > self._recorded_step:
             self._record(state.global_step, float(logs["loss"]), None)
 
@@ -172,7 +172,7 @@ class TrainerCallback(Base):
 
 
 def _sample(logits_BTV: Tensor, mask_BT: Tensor | None) -> Tensor:
-    """A copy of some real tokens' logits, so that the rest can be freed."""
+    """Copies the logits of some real tokens, so that the rest can be freed."""
     if mask_BT is None or mask_BT.shape != logits_BTV.shape[:2]:
         mask_BT = torch.ones(logits_BTV.shape[:2])
     real = mask_BT.to(logits_BTV.device).nonzero()

@@ -24,7 +24,7 @@ class Seen(Observed):
     """What `watch` measured."""
 
     def stat(self, name: str) -> Tensor:
-        """As [layer, head]. Layers with fewer heads than others are filled up with NaN."""
+        """Returns a statistic as [layer, head]. Layers with fewer heads are filled up with NaN."""
         values = [layer[name].cpu() for layer in self._measured()]
         return nn.utils.rnn.pad_sequence(values, batch_first=True, padding_value=math.nan)
 
@@ -35,20 +35,20 @@ class Seen(Observed):
 
     @property
     def max_logit(self) -> Tensor:
-        """The largest visible q.k times the scale, without any additive mask."""
+        """Returns the largest visible q.k times the scale, without any additive mask."""
         return self.stat("max_logit")
 
     @property
     def entropy(self) -> Tensor:
-        """In nats, averaged over queries."""
+        """Returns each head's entropy in nats, averaged over queries."""
         return self.stat("entropy")
 
     def record(self) -> dict[str, Any]:
-        """Every statistic as nested lists, in the form of a line of attention.jsonl."""
+        """Returns every statistic as nested lists, in the form of a line of attention.jsonl."""
         return {name: self.stat(name).tolist() for name in self._measured()[0]}
 
     def as_dict(self) -> dict[str, float]:
-        """Flat, for `wandb.log`."""
+        """Returns the statistics under flat names, for `wandb.log`."""
         return flatten_probe(self.record())
 
 

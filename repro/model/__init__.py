@@ -1,1 +1,1 @@
-"""The reference GPT and its attention variants."""
+"""Builds, counts and checks a model: our GPT with its variants, or the user's own."""

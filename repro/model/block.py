@@ -45,7 +45,7 @@ class Projections(nn.Module):
         return self._add_bias(name, getattr(self, name)(x))
 
     def project_together(self, names: Sequence[str], x: Tensor) -> list[Tensor]:
-        """The same as `project` for each name, in one matmul. Only for plain `Linear` layers."""
+        """Does what `project` does for each name, in one matmul. Only for plain `Linear` layers."""
         weights = [getattr(self, name).weight for name in names]
         joined = x.to(weights[0].dtype) @ torch.cat(weights).mT
         parts = joined.split([weight.shape[0] for weight in weights], -1)
@@ -57,6 +57,8 @@ class Projections(nn.Module):
 
 
 class Attention(Projections):
+    """Multi-head attention, whose queries, keys and values pass through the variant."""
+
     q: Linear
     k: Linear
     v: Linear
@@ -79,7 +81,7 @@ class Attention(Projections):
             self.gate = None
 
     def tune_for_gpu(self) -> None:
-        """One wide matmul for q, k and v fills a GPU better than three, and reads x once."""
+        """Joins q, k and v in one matmul, which fills a GPU better and reads x once."""
         self.joins_qkv = all(type(linear) is Linear for linear in (self.q, self.k, self.v))
 
     def forward(self, x_BTC: Tensor, rope: Tensor | None, kernel: Kernel) -> Attended:
@@ -103,14 +105,14 @@ class Attention(Projections):
         return self.project("out", mixed_BTC), max_logit_H
 
     def head_weights(self) -> tuple[Tensor, Tensor]:
-        """The query and key weights as [H, D, C]."""
+        """Returns the query and key weights as [H, D, C]."""
         wq, wk = (
             w.unflatten(0, (-1, self.config.head_dim)) for w in (self.q.weight, self.k.weight)
         )
         return wq, repeat_heads(wk, self.config.heads, dim=0)
 
     def after_step(self, max_logit_H: Tensor) -> dict[str, Tensor]:
-        """The variant's new query and key weights. A bias goes along as one more column."""
+        """Returns the variant's new query and key weights. A bias goes along as one more column."""
         biases = self.q_bias, self.k_bias
         wq, wk = (
             weight if bias is None else torch.cat([weight, bias[:, None]], 1)
@@ -125,7 +127,10 @@ class Attention(Projections):
 
 
 class Block(Projections):
-    """For another design, subclass it and override `forward`. It runs under vmap."""
+    """One Transformer block.
+
+    For another design, subclass it and override `forward`, which runs under vmap.
+    """
 
     def __init__(
         self, config: ModelConfig, variant: Variant, arch: ArchConfig = DEFAULT_ARCH
@@ -168,7 +173,7 @@ class Block(Projections):
         )
 
     def gain_sizes(self) -> dict[str, Tensor]:
-        """Of the gains that act on the attention's logits."""
+        """Measures the gains that act on the attention's logits."""
         sizes = {}
         if of_variant := [gain.flatten() for gain in self.attention.variant.parameters()]:
             sizes["qk_gain_max"] = torch.cat(of_variant).abs().max()

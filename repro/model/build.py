@@ -1,4 +1,4 @@
-"""Builds any model that a config describes, and checks it against the seam."""
+"""Builds the model that a config describes, checks it, and counts its weights and FLOPs."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,35 +11,38 @@ from repro.config.schema import Config
 from repro.config.user_code import load, source_digest
 from repro.errors import UserError
 from repro.model.block import Block
-from repro.model.custom import Behaviour, Custom, _try_out, call_factory
+from repro.model.custom import Behaviour, UserModel, _try_out, call_factory
 from repro.model.gpt import GPT
-from repro.model.interface import Anatomy, check_anatomy
+from repro.model.interface import ModelParts, check_parts
 from repro.model.variants import Shape, Variant
 
 _behaviours: dict[str, Behaviour] = {}
 
 
 def model_key(config: Config, vocab_size: int) -> str:
-    """Equal for configs whose models have the same shape and code."""
+    """Returns a key that is equal for configs whose models have the same shape and code."""
     code = source_digest(config.arch.factory or config.arch.block or "")
     return repr((config.model, config.arch, code, config.norm, config.train.seq_len, vocab_size))
 
 
-def make_model(config: Config, vocab_size: int, seed: int = 0) -> GPT | Custom:
-    """Modules that draw their own weights do so from `seed`. `initialise` draws the others."""
+def make_model(config: Config, vocab_size: int, seed: int = 0) -> GPT | UserModel:
+    """Builds our decoder or the user's model.
+
+    Modules that draw their own weights do so from `seed`. `initialise` draws the others.
+    """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = (
             _custom(config, vocab_size) if config.arch.factory else build_model(config, vocab_size)
         )
-    check_anatomy(model, vocab_size)
+    check_parts(model, vocab_size)
     return model
 
 
-def _custom(config: Config, vocab_size: int) -> Custom:
-    def build() -> Custom:
+def _custom(config: Config, vocab_size: int) -> UserModel:
+    def build() -> UserModel:
         bf16 = config.train.precision == "bf16"
-        return Custom(call_factory(config, vocab_size), vocab_size, bf16, config.loss.center)
+        return UserModel(call_factory(config, vocab_size), vocab_size, bf16, config.loss.center)
 
     model, key = build(), model_key(config, vocab_size)
     if key not in _behaviours:
@@ -54,9 +57,10 @@ def variant_class(config: Config) -> type[Variant]:
 
 
 def variant_factory(config: Config) -> Callable[[], Variant]:
+    """Checks the variant's arguments, and returns a function that makes one for a layer."""
     name, target = config.norm["name"], variant_class(config)
     given = {key: value for key, value in config.norm.items() if key not in ("name", "_target_")}
-    options = parse_arguments(target, given, "norm")
+    options = parse_arguments(target, given, "norm", passed=["shape"])
     model = config.model
     shape = Shape(model.heads, model.head_dim, config.train.seq_len, model.kv_heads)
 
@@ -70,7 +74,7 @@ def variant_factory(config: Config) -> Callable[[], Variant]:
 
 
 def build_model(config: Config, vocab_size: int) -> GPT:
-    """Our decoder, with its weights not yet initialised."""
+    """Builds our decoder, with its weights not yet initialised."""
     model, arch = config.model, config.arch
     block = load(arch.block, "arch.block", Block) if arch.block else Block
     factory = variant_factory(config)
@@ -79,7 +83,9 @@ def build_model(config: Config, vocab_size: int) -> GPT:
 
 @dataclass(frozen=True)
 class Counts:
-    anatomy: Anatomy
+    """A model's parts and size, counted from the built module."""
+
+    parts: ModelParts
     size: int
     """Weights in the blocks' matrices: the paper counts neither embedding nor head."""
     parameters: int
@@ -93,14 +99,14 @@ _known: dict[str, Counts] = {}
 
 
 def count(config: Config, vocab_size: int) -> Counts:
-    """Also checks that the model can be built."""
+    """Counts a model once for each shape. That also checks that it can be built."""
     key = model_key(config, vocab_size)
     if key not in _known:
         _known[key] = _count(config, vocab_size)
     return _known[key]
 
 
-def _cheaply_built(config: Config, vocab_size: int) -> GPT | Custom:
+def _cheaply_built(config: Config, vocab_size: int) -> GPT | UserModel:
     # A user's code may need real tensors, and then gets them.
     if not config.arch.factory:
         with suppress(RuntimeError), torch.device("meta"):
@@ -110,7 +116,7 @@ def _cheaply_built(config: Config, vocab_size: int) -> GPT | Custom:
 
 def _count(config: Config, vocab_size: int) -> Counts:
     model = _cheaply_built(config, vocab_size)
-    parts, weights = model.anatomy(), dict(model.named_parameters())
+    parts, weights = model.parts(), dict(model.named_parameters())
     matrices = [weights[name] for name in parts.block_matrices]
     size = sum(matrix.numel() for matrix in matrices)
     head = weights[parts.head].numel() if parts.head else vocab_size * config.model.width
@@ -121,3 +127,26 @@ def _count(config: Config, vocab_size: int) -> Counts:
         flops_per_token=6 * (size + head) + 12 * parts.attention_width * config.train.seq_len,
         channels=sum(sum(matrix.shape[-2:]) for matrix in matrices),
     )
+
+
+def check_settings(config: Config, vocab_size: int) -> None:
+    """Refuses a setting that acts on weights that the model does not have."""
+    parts, optim, loss = count(config, vocab_size).parts, config.optim, config.loss
+    on_own_head = {
+        "optim.head_lr_factor": optim.head_lr_factor != 1,
+        "optim.mup_base_width": optim.mup_base_width,
+    }
+    on_head = {**on_own_head, "loss.center": loss.center, "loss.mu_loss": loss.mu_loss}
+    for key in (key for key, is_set in on_head.items() if is_set):
+        if parts.head is None:
+            raise UserError(f"{key} needs the head, but the model ends in no nn.Linear. Unset it.")
+        if key in on_own_head and parts.head in parts.embeddings:
+            raise UserError(
+                f"{key} gives the head an LR of its own, but it is tied to the embedding. Unset "
+                "it, or untie them (model.tie_embeddings=false)."
+            )
+    for group, names in parts.lr_groups.items():
+        if optim.lr_factor(group) != 1 and not names:
+            raise UserError(
+                f"optim.{group}_lr_factor finds no such weights in the model. Unset it."
+            )

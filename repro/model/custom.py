@@ -1,4 +1,4 @@
-"""A model of the user's, behind the seam. Its parts are found from its modules' types."""
+"""Builds a model of the user's, tries it out, and gives it the interface that the trainer needs."""
 
 import inspect
 import re
@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from repro.config.arguments import parse_keywords
+from repro.config.arguments import parse_arguments
 from repro.config.schema import Config
 from repro.config.user_code import load
 from repro.errors import UserError, first_line
-from repro.model.interface import Anatomy, Stage, tensor_names, vector_gains
+from repro.model.interface import ModelParts, Stage, tensor_names, vector_gains
 from repro.model.kernels import Attended
 from repro.model.variants import Variant
 from repro.tracer.watcher import Observed, Watcher
@@ -43,7 +43,9 @@ class Behaviour:
     cautions: Sequence[str] = ()
 
 
-class Custom(nn.Module):
+class UserModel(nn.Module):
+    """Wraps the user's module. Its parts are found from the types and names of its submodules."""
+
     def __init__(self, user: nn.Module, vocab_size: int, bf16: bool, center_head: bool) -> None:
         super().__init__()
         self.user, self.vocab_size, self.bf16, self.center_head = (
@@ -57,7 +59,10 @@ class Custom(nn.Module):
         self.train()  # transformers hands some models over in eval mode
 
     def forward(self, tokens_BT: Tensor, bf16: bool = False) -> Attended:
-        """The logits. Attention is written out, since no fused kernel has been checked on it."""
+        """Returns the logits.
+
+        Attention is eager, since no fused kernel has been checked on this model.
+        """
         device = tokens_BT.device.type
         with sdpa_kernel(SDPBackend.MATH), torch.autocast(device, torch.bfloat16, bf16, False):
             output = self.user(tokens_BT.contiguous())
@@ -67,7 +72,7 @@ class Custom(nn.Module):
         return [Stage(self, lambda model, tokens, _: model(tokens, self.bf16), tensor_names(self))]
 
     def block_modules(self) -> list[nn.Module]:
-        """The members of its largest list of modules that hold matrices, or else all of it."""
+        """Returns the members of its largest list of modules with matrices, or else all of it."""
         lists = [m for m in self.modules() if isinstance(m, nn.ModuleList | nn.Sequential)]
         ends = {id(weight) for weight in (*self._embeddings(), self._head())}
 
@@ -84,14 +89,14 @@ class Custom(nn.Module):
         return [module.weight for module in self.modules() if isinstance(module, nn.Embedding)]
 
     def _head(self) -> Tensor | None:
-        """The last linear layer, if it is as wide as the vocabulary."""
+        """Returns the last linear layer, if it is as wide as the vocabulary."""
         if callable(named := getattr(self.user, "get_output_embeddings", None)) and named():
             return named().weight
         linears = [module for module in self.modules() if isinstance(module, nn.Linear)]
         is_head = linears and 0 <= linears[-1].out_features - self.vocab_size < MAX_PADDING
         return linears[-1].weight if is_head else None
 
-    def anatomy(self) -> Anatomy:
+    def parts(self) -> ModelParts:
         names = {id(weight): name for name, weight in self.named_parameters()}
         embeddings = list(dict.fromkeys(names[id(w)] for w in self._embeddings() if id(w) in names))
         head, ends = (
@@ -105,7 +110,7 @@ class Custom(nn.Module):
         matrices = list(dict.fromkeys(name for block in blocks for name in block))
         found, qk = self.behaviour, [name for name in matrices if QK_NAME.search(name)]
         vo = [name for name in matrices if ATTENTION_NAME.search(name) and name not in qk]
-        return Anatomy(
+        return ModelParts(
             blocks, embeddings, head, found.attention_width, found.head_dim,
             returns_logits=True, adjusts=self.center_head, cannot_stack=found.cannot_stack,
             cautions=found.cautions, facts={"external": True, **found.facts},
@@ -113,28 +118,29 @@ class Custom(nn.Module):
         )  # fmt: skip
 
     def initialise(self, seed: int) -> None:
-        """The factory has done so, under this seed."""
+        """Does nothing, since the factory drew the weights under this seed."""
 
     def after_step(self, max_logit_LH: Tensor) -> dict[str, Tensor]:
         head = attrgetter(self._head_name)(self)
         return {self._head_name: head - head.mean(0)}
 
     def place(self, device: torch.device) -> None:
-        self._head_name = str(self.anatomy().head)
+        self._head_name = str(self.parts().head)
         self.to(device)
 
     def tune_for_gpu(self) -> None:
-        """The user's code runs as it is written."""
+        """Does nothing, since the user's code runs as it is written."""
 
 
 def call_factory(config: Config, vocab_size: int) -> nn.Module:
+    """Calls `arch.factory` with the model's sizes and its own arguments."""
     name, shape = str(config.arch.factory), config.model
     factory = load(name, "arch.factory")
     values = (vocab_size, config.train.seq_len, shape.width, shape.depth, shape.heads)
     for key in config.arch.arguments.keys() & SIZES:
         raise UserError(f"arch.{key} is passed already: set it under model., train. or data.")
-    with blamed(f"Calling {name}({', '.join(SIZES)})"):
-        keywords = parse_keywords(factory, config.arch.arguments, "arch", SIZES)
+    with as_user_error(f"Calling {name}({', '.join(SIZES)})"):
+        keywords = parse_arguments(factory, config.arch.arguments, "arch", SIZES)
         # By name where the factory allows it, so that their order does not matter.
         sizes = dict(zip(SIZES, values, strict=True))
         try:
@@ -148,8 +154,8 @@ def call_factory(config: Config, vocab_size: int) -> nn.Module:
 
 
 @contextmanager
-def blamed(what: str) -> Iterator[None]:
-    """An error in the user's code as one message, with the line that raised it."""
+def as_user_error(what: str) -> Iterator[None]:
+    """Turns an error in the user's code into one message, with the line that raised it."""
     try:
         yield
     except UserError:
@@ -162,13 +168,18 @@ def blamed(what: str) -> Iterator[None]:
         ) from error
 
 
-def _try_out(model: Custom, name: str, seq_len: int) -> Behaviour:
+def _try_out(model: UserModel, name: str, seq_len: int) -> Behaviour:
+    """Runs the model once, to check its output and to find its attention."""
     tokens_BT, seen = torch.randint(model.vocab_size, (2, seq_len)), Observed()
     tokens_BT[1, :-1], tokens_BT[1, -1] = (
         tokens_BT[0, :-1],
         (tokens_BT[0, -1] + 1) % model.vocab_size,
     )
-    with blamed(f"Running {name}'s model"), torch.no_grad(), Watcher(model.user, seen).watching():
+    with (
+        as_user_error(f"Running {name}'s model"),
+        torch.no_grad(),
+        Watcher(model.user, seen).watching(),
+    ):
         logits, _ = model.eval()(tokens_BT)
     shape = list(logits.shape) if isinstance(logits, Tensor) else []
     if shape[:-1] != [2, seq_len] or shape[-1] < model.vocab_size:
@@ -189,7 +200,7 @@ def _try_out(model: Custom, name: str, seq_len: int) -> Behaviour:
     )  # fmt: skip
 
 
-def _why_not_stacked(model: Custom, tokens_BT: Tensor) -> str | None:
+def _why_not_stacked(model: UserModel, tokens_BT: Tensor) -> str | None:
     def pair(named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
         return {name: torch.stack([tensor] * 2) for name, tensor in named}
 

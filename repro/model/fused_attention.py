@@ -20,7 +20,7 @@ Five = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 def why_unsuited(variant: Variant, dtype: torch.dtype, device: torch.device) -> str | None:
-    """Why the kernel cannot serve, as the rest of a sentence about it. None if it can."""
+    """Says why the kernel cannot serve, as the rest of a sentence about it. None if it can."""
     shape = variant.shape
     if os.environ.get("TRITON_INTERPRET") == "1":
         if dtype != torch.float32:
@@ -42,7 +42,7 @@ def why_unsuited(variant: Variant, dtype: torch.dtype, device: torch.device) -> 
 
 @torch.library.custom_op("repro::attend", mutates_args=())
 def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Five:
-    """The output, and each row's top score, sum of exponentials, max logit and entropy."""
+    """Returns the output, and each row's top score, sum of exponentials, max logit and entropy."""
     from repro.model.triton_attention import forward_kernel, launch
 
     outputs = _allocate_outputs(q, k, v, scale, cap)
@@ -70,7 +70,7 @@ def _with_adjacent_channels(x: Tensor) -> Tensor:
 
 
 def _empty_heads(like_BHTD: Tensor) -> Tensor:
-    """Laid out as [B, T, H, D], so that joining the heads copies nothing."""
+    """Allocates heads laid out as [B, T, H, D], so that joining them copies nothing."""
     return like_BHTD.new_empty(like_BHTD.transpose(1, 2).shape).transpose(1, 2)
 
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from repro.config.schema import ArchConfig, ModelConfig
 from repro.model.block import DEFAULT_ARCH, Attention, Block, make_norm
-from repro.model.interface import Anatomy, Stage, tensor_names, vector_gains
-from repro.model.kernels import Attended, Kernel, written_out
+from repro.model.interface import ModelParts, Stage, tensor_names, vector_gains
+from repro.model.kernels import Attended, Kernel, eager
 from repro.model.layers import Linear, rope_table
 from repro.model.variants import Variant
 
@@ -24,6 +24,8 @@ TRUNCATED_STD = 0.8796256610342398
 
 
 class GPT(nn.Module):
+    """A decoder-only Transformer that meets the `Model` interface."""
+
     def __init__(
         self,
         config: ModelConfig,
@@ -52,8 +54,9 @@ class GPT(nn.Module):
     def head_weight(self) -> Tensor:
         return attrgetter(self.head_name)(self)
 
-    def forward(self, tokens_BT: Tensor, kernel: Kernel = written_out) -> tuple[Tensor, Tensor]:
-        """The head's input, and max logits as [L, H] (empty unless the variant asks for them).
+    def forward(self, tokens_BT: Tensor, kernel: Kernel = eager) -> tuple[Tensor, Tensor]:
+        """Returns the head's input, and max logits as [L, H] (empty unless the variant asks for
+        them).
 
         The loss applies the head, so that it need not hold all output logits at once.
         """
@@ -84,14 +87,14 @@ class GPT(nn.Module):
             stage("final_norm", lambda norm, x_BTC, kernel: (norm(x_BTC), None)),
         ]
 
-    def anatomy(self) -> Anatomy:
+    def parts(self) -> ModelParts:
         shape, matrices = self.variants[0].shape, [f"{name}.weight" for name in self.linears()]
         layers = range(len(self.blocks))
         blocks = [[name for name in matrices if name.startswith(f"blocks.{i}.")] for i in layers]
         has_buffers = any(True for _ in self.buffers())
         attentions = tuple(f"{n}." for n, m in self.named_modules() if isinstance(m, Attention))
         qk = [f"{attention}{name}.weight" for attention in attentions for name in "qk"]
-        return Anatomy(
+        return ModelParts(
             blocks,
             embeddings=self.table_names,
             head=self.head_name,
@@ -119,7 +122,7 @@ class GPT(nn.Module):
 
     @torch.no_grad()
     def initialise(self, seed: int) -> None:
-        """Each matrix depends on the seed and its own name alone, so variants start paired."""
+        """Draws each matrix from the seed and its own name alone, so that variants start paired."""
 
         def generator(name: str) -> torch.Generator:
             digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
@@ -136,7 +139,7 @@ class GPT(nn.Module):
             self.head_weight.sub_(self.head_weight.mean(0))
 
     def after_step(self, max_logit_LH: Tensor) -> dict[str, Tensor]:
-        """New values, by name, for the tensors that change outside the optimiser."""
+        """Returns new values, by name, for the tensors that change outside the optimiser."""
         changed = {
             f"{name}.{key}": value
             for name, linear in self.linears().items()

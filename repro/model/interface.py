@@ -1,4 +1,4 @@
-"""All that the harness knows of a model. No other package names a parameter."""
+"""The interface between a model and the trainer. No other package names a parameter."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from repro.model.variants import Variant
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ModelParts:
     """A model's parts, as names of its parameters. Tied tensors have one name."""
 
     blocks: Sequence[Sequence[str]]
@@ -42,7 +42,10 @@ class Anatomy:
 
     @property
     def lr_groups(self) -> dict[str, Sequence[str]]:
-        """The weights that each `optim.<group>_lr_factor` acts on. None is in two groups."""
+        """Returns the weights that each `optim.<group>_lr_factor` acts on.
+
+        None is in two groups.
+        """
         attention = {*self.qk, *self.vo}
         return {
             "qk": self.qk,
@@ -70,7 +73,7 @@ class Stage(nn.Module):
         self.own_names = {name: f"part.{name.removeprefix(prefix)}" for name in names}
 
     def select(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Without the prefix, so that all blocks look alike to the compiler."""
+        """Picks this stage's weights, under names that make all blocks alike to the compiler."""
         return {own: weights[name] for name, own in self.own_names.items()}
 
     def forward(self, *inputs: Any) -> Any:
@@ -78,22 +81,25 @@ class Stage(nn.Module):
 
 
 class Model(Protocol):
-    """An `nn.Module` with these members."""
+    """What the trainer needs of an `nn.Module`."""
 
     variants: list[Variant]
     """One for each layer that takes our attention kernels."""
 
-    def anatomy(self) -> Anatomy: ...
+    def parts(self) -> ModelParts: ...
 
     def initialise(self, seed: int) -> None: ...
 
     def stages(self) -> list[Stage]:
-        """The forward pass. Each takes the last one's output (the first, the tokens) and the
-        attention kernel. It returns its own output, with its heads' max logits or None.
-        Stages that look alike compile once."""
+        """Returns the forward pass.
+
+        Each takes the last one's output (the first, the tokens) and the attention kernel. It
+        returns its own output, with its heads' max logits or None. Stages that look alike compile
+        once.
+        """
 
     def after_step(self, max_logit_LH: Tensor) -> dict[str, Tensor]:
-        """New values, by name, for the tensors that change outside the optimiser."""
+        """Returns new values, by name, for the tensors that change outside the optimiser."""
 
     def place(self, device: Any) -> None:
         """Becomes a template for that device: `functional_call` will supply every weight."""
@@ -111,12 +117,12 @@ def tensor_names(model: Model | nn.Module, prefix: str = "") -> list[str]:
 
 
 def vector_gains(model: nn.Module) -> list[str]:
-    """Every parameter that is neither a matrix nor a bias."""
+    """Returns every parameter that is neither a matrix nor a bias."""
     return [n for n, w in model.named_parameters() if w.ndim < 2 and not n.endswith("bias")]
 
 
-def check_anatomy(model: Model, vocab_size: int) -> None:
-    parts, shapes = model.anatomy(), {n: p.shape for n, p in model.named_parameters()}
+def check_parts(model: Model, vocab_size: int) -> None:
+    parts, shapes = model.parts(), {n: p.shape for n, p in model.named_parameters()}
     named = [*parts.block_matrices, *parts.embeddings, *filter(None, [parts.head])]
     faults = [f"{name} is not a matrix" for name in named if len(shapes.get(name, ())) < 2]
     if not (parts.blocks and all(parts.blocks)):

@@ -1,4 +1,4 @@
-"""Causal attention in two forms with one signature: eager (`written_out`) and `fused`.
+"""Causal attention in two forms with one signature: `eager` and `fused`.
 
 Each takes q as [B, H, T, D], and k and v with H heads or a divisor of H. It returns the output
 and, if the variant asks for it, each head's largest logit. Given a list, it also appends the
@@ -21,7 +21,7 @@ Kernel = Callable[..., Attended]
 
 
 class QueryStats(NamedTuple):
-    """Each is [B, H, T], and carries no gradient."""
+    """A kernel's by-products for each query, as [B, H, T] without gradients."""
 
     max_logit: Tensor
     """Before any cap."""
@@ -29,7 +29,7 @@ class QueryStats(NamedTuple):
     top_weight: Tensor
 
 
-def written_out(
+def eager(
     q: Tensor, k: Tensor, v: Tensor, variant: Variant, seen: list[QueryStats] | None = None
 ) -> Attended:
     """Holds all T x T logits. Runs on any device, with any variant, under vmap."""
@@ -47,7 +47,10 @@ def written_out(
 
 
 def _wide_product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b in at least fp32. For bf16 inputs its gradients are bf16 products, as in `fused`."""
+    """Computes a @ b in at least fp32.
+
+    For bf16 inputs its gradients are bf16 products, as in `fused`.
+    """
     if a.dtype != torch.bfloat16:
         return a @ b
     # Not an autograd.Function: compiled under vmap, its backward would be ignored.
@@ -66,7 +69,7 @@ def _query_stats(uncapped: Tensor, logits: Tensor, weights: Tensor, future: Tens
 def fused(
     q: Tensor, k: Tensor, v: Tensor, variant: Variant, seen: list[QueryStats] | None = None
 ) -> Attended:
-    """Our Triton kernel, which holds one tile of the logits at a time."""
+    """Runs our Triton kernel, which holds one tile of the logits at a time."""
     output, _, totals, max_logits, entropies = attend(
         q.to(v.dtype), k.to(v.dtype), v, variant.scale, variant.cap
     )
@@ -79,11 +82,11 @@ def fused(
 def choose_kernel(
     variants: Sequence[Variant], dtype: torch.dtype, device: torch.device, wanted: str
 ) -> tuple[Kernel, str | None]:
-    """The kernel for `run.attention`, and the reason if that asks for `fused` in vain."""
+    """Returns the kernel for `run.attention`, and the reason if that asks for `fused` in vain."""
     if not variants or wanted == "written_out" or (wanted == "auto" and device.type != "cuda"):
-        return written_out, None
+        return eager, None
     if reason := next(filter(None, (why_unsuited(v, dtype, device) for v in variants)), None):
-        return written_out, reason if wanted == "fused" else None
+        return eager, reason if wanted == "fused" else None
     return fused, None
 
 
@@ -94,7 +97,7 @@ def repeat_heads(shared: Tensor, heads: int, dim: int) -> Tensor:
 
 
 def summarise_heads(stats: QueryStats) -> Tensor:
-    """`max_logit`, `entropy` and `saturated` as [H, 3], from a causal kernel's by-products."""
+    """Reduces a kernel's by-products to `max_logit`, `entropy` and `saturated`, as [H, 3]."""
     # The first query sees one key, so it has no choice.
     top_weight_BHT = stats.top_weight[..., 1:]
     saturated_BHT = (top_weight_BHT > SATURATED_PROBABILITY) + 0 * top_weight_BHT  # keeps NaN

@@ -22,10 +22,10 @@ class Linear(nn.Module):
         return x.to(self.weight.dtype) @ self.weight.mT
 
     def after_init(self) -> None:
-        """Called once the weight has its initial value."""
+        """Is called once the weight has its initial value."""
 
     def after_step(self) -> dict[str, Tensor]:
-        """New values for this layer's tensors, by name, after each optimiser step."""
+        """Returns new values for this layer's tensors, by name, after each optimiser step."""
         return {}
 
 
@@ -63,7 +63,7 @@ def rope_table(seq_len: int, head_dim: int) -> Tensor:
 
 
 def rotate(x_BTHD: Tensor, table: Tensor) -> Tensor:
-    """RoPE, pairing channel i with channel i + D/2."""
+    """Applies RoPE, pairing channel i with channel i + D/2."""
     cos, sin = table[:, : x_BTHD.shape[1]]
     first, second = x_BTHD.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)

@@ -1,4 +1,4 @@
-"""Everything that is measured on one forward pass of our GPT."""
+"""Measures one forward pass of our GPT, or of a user's model."""
 
 from collections import defaultdict
 from contextlib import ExitStack
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from repro.model.custom import Custom
+from repro.model.custom import UserModel
 from repro.model.gpt import GPT
 from repro.model.kernels import Attended, repeat_heads
 from repro.model.loss import output_logits
@@ -26,7 +26,7 @@ DEAD_HEAD_SATURATION = 0.9
 def probe_gpt(
     model: GPT, weights: dict[str, Tensor], tokens_BT: Tensor, output_cap: float | None
 ) -> dict[str, Tensor]:
-    """Signals as [L, H], [L] or scalars, in the dtype of `weights`. Runs under vmap."""
+    """Returns the signals as [L, H], [L] or scalars, in the dtype of `weights`. Runs under vmap."""
     by_layer: dict[str, list[Tensor]] = defaultdict(list)
     bias = causal_bias(tokens_BT.shape[1], tokens_BT.device)
 
@@ -67,10 +67,13 @@ def probe_gpt(
 
 
 @torch.no_grad()
-def probe_custom(
-    model: Custom, weights: dict[str, Tensor], tokens_BT: Tensor, output_cap: float | None
+def probe_user_model(
+    model: UserModel, weights: dict[str, Tensor], tokens_BT: Tensor, output_cap: float | None
 ) -> dict[str, Tensor]:
-    """As `probe_gpt`, for one run. Layers with fewer heads than others are filled up with NaN."""
+    """Does the same for one run of a user's model.
+
+    Layers with fewer heads are filled up with NaN.
+    """
     seen, residuals = Observed(), []
 
     def observe_block(block: object, inputs: object, outputs: Any) -> None:

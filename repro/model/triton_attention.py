@@ -30,6 +30,7 @@ def forward_kernel(
     heads: tl.tensor, length: tl.tensor, scale: tl.tensor, cap: tl.tensor,
     GROUP: tl.constexpr, CAPPED: tl.constexpr, D: tl.constexpr, PADDED_D: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Computes one tile of the output, and its rows' statistics."""
     sequence, head, tile = _place(heads, length)
     rows, unit = tile * TILE + tl.arange(0, TILE), _unit(scale, cap, CAPPED)
     queries = _load(q, sequence, head, rows, length, D, PADDED_D)
@@ -76,7 +77,10 @@ def query_grad_kernel(
     heads: tl.tensor, length: tl.tensor, scale: tl.tensor, cap: tl.tensor,
     GROUP: tl.constexpr, CAPPED: tl.constexpr, D: tl.constexpr, PADDED_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A first sweep fills `means` with each row's weighted mean of its weights' gradients."""
+    """Computes the queries' gradient.
+
+    A first sweep fills `means` with each row's weighted mean of its weights' gradients.
+    """
     sequence, head, tile = _place(heads, length)
     rows = tile * TILE + tl.arange(0, TILE)
     at, inside = (sequence * heads + head) * length + rows, rows < length
@@ -108,7 +112,10 @@ def key_value_grad_kernel(
     heads: tl.tensor, length: tl.tensor, scale: tl.tensor, cap: tl.tensor,
     GROUP: tl.constexpr, CAPPED: tl.constexpr, D: tl.constexpr, PADDED_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program sums over all the query heads that share its key head, so none needs atomics."""
+    """Computes the gradients of the keys and values.
+
+    One program sums over all the query heads that share its key head, so none needs atomics.
+    """
     sequence, key_head, tile = _place(heads // GROUP, length)
     columns = tile * TILE + tl.arange(0, TILE)
     keys = _load(k, sequence, key_head, columns, length, D, PADDED_D)
@@ -151,7 +158,10 @@ def launch(
 
 @triton.jit
 def _place(heads: tl.tensor, length: tl.tensor) -> tl.tuple:
-    """This program's sequence, head and tile. A head's tiles are neighbours, to share the cache."""
+    """Returns this program's sequence, head and tile.
+
+    A head's tiles are neighbours, to share the cache.
+    """
     tiles = tl.cdiv(length, TILE)
     head = (tl.program_id(0) // tiles).to(tl.int64)
     return head // heads, head % heads, tl.program_id(0) % tiles
@@ -195,7 +205,7 @@ def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def _scores(
     products: tl.tensor, scale: tl.tensor, cap: tl.tensor, CAPPED: tl.constexpr
 ) -> tl.tuple:
-    """The logits before their last multiplication, which is by `_unit`, and the cap's slope."""
+    """Returns the logits before they are multiplied by `_unit`, and the cap's slope."""
     if CAPPED:
         scores, slope = _tanh(products * (scale / cap))
     else:
@@ -205,13 +215,16 @@ def _scores(
 
 @triton.jit
 def _unit(scale: tl.tensor, cap: tl.tensor, CAPPED: tl.constexpr) -> tl.tensor:
-    """The factor that turns a difference of scores into an exponent of 2."""
+    """Returns the factor that turns a difference of scores into an exponent of 2."""
     return (cap if CAPPED else scale) * LOG2_E
 
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tuple:
-    """tanh and its slope. Near 0 the exponential form would cancel, so a series takes over."""
+    """Returns tanh and its slope.
+
+    Near 0 the exponential form would cancel, so a series takes over.
+    """
     decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
     share = 1 / (1 + decay)
     far = tl.where(x < 0, decay - 1, 1 - decay) * share

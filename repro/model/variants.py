@@ -5,13 +5,17 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from pydantic import validate_call
 from torch import Tensor, nn
 
+from repro.config.schema import Positive
 from repro.model.layers import NORM_EPS, Linear, Norm
 
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes of a layer's attention, which every variant is given."""
+
     heads: int
     head_dim: int
     seq_len: int
@@ -30,11 +34,12 @@ class Variant(nn.Module):
     needs_max_logit = False
     """Whether `after_step` runs, which costs a reduction over the logits at every step."""
 
-    def __init__(self, shape: Shape, cap: float | None = None) -> None:
+    @validate_call
+    def __init__(self, shape: Shape, cap: Positive | None = None) -> None:
         super().__init__()
         self.shape = shape
         self.scale = shape.head_dim**-0.5
-        self.cap = cap if cap is None else _positive("cap", cap)
+        self.cap = cap
 
     def forward(self, q_BTHD: Tensor, k_BTHD: Tensor) -> tuple[Tensor, Tensor]:
         return q_BTHD, k_BTHD
@@ -47,14 +52,14 @@ class Variant(nn.Module):
         return Linear(fan_in, fan_out)
 
     def after_step(self, wq: Tensor, wk: Tensor, max_logit_H: Tensor) -> tuple[Tensor, Tensor]:
-        """New query and key weights, given the step's largest logit in each head."""
+        """Returns new query and key weights, given the step's largest logit in each head."""
         return wq, wk
 
 
 class HeadNorm(Variant):
     """LayerNorm (Dehghani et al.) or RMSNorm (Qwen3) of each head, with gains shared by heads."""
 
-    def __init__(self, shape: Shape, center: bool, gain: bool, cap: float | None = None) -> None:
+    def __init__(self, shape: Shape, center: bool, gain: bool, cap: Positive | None = None) -> None:
         super().__init__(shape, cap)
         self.q_norm = Norm(shape.head_dim, center, gain)
         self.k_norm = Norm(shape.head_dim, center, gain)
@@ -105,9 +110,9 @@ class L2Norm(Variant):
 class Kappa(Variant):
     """Forces large logits, by giving q and k an RMS of sqrt(kappa) (Wortsman et al.)."""
 
-    def __init__(self, shape: Shape, kappa: float) -> None:
+    def __init__(self, shape: Shape, kappa: Positive) -> None:
         super().__init__(shape)
-        self.rms = math.sqrt(_positive("kappa", kappa))
+        self.rms = math.sqrt(kappa)
         self.norm = Norm(shape.head_dim, center=False, gain=False)
 
     def forward(self, q_BTHD: Tensor, k_BTHD: Tensor) -> tuple[Tensor, Tensor]:
@@ -119,9 +124,9 @@ class QKClip(Variant):
 
     needs_max_logit = True
 
-    def __init__(self, shape: Shape, tau: float) -> None:
+    def __init__(self, shape: Shape, tau: Positive) -> None:
         super().__init__(shape)
-        self.tau = _positive("tau", tau)
+        self.tau = tau
 
     def after_step(self, wq: Tensor, wk: Tensor, max_logit_H: Tensor) -> tuple[Tensor, Tensor]:
         factor_H = torch.sqrt(self.tau / max_logit_H.clamp(min=self.tau))
@@ -164,9 +169,3 @@ class SigmaReparam(Variant):
 
 def _unit(x: Tensor) -> Tensor:
     return x * torch.rsqrt((x * x).sum(-1, keepdim=True) + NORM_EPS**2)
-
-
-def _positive(name: str, value: float) -> float:
-    if not (isinstance(value, int | float) and 0 < value < math.inf):
-        raise ValueError(f"norm.{name} must be a number above 0, but is {value!r}")
-    return float(value)

@@ -1,4 +1,4 @@
-"""Statistics of the output logits."""
+"""Statistics of the output logits and of the residual stream."""
 
 from collections.abc import Iterable
 

@@ -13,7 +13,7 @@ def adam_step(
     bias2: Tensor | float,
     eps: Tensor | float,
 ) -> tuple[Tensor, Tensor]:
-    """For each weight, the step before the LR, and the squared gradient over the second moment.
+    """Returns each weight's step before the LR, and its squared gradient over the second moment.
 
     The moments already hold `grad`, and a bias is 1 - beta^step.
     """
@@ -22,5 +22,5 @@ def adam_step(
 
 
 def relative_step(step: Tensor, matrix: Tensor) -> Tensor:
-    """The ratio of their Frobenius norms, for [..., rows, columns]."""
+    """Returns the ratio of their Frobenius norms, for [..., rows, columns]."""
     return step.norm(dim=(-2, -1)) / matrix.norm(dim=(-2, -1))

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,11 +39,11 @@ def measure_attention(
     max_logits: int = MAX_LOGITS_AT_ONCE,
     score_mod: Callable[[Tensor, slice], Tensor] | None = None,
 ) -> tuple[dict[str, Tensor], Tensor | None]:
-    """Statistics as [H] tensors and, given v, the attention's output. NaN in gives NaN out.
+    """Returns statistics as [H] tensors and, given v, the attention's output. NaN in gives NaN out.
 
     `score_mod` takes the given query rows' logits, and stands in for the cap.
     """
-    with torch._C._DisableAutocast():
+    with _without_autocast(q_BHTD.device.type):
         q, k = upcast(q_BHTD), upcast(k_BHSD)
         batch, heads, queries, _ = q.shape
         k_norm_BHS = k.norm(dim=-1)
@@ -98,3 +100,9 @@ def measure_attention(
 
 def _head_mean(values_BHT: Tensor, counted_BHT: Tensor) -> Tensor:
     return torch.where(counted_BHT, values_BHT, 0).sum((0, 2)) / counted_BHT.sum((0, 2))
+
+
+def _without_autocast(device: str) -> AbstractContextManager[Any]:
+    """Keeps a user's autocast from rounding the logits that are measured."""
+    has_autocast = torch.amp.is_autocast_available(device)
+    return torch.autocast(device, enabled=False) if has_autocast else nullcontext()

@@ -8,7 +8,10 @@ SQUARINGS = 10
 
 
 def measure_qk_weights(wq_DC: Tensor, wk_DC: Tensor) -> dict[str, Tensor]:
-    """For [..., head dim, width]. An SVD would wait for the device, and raise on NaN."""
+    """Measures weights given as [..., head dim, width].
+
+    An SVD would wait for the device, and raise on NaN.
+    """
     q_norm, k_norm = wq_DC.norm(dim=(-2, -1)), wk_DC.norm(dim=(-2, -1))
     q, k = wq_DC / q_norm[..., None, None], wk_DC / k_norm[..., None, None]
     # Its eigenvalues are the squared singular values of q^T k, and it is only D x D.

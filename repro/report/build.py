@@ -6,8 +6,8 @@ from pathlib import Path
 
 from repro.curves.study import Study
 from repro.errors import UserError
-from repro.files.tables import csv_text
-from repro.files.writing import ensure_writable, strict
+from repro.files.csv_output import csv_text
+from repro.files.writing import ensure_writable, json_safe
 from repro.report import tables
 from repro.report.ownership import replace_files
 from repro.report.tables import printed
@@ -21,7 +21,7 @@ def write_report(study: Study, folder: Path, with_page: bool = True) -> Path:
     """Returns the file to open. A machine without the plotting libraries still gets the tables."""
     ensure_writable(folder, FIX)
     texts = {
-        "summary.json": json.dumps(strict(tables.summary(study)), indent=1) + "\n",
+        "summary.json": json.dumps(json_safe(tables.summary(study)), indent=1) + "\n",
         "runs.csv": csv_text(tables.run_rows(study)),
     }
     figures = {}

@@ -3,11 +3,14 @@
 import math
 
 from repro.analysis.series import number
-from repro.store.run_folder import Record
+from repro.store.records import Record
 
 
 def cure_view(result: Record) -> Record:
-    """Its `table` starts with a header, and is empty if no trial has finished."""
+    """Lays out a result.
+
+    Its `table` starts with a header, and is empty if no trial has finished.
+    """
     trials, is_rescue = result["trials"], result["kind"] == "rescue"
     by_spike = result.get("measure") == "spike"
     columns = {

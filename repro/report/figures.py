@@ -1,4 +1,4 @@
-"""Figures for a paper, as PNG and PDF."""
+"""Draws the figures for a paper, as PNG and PDF."""
 
 import io
 import textwrap
@@ -59,7 +59,7 @@ UNSTABLE_MARKS: dict[str, dict[str, Any]] = {
 
 
 def render_figures(study: Study) -> dict[str, bytes]:
-    """By file name."""
+    """Returns each figure's bytes by its file name."""
     files = {}
     with matplotlib.rc_context(SETTINGS), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -112,7 +112,7 @@ def _loss_against_lr(panels: list[Panel], styles: Styles) -> Figure:
 
 
 def _sides(panels: list[Panel], styles: Styles) -> Figure:
-    """A bar for each curve: its low side, pale, and then its high side."""
+    """Draws a bar for each curve: its low side, pale, and then its high side."""
     bars = [(p, c, c.sides) for p in panels for c in p.curves if c.sides and not c.all_diverged]
     total, bars = len(bars), bars[:MAX_CURVES]
     names = [
@@ -139,7 +139,7 @@ def _sides(panels: list[Panel], styles: Styles) -> Figure:
 
 
 def _attention_over_training(panel: Panel, styles: Styles) -> Figure:
-    """A column for each LR, from each curve's first seed."""
+    """Draws a column for each LR, from each curve's first seed."""
     lrs = sorted({lr for curve in panel.curves for lr in curve.lrs})
     lrs = lrs[:: -(-len(lrs) // MAX_ATTENTION_COLUMNS)]
     figure = Figure((max(5.5, 1 + 1.6 * len(lrs)), 6), layout="constrained")
@@ -171,7 +171,7 @@ def _attention_over_training(panel: Panel, styles: Styles) -> Figure:
 
 
 def all_sizes(study: Study, styles: Styles) -> Figure:
-    """Loss against LR for all sizes together, over sensitivity against size."""
+    """Draws loss against LR for all sizes together, over sensitivity against size."""
     lines = study.size_lines[:MAX_SETTINGS_TOGETHER]
     every_size = sorted({size for line in lines for size, _ in line})
     sizes = every_size[:: -(-len(every_size) // MAX_SIZES_TOGETHER)]
@@ -202,7 +202,7 @@ def all_sizes(study: Study, styles: Styles) -> Figure:
 
 
 def sensitivity_against_size(study: Study, styles: Styles) -> Figure:
-    """The sensitivity, and its two sides."""
+    """Draws the sensitivity and its two sides against size."""
     figure = Figure((10, 3.3), layout="constrained")
     if (count := len(study.size_lines)) > MAX_CURVES:
         figure.suptitle(f"The first {MAX_CURVES} of {count:,} settings")
@@ -217,7 +217,7 @@ def sensitivity_against_size(study: Study, styles: Styles) -> Figure:
 
 
 def _draw_parts(row: Sequence[Axes], study: Study, styles: Sequence[Style]) -> None:
-    """The first of PARTS, one on each axes, for as many settings as there are styles."""
+    """Draws one of PARTS on each of the axes, for as many settings as there are styles."""
     lines, lrs = study.size_lines[: len(styles)], study.size_lrs
     for line, style in zip(lines, styles, strict=True):
         look = line_look(style)
@@ -267,7 +267,9 @@ def label_loss_against_lr(axes: Axes, curves: Iterable[Curve]) -> None:
 
 
 def draw_curve(axes: Axes, curve: Curve, style: Style, band: bool) -> dict[str, Line2D]:
-    """Loss against LR, marked where a seed failed. Returns the legend's entries for the marks.
+    """Draws loss against LR, marked where a seed failed.
+
+    Returns the legend's entries for the marks.
 
     The `band` is the range over seeds.
     """

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from repro.analysis.causes import CAUSES, cause_words
 from repro.analysis.runs import Run
 from repro.curves import advice
 from repro.curves.curve import Curve
 from repro.curves.grouping import MAX_LRS_OF_A_GRID
 from repro.curves.study import Panel, Study
-from repro.files.writing import strict
+from repro.files.writing import json_safe
 from repro.report import tables
 from repro.report.cures import cure_view
 from repro.report.style import PARTS, Style, curve_styles, line_looks
@@ -27,7 +28,7 @@ def render_page(study: Study) -> str:
     from plotly.offline import get_plotlyjs
 
     files = resources.files("repro.report") / "page"
-    data = json.dumps(strict(_page_data(study)), separators=(",", ":")).replace("<", "\\u003c")
+    data = json.dumps(json_safe(_page_data(study)), separators=(",", ":")).replace("<", "\\u003c")
     parts = {
         "style": (files / "report.css").read_text(encoding="utf-8"),
         "plotly": get_plotlyjs(),
@@ -49,11 +50,8 @@ def _page_data(study: Study) -> dict[str, Any]:
         ),
         "tally": advice.tally(study.runs),
         "notes": study.notes,
-        "causes": {
-            cause: advice.cause_words(cause)
-            for run in study.runs
-            for cause in (run.cause, *(item.cause for item in run.evidence))
-        },
+        "causes": {name: cause_words(name) for name in (*CAUSES, "unknown", "")},
+        "causeLetters": {name: cause.letter for name, cause in CAUSES.items()},
         "parts": PARTS,
         "panels": [_panel(panel, styles, addresses) for panel in study.panels],
         "sizeLines": [
@@ -74,7 +72,7 @@ def _page_data(study: Study) -> dict[str, Any]:
 
 
 def _addresses(study: Study) -> dict[int, str]:
-    """By the run's id(). Its name, so that a link still leads to it after a refresh."""
+    """Gives each run an address from its name, by id(), so that links outlast a refresh."""
     seen: Counter[str] = Counter()
     addresses = {}
     for run in study.runs:
@@ -129,7 +127,6 @@ def _curve(curve: Curve, style: Style, addresses: dict[int, str]) -> dict[str, A
 
 def _run(run: Run) -> dict[str, Any]:
     trace = read_trace(run)
-    result = run.folder.result() if run.folder and run.status == "failed" else None
     return {
         "name": run.name,
         "lr": run.lr,
@@ -151,15 +148,15 @@ def _run(run: Run) -> dict[str, Any]:
             for item in run.evidence
         ],
         "cures": [*map(cure_view, read_cure_results(run.folder))] if run.folder else [],
-        "error": result and result.get("error"),
-        "inTable": run.folder is None,
+        "error": run.folder.result().error if run.folder and run.status == "failed" else None,
+        "inTable": run.origin == "table",
         "collapsed": collapsed_heads(run),
         "trace": trace and {name: _rounded(array) for name, array in vars(trace).items()},
     }
 
 
 def _rounded(array: np.ndarray) -> Any:
-    """Four digits keep the page small."""
+    """Rounds to four digits, which keeps the page small."""
     if array.dtype.kind == "i":
         return array.tolist()
     return np.reshape([float(f"{x:.4g}") for x in array.ravel().tolist()], array.shape).tolist()

@@ -24,7 +24,7 @@ PNG_RESOLUTION = b"pHYs" + round(FIGURE_DPI / 0.0254).to_bytes(4, "big")
 
 
 def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Writes `files`. An earlier report's other files are removed, since they would pass for new."""
+    """Writes `files`, and removes an earlier report's other files, which would pass for new."""
     with FileLock(folder / ".report.lock"):
         ours = _written_by_a_report(folder)
         taken = [n for n in files if n not in ours and os.path.lexists(folder / n)]
@@ -56,7 +56,7 @@ def _write_manifest(folder: Path, *versions: Mapping[str, str]) -> None:
 
 
 def _written_by_a_report(folder: Path) -> dict[str, str]:
-    """The digests, by name, of the files that are still as a report left them."""
+    """Returns the digests, by name, of the files that are still as a report left them."""
     paths = [path for path in folder.iterdir() if ANY_FILE.fullmatch(path.name)]
     found = {
         path.name: path.read_bytes() for path in paths if path.is_file() and not path.is_symlink()
@@ -68,7 +68,7 @@ def _written_by_a_report(folder: Path) -> dict[str, str]:
 
 
 def _recognised(folder: Path, found: Mapping[str, bytes]) -> list[str]:
-    """The first release kept no manifest, and a copy can lose it. Then the content must tell."""
+    """Tells a report's files by their content, for a folder that has no manifest."""
     if not all(b'"%s":' % key in found.get("summary.json", b"") for key in SUMMARY_KEYS):
         return []
     summary = read_json(folder / "summary.json", SUMMARY_FORMAT) or {}

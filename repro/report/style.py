@@ -4,7 +4,8 @@ import zlib
 from typing import NamedTuple
 
 from repro.curves.curve import Curve
-from repro.curves.study import SIZE_KEYS, Study, describe
+from repro.curves.settings import SIZE_KEYS
+from repro.curves.study import Study, describe
 from repro.iterables import group
 
 # From the colour-blind-safe schemes of Okabe and Ito, and of Paul Tol.
@@ -41,7 +42,7 @@ class Style(NamedTuple):
 
 
 def curve_styles(study: Study) -> dict[Curve, Style]:
-    """Colour tells variants apart; dashes and markers tell their other settings apart."""
+    """Gives each variant a colour, and each of its other settings a dash and a marker."""
     norms = {norm: at for at, norm in enumerate({c.labels["norm"]: None for c in study.curves})}
     colours = {norm: VARIANT_COLOURS.get(norm.casefold()) for norm in norms}
     palette = list(VARIANT_COLOURS.values())
@@ -60,7 +61,7 @@ def curve_styles(study: Study) -> dict[Curve, Style]:
 
 
 def line_looks(study: Study, styles: dict[Curve, Style]) -> list[tuple[str, Style]]:
-    """A name and a style for each of `size_lines`, which can differ in a panel's setting."""
+    """Returns a name and a style for each of `size_lines`, which differ where the lines do."""
     firsts, looks = [line[0][1] for line in study.size_lines], {}
     for same in group(firsts, lambda curve: curve.name):
         keys = [key for key in same[0].labels if key not in SIZE_KEYS]

@@ -8,7 +8,7 @@ from repro.analysis.verdict import UNSTABLE
 from repro.curves.curve import Curve
 from repro.curves.study import Panel, Study
 from repro.importers.report_table import LABEL_PREFIX
-from repro.text import _printable, aligned
+from repro.text import printable, table
 
 SUMMARY_FORMAT = 1
 PANEL_HEADER = (
@@ -19,10 +19,11 @@ MAX_MISSING_LISTED = 100
 
 
 def summary(study: Study) -> dict[str, Any]:
+    """Returns the contents of summary.json."""
     return {
         "format": SUMMARY_FORMAT,
         "margin": study.margin,
-        "runs": dict(Counter(run.status for run in study.runs)),
+        "runs": dict(Counter({run.folder or id(run): run.status for run in study.runs}.values())),
         "curves": [_curve_summary(c, panel) for panel in study.panels for c in panel.curves],
         "differences": [
             {
@@ -77,6 +78,7 @@ def _curve_summary(curve: Curve, panel: Panel) -> dict[str, Any]:
 
 
 def run_rows(study: Study) -> list[dict[str, Any]]:
+    """Returns the rows of runs.csv."""
     rows = []
     for panel in study.panels:
         for curve in panel.curves:
@@ -104,7 +106,7 @@ def run_rows(study: Study) -> list[dict[str, Any]]:
 
 
 def panel_table(panel: Panel) -> list[list[str]]:
-    """A header and a row for each curve. ± is a 95% interval over seeds."""
+    """Returns a header and a row for each curve. ± is a 95% interval over seeds."""
     rows = [list(PANEL_HEADER)]
     grids = {tuple(curve.sensitivity_lrs) for curve in panel.curves if curve.sensitivity}
     for curve in panel.curves:
@@ -148,11 +150,10 @@ def difference_table(panel: Panel) -> list[list[str]]:
 
 def printed(study: Study) -> str:
     parts = [
-        f"{_printable(panel.title)}\n{aligned(panel_table(panel))}".strip()
-        for panel in study.panels
+        f"{printable(panel.title)}\n{table(panel_table(panel))}".strip() for panel in study.panels
     ]
     parts.append(legend(study))
-    notes = "\n".join(f"note: {_printable(note)}" for note in study.notes)
+    notes = "\n".join(f"note: {printable(note)}" for note in study.notes)
     return "\n\n".join([*parts, notes]).strip()
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from repro.analysis.diagnosis import SATURATED_SHARE
+from repro.analysis.causes import SATURATED_SHARE
 from repro.analysis.runs import Run
 from repro.analysis.series import series
 from repro.text import listed
@@ -16,6 +16,8 @@ MAX_PROBES = 50
 
 @dataclass(frozen=True)
 class Trace:
+    """One run's loss and attention signals, thinned for a plot."""
+
     loss_steps: np.ndarray
     loss_mean: np.ndarray
     loss_max: np.ndarray
@@ -57,7 +59,7 @@ def read_trace(run: Run) -> Trace | None:
 
 
 def _stretches(count: int, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """The starts and ends of at most `most` equal stretches."""
+    """Returns the starts and ends of at most `most` equal stretches."""
     starts = np.arange(0, count, -(-count // most))
     return starts, np.append(starts[1:], count)
 

@@ -41,7 +41,9 @@ def save_checkpoint(folder: RunFolder, step: int, arrays: dict[str, np.ndarray])
 
 
 def load_checkpoint(folder: RunFolder, before_step: int) -> Checkpoint | None:
-    """The newest one that is whole and that the logs still reach. Removes any newer one.
+    """Loads the newest checkpoint that is whole and that the logs still reach.
+
+    Removes any newer one.
 
     An OSError says nothing about the file, so it is raised.
     """
@@ -65,7 +67,7 @@ def load_checkpoint(folder: RunFolder, before_step: int) -> Checkpoint | None:
 
 
 def read_checkpoint(folder: RunFolder, step: int) -> dict[str, np.ndarray] | None:
-    """The arrays of that step, if they are there and whole. Changes nothing."""
+    """Returns the arrays of that step, if they are there and whole. Changes nothing."""
     return _read(_path(folder, step))
 
 
@@ -84,7 +86,7 @@ def remove_snapshot(folder: RunFolder, step: int) -> None:
 
 
 def saved_steps(folder: RunFolder, kind: str) -> list[int]:
-    """Of its CHECKPOINT or SNAPSHOT files, earliest first."""
+    """Lists the steps of the run's CHECKPOINT or SNAPSHOT files, earliest first."""
     names = (re.fullmatch(rf"{kind}-(\d{{9,}})\.npz", path.name) for path in children(folder.path))
     return [int(name[1]) for name in names if name]
 
@@ -101,7 +103,7 @@ def _path(folder: RunFolder, step: int, kind: str = CHECKPOINT) -> Path:
 
 
 def _unpack(content: bytes) -> dict[str, np.ndarray] | None:
-    """None if it is damaged."""
+    """Returns the arrays, or None if the file is damaged."""
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             # We write neither. A damaged length makes a comment of the entries that follow.

@@ -1,7 +1,8 @@
 """What `repro cure` found for a run. docs/formats.md describes the files."""
 
 from repro.files.writing import read_json, write_json
-from repro.store.run_folder import Record, RunFolder
+from repro.store.records import Record
+from repro.store.run_folder import RunFolder
 
 CURE_FORMAT = 1
 KINDS = ("cure", "rescue")

@@ -19,7 +19,7 @@ SIGNALS = {"max_logit": "<f4", "entropy": "<f2", "saturated": "<f2"}
 
 
 def head_maps(first_step: int, heads_SLH3: np.ndarray) -> np.ndarray:
-    """Consecutive steps as records, which have `step` and each of SIGNALS as [layer, head]."""
+    """Packs consecutive steps as records, with `step` and each of SIGNALS as [layer, head]."""
     maps = np.empty(len(heads_SLH3), _record(*heads_SLH3.shape[1:3]))
     maps["step"] = first_step + np.arange(len(maps))
     for index, name in enumerate(SIGNALS):
@@ -35,7 +35,7 @@ def append_maps(path: Path, maps: np.ndarray) -> None:
 
 
 def read_maps(path: Path) -> np.ndarray | None:
-    """The records up to the first torn or damaged one, or None if there are none."""
+    """Returns the records up to the first torn or damaged one, or None if there are none."""
     try:
         content = path.read_bytes()
         mark, version, layers, heads = HEADER.unpack_from(content)

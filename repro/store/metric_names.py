@@ -9,7 +9,7 @@ PER_HEAD = ("max_logit", "entropy")
 
 
 def flatten_probe(record: dict[str, Any]) -> dict[str, float]:
-    """Scalars only: wandb turns long arrays into histograms, which raise on NaN.
+    """Flattens a probe to scalars, since wandb turns arrays into histograms, which raise on NaN.
 
     The two main signals go out for every head. Other per-head ones go out as each layer's mean.
     """

@@ -1,65 +1,99 @@
-"""One run's files. docs/formats.md describes them."""
+"""Reads and writes one run's files, as nothing outside this package does. See docs/formats.md."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate, count, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import yaml
+from pydantic import TypeAdapter, ValidationError
 
-from repro.files.writing import children, read_json, strict, write_json, write_text
+from repro.errors import UserError, first_line
+from repro.files.reading import parse_json_lines
+from repro.files.writing import children, json_safe, read_json, replacing, write_json, write_text
 from repro.store.head_maps import append_maps, read_maps, rewind_maps
+from repro.store.records import Header, Logs, Record, Result
+from repro.store.wandb_files import forget_wandb
 
 RUN_FORMAT = 1
+CONFIG, HEADER, RESULT = "config.yaml", "run.json", "result.json"
 METRICS = "metrics.jsonl"
 PROBES = "attention.jsonl"
 LOGS = (METRICS, PROBES)
 HEAD_MAPS = "heads.bin"
 
-Record = dict[str, Any]
+_ADAPTERS: dict[type, TypeAdapter[Any]] = {kind: TypeAdapter(kind) for kind in (Header, Result)}
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder of one run, which need not exist yet."""
+
     path: Path
 
-    def register(self, config: Record, header: Record) -> None:
-        """Declares a run, so that a report can tell that it is missing. Keeps an existing one."""
-        if self.header() is None:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self.write_config(config)
-            self.write_header(header)
-
     def write_config(self, config: Record) -> None:
-        write_text(self.path / "config.yaml", yaml.safe_dump(config, sort_keys=False))
+        write_text(self.path / CONFIG, yaml.safe_dump(config, sort_keys=False))
 
-    def write_header(self, header: Record) -> None:
-        write_json(self.path / "run.json", {"format": RUN_FORMAT, **header})
+    def config(self) -> Record:
+        try:
+            return dict(yaml.safe_load((self.path / CONFIG).read_bytes()))
+        except (FileNotFoundError, yaml.YAMLError, TypeError, ValueError) as error:
+            raise UserError(
+                f"{self.path / CONFIG} is missing or damaged ({first_line(error)}). Restore it, "
+                "or train the run again in a new out_dir."
+            ) from error
 
-    def write_result(self, result: Record) -> None:
-        write_json(self.path / "result.json", {"format": RUN_FORMAT, **result})
+    def write_header(self, header: Header) -> None:
+        write_json(self.path / HEADER, {"format": RUN_FORMAT, **vars(header)})
 
-    def header(self) -> Record | None:
-        return read_json(self.path / "run.json", RUN_FORMAT)
+    def header(self) -> Header | None:
+        """Returns None if run.json is missing or damaged."""
+        stored = read_json(self.path / HEADER, RUN_FORMAT) or {}
+        settings = stored.get("settings")
+        if not isinstance(settings, dict) or not {"norm.name", "optim.lr", "seed"} <= {*settings}:
+            return None
+        # Releases before 0.3.0 stored no origin, but only their trainer wrote these two settings.
+        origin = "trainer" if {"recipe", "corpus"} <= {*settings} else "recorder"
+        return _parse(Header, {"origin": origin, **stored})
 
-    def result(self) -> Record | None:
-        return read_json(self.path / "result.json", RUN_FORMAT)
+    def write_result(self, result: Result) -> None:
+        write_json(self.path / RESULT, {"format": RUN_FORMAT, **vars(result)})
 
-    def status(self) -> str:
-        """`unfinished` covers runs that are waiting, running or were killed outright."""
-        return str((self.result() or {}).get("status", "unfinished"))
+    def result(self) -> Result:
+        """Returns an `unfinished` result if result.json is missing or damaged."""
+        return _parse(Result, read_json(self.path / RESULT, RUN_FORMAT) or {}) or Result()
+
+    def logs(self) -> Logs:
+        if (header := self.header()) is None:
+            raise FileNotFoundError(f"{self.path / HEADER} is missing or damaged")
+        return Logs(header, self.read(METRICS), self.read(PROBES), self.head_maps())
+
+    def siblings(self) -> list["RunFolder"]:
+        """Returns the runs that lie beside this one, and this one."""
+        found = [self]
+        with suppress(PermissionError):
+            found += [f for f in find_runs(self.path.parent) if f.path.parent == self.path.parent]
+        return sorted(set(found), key=lambda folder: folder.path)
+
+    @property
+    def lock_path(self) -> Path:
+        return self.path / ".lock"
 
     @property
     def traceback_path(self) -> Path:
         return self.path / "traceback.txt"
 
     def append(self, log: str, records: Iterable[Record]) -> None:
-        lines = [json.dumps(_shorten(strict(r)), separators=(",", ":")) + "\n" for r in records]
+        lines = [json.dumps(_shorten(json_safe(r)), separators=(",", ":")) + "\n" for r in records]
         with (self.path / log).open("a", encoding="utf-8", newline="\n") as stream:
             stream.writelines(lines)
 
@@ -67,19 +101,32 @@ class RunFolder:
         return self.read_from(log, 0)[0]
 
     def read_from(self, log: str, offset: int) -> tuple[list[Record], int]:
-        """The records up to the first torn or damaged line, and the offset after them."""
-        records = []
-        try:
+        """Returns the records up to the first torn or damaged line, and the offset after them."""
+        records, ends = self._read_with_ends(log, offset)
+        return records, ends[-1]
+
+    def _read_with_ends(self, log: str, offset: int) -> tuple[list[Record], list[int]]:
+        """Returns the whole records, and the offsets before the first and after each."""
+        records, ends = [], [offset]
+        with suppress(FileNotFoundError, UnicodeError, UserError):
             with (self.path / log).open("rb") as stream:
                 stream.seek(offset)
-                for line in stream:
-                    if not line.endswith(b"\n"):
-                        break
-                    records.append(json.loads(line))
-                    offset += len(line)
-        except (FileNotFoundError, ValueError):
-            pass
-        return records, offset
+                lines = [line for line in stream if line.endswith(b"\n")]
+            line_ends = list(accumulate(map(len, lines), initial=offset))
+            for number, record in parse_json_lines(map(bytes.decode, lines), log):
+                records.append(record)
+                ends.append(line_ends[number])
+        return records, ends
+
+    def log_state(self, log: str) -> tuple[int, int] | None:
+        """Returns a log's size and the time of its last change, or None if it does not exist."""
+        with suppress(FileNotFoundError):
+            status = (self.path / log).stat()
+            return status.st_size, status.st_mtime_ns
+        return None
+
+    def log_bytes(self) -> int:
+        return sum(state[0] for log in (*LOGS, HEAD_MAPS) if (state := self.log_state(log)))
 
     def append_head_maps(self, maps: np.ndarray) -> None:
         append_maps(self.path / HEAD_MAPS, maps)
@@ -97,9 +144,9 @@ class RunFolder:
         return sizes
 
     def rewind(self, sizes: dict[str, int], step: int = 0) -> None:
-        """Back to a checkpoint's logs, with no trace of how the last attempt ended."""
+        """Cuts the logs back to a checkpoint's, and forgets how the last attempt ended."""
         for path in (
-            self.path / "result.json",
+            self.path / RESULT,
             self.traceback_path,
             *self.path.glob(".check*.tmp"),
         ):
@@ -109,9 +156,32 @@ class RunFolder:
                 stream.truncate(sizes.get(log, 0))
         rewind_maps(self.path / HEAD_MAPS, step)
 
+    def set_aside(self, from_step: float = math.inf) -> Path | None:
+        """Moves the records from that step on, and any after a damaged line, into a new subfolder.
+
+        Returns the subfolder, or None if no whole line had to move.
+        """
+        sizes, tails = {}, {}
+        for log in LOGS:
+            records, ends = self._read_with_ends(log, 0)
+            kept = list(takewhile(lambda record: record["step"] < from_step, records))
+            sizes[log], path = ends[len(kept)], self.path / log
+            tails[log] = path.read_bytes()[sizes[log] :] if path.exists() else b""
+        target = None
+        if any(b"\n" in tail for tail in tails.values()):
+            paths = (self.path / f"superseded-{number}" for number in count(1))
+            target = next(path for path in paths if not path.exists())
+            target.mkdir()
+            for log, tail in tails.items():
+                with replacing(target / log) as stream:
+                    stream.write(tail)
+            forget_wandb(self.path)
+        self.rewind(sizes)
+        return target
+
 
 def find_runs(source: Path) -> list[RunFolder]:
-    """The runs of a sweep folder, of its runs/ folder, or the one run that `source` is.
+    """Returns the runs of a sweep folder, of its runs/ folder, or the one run that `source` is.
 
     One that has lost its run.json is among them, with no `header`.
     """
@@ -128,18 +198,25 @@ def find_runs(source: Path) -> list[RunFolder]:
 def _is_run(path: Path) -> bool:
     has_our_name = re.search(r"-lr.+-seed-?\d+-[0-9a-f]{12}$", path.name) and path.is_dir()
     with suppress(PermissionError):  # someone else's folder, such as lost+found
-        return bool(has_our_name) or (path / "run.json").exists()
+        return bool(has_our_name) or (path / HEADER).exists()
     return False
 
 
 def _has_logs(path: Path) -> bool:
-    return any((path / name).exists() for name in ("result.json", *LOGS))
+    return any((path / name).exists() for name in (RESULT, *LOGS))
 
 
 def _shorten(value: Any) -> Any:
-    """Nine digits tell any two fp32 numbers apart."""
+    """Rounds to nine digits, which tell any two fp32 numbers apart."""
     if isinstance(value, float):
         return float(f"{value:.9g}")
     if isinstance(value, dict):
         return {key: _shorten(item) for key, item in value.items()}
     return [_shorten(item) for item in value] if isinstance(value, list) else value
+
+
+def _parse(kind: type[T], stored: Record) -> T | None:
+    try:
+        return _ADAPTERS[kind].validate_python(stored)
+    except ValidationError:
+        return None

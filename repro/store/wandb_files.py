@@ -6,7 +6,7 @@ from pathlib import Path
 from repro.config.identity import digest
 from repro.config.schema import WandbConfig
 from repro.files.writing import read_json, write_json
-from repro.store.run_folder import Record
+from repro.store.records import Record
 
 RECEIPT, RECEIPT_FORMAT = "wandb.json", 2
 IDS, IDS_FORMAT = "wandb_ids.json", 1
@@ -14,7 +14,7 @@ DESTINATION = ("mode", "project", "entity", "group")
 
 
 def read_receipt(folder: Path, config: WandbConfig) -> Record | None:
-    """None unless the finished run has arrived where `config` says. Format 1 has no `summary`."""
+    """Returns the receipt if the run has arrived where `config` says. Format 1 has no `summary`."""
     receipt = read_json(folder / RECEIPT, RECEIPT_FORMAT) or {}
     return receipt if all(receipt.get(k) == getattr(config, k) for k in DESTINATION) else None
 
@@ -33,7 +33,7 @@ def known_id(folder: Path, config: WandbConfig, group: str) -> str | None:
 
 
 def new_id() -> str:
-    """Random, since wandb appends to a known id and refuses that of a deleted run."""
+    """Draws a random id, since wandb appends to a known one and refuses that of a deleted run."""
     return uuid.uuid4().hex[:12]
 
 
@@ -51,7 +51,7 @@ def mark_rejected(folder: Path, run_id: str, rejected: bool) -> None:
 
 
 def forget_wandb(folder: Path) -> None:
-    """For a run whose logs no longer continue those that wandb has."""
+    """Removes the ids and the receipt of a run whose logs no longer continue those in wandb."""
     for name in (RECEIPT, IDS):
         (folder / name).unlink(missing_ok=True)
 

@@ -1,6 +1,5 @@
-"""The cells of a sweep: each a config, its corpus and its folder."""
+"""Gives each config of a sweep its corpus and its folder. Together they are a cell."""
 
-import dataclasses
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +14,8 @@ from repro.data.cache import cache_root, prepare_corpus
 from repro.data.corpus import Corpus
 from repro.files.writing import ensure_writable
 from repro.store.checkpoint import has_checkpoint, remove_checkpoints
-from repro.store.run_folder import Record, RunFolder
+from repro.store.records import Header
+from repro.store.run_folder import RunFolder
 from repro.sweep.checks import check_corpus, check_model, resolve
 from repro.sweep.costs import counts
 from repro.sweep.machine import Machine
@@ -46,7 +46,10 @@ class Cell:
 
 
 def make_cells(configs: Sequence[Config], machine: Machine) -> list[Cell]:
-    """One cell for each config. Tokenises what is not yet cached, and writes nothing else."""
+    """Checks each config, and makes its cell.
+
+    Tokenises what is not yet cached, and writes nothing else.
+    """
     configs = [resolve(config, machine) for config in configs]
     for config in configs:
         # Before hours of tokenising. A user's model may need its real vocabulary.
@@ -80,28 +83,41 @@ def make_cells(configs: Sequence[Config], machine: Machine) -> list[Cell]:
 
 
 def register(cells: Sequence[Cell]) -> None:
+    """Gives every cell its folder and header, so that a report can tell which runs are missing."""
     for out_dir in {cell.out_dir for cell in cells}:
         ensure_writable(out_dir / "runs", OUT_DIR_FIX)
     for cell in cells:
-        config, corpus, data = cell.config, cell.corpus, cell.config.data
-        model = counts(config, corpus.vocab_size)
-        facts = {
-            **model.anatomy.facts,
-            "size": model.size,
-            "head_dim": model.anatomy.head_dim,
-            "seq_len": config.train.seq_len,
-            "vocab_size": corpus.vocab_size,
-            "unigram_loss": corpus.unigram_loss,
-            "bigram_loss": corpus.bigram_loss,
-            "data": ", ".join(Path(p).name for p in (data.path or data.source, data.tokenizer)),
-        }
-        header = {"settings": settings(config, corpus.fingerprint), "facts": facts}
-        repair_header(cell.folder, header)
-        cell.folder.register(dataclasses.asdict(config), header)
+        folder, fresh = cell.folder, _header(cell)
+        _repair_header(folder, fresh)
+        stored = folder.header()
+        if stored is None:
+            folder.path.mkdir(parents=True, exist_ok=True)
+            folder.write_config(cell.config.sections)
+            folder.write_header(fresh)
+        elif stored.lr_ties and fresh.lr_ties and fresh.lr_ties[0] not in stored.lr_ties:
+            # Another sweep asked for the same values, so the run lies on its curve too.
+            folder.write_header(replace(stored, lr_ties=stored.lr_ties + fresh.lr_ties))
+
+
+def _header(cell: Cell) -> Header:
+    config, corpus, data = cell.config, cell.corpus, cell.config.data
+    model = counts(config, corpus.vocab_size)
+    facts = {
+        **model.parts.facts,
+        "size": model.size,
+        "head_dim": model.parts.head_dim,
+        "seq_len": config.train.seq_len,
+        "vocab_size": corpus.vocab_size,
+        "unigram_loss": corpus.unigram_loss,
+        "bigram_loss": corpus.bigram_loss,
+        "data": ", ".join(Path(p).name for p in (data.path or data.source, data.tokenizer)),
+    }
+    ties = None if config.lr_ties is None else [config.lr_ties]
+    return Header("trainer", settings(config, corpus.fingerprint), facts, lr_ties=ties)
 
 
 def _without_default_arguments(config: Config) -> Config:
-    """So that `+norm.cap=null` makes no new run. Editing a user's class does so anyway."""
+    """Drops a built-in variant's arguments at their defaults, so `+norm.cap=null` is no new run."""
     from repro.model.build import variant_class
 
     if not str(config.norm["_target_"]).startswith("repro."):
@@ -112,18 +128,19 @@ def _without_default_arguments(config: Config) -> Config:
     return config if norm == config.norm else replace(config, norm=norm)
 
 
-def repair_header(folder: RunFolder, header: Record) -> None:
-    """Only training measures run.json's initial loss, and only result.json has a copy."""
-    # Before the header is read: another command may be training this run.
-    result, resumable = folder.result() or {}, has_checkpoint(folder)
-    if not (resumable or result.get("status") == "finished"):
+def _repair_header(folder: RunFolder, fresh: Header) -> None:
+    """Restores a lost run.json. Its initial loss comes from result.json, or from training again."""
+    # The header is read last, because another command may be training this run.
+    result, resumable = folder.result(), has_checkpoint(folder)
+    if not (resumable or result.is_finished):
         return
-    if "init_loss" in (folder.header() or {}):
+    stored = folder.header()
+    if stored and stored.init_loss is not None:
         return
-    if result.get("init_loss") is not None:
-        folder.write_header({**header, "init_loss": result["init_loss"]})
+    if result.init_loss is not None:
+        folder.write_header(replace(stored or fresh, init_loss=result.init_loss))
         log.warning("%s had lost its run.json, which is now repaired.", folder.path.name)
-    else:
+    elif not (stored and result.is_finished):  # else even its initial loss was not finite
         remove_checkpoints(folder)
         folder.rewind({})
         log.warning("%s has lost its run.json and initial loss: it trains again.", folder.path.name)

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def resolve(config: Config, machine: Machine) -> Config:
+    """Replaces each `auto` by what this machine offers."""
     run, train = config.run, config.train
     if run.device == "auto":
         run = replace(run, device="cuda" if machine.gpus else "cpu")
@@ -35,32 +36,16 @@ def resolve(config: Config, machine: Machine) -> Config:
 
 
 def check_model(config: Config, vocab_size: int, machine: Machine) -> None:
-    """Builds it, once for each shape."""
+    """Builds the model, the schedule and the update rule, so that mistakes show before training."""
+    from repro.model.build import check_settings
     from repro.training.optimizer import make_rule
     from repro.training.schedule import schedule_class
 
     schedule_class(config.optim.schedule)
     make_rule(config.optim)
-    parts, optim, loss = counts(config, vocab_size).anatomy, config.optim, config.loss
-    on_own_head = {
-        "optim.head_lr_factor": optim.head_lr_factor != 1,
-        "optim.mup_base_width": optim.mup_base_width,
-    }
-    on_head = {**on_own_head, "loss.center": loss.center, "loss.mu_loss": loss.mu_loss}
-    for key in (key for key, is_set in on_head.items() if is_set):
-        if parts.head is None:
-            raise UserError(f"{key} needs the head, but the model ends in no nn.Linear. Unset it.")
-        if key in on_own_head and parts.head in parts.embeddings:
-            raise UserError(
-                f"{key} gives the head an LR of its own, but it is tied to the embedding. Unset "
-                "it, or untie them (model.tie_embeddings=false)."
-            )
-    for group, names in parts.lr_groups.items():
-        if optim.lr_factor(group) != 1 and not names:
-            raise UserError(
-                f"optim.{group}_lr_factor finds no such weights in the model. Unset it."
-            )
+    check_settings(config, vocab_size)
     _check_memory(config, vocab_size, machine)
+    parts = counts(config, vocab_size).parts
     for caution in parts.cautions:
         _warn_once(f"{config.arch.factory}: {caution}")
     if parts.cannot_stack:
@@ -82,6 +67,7 @@ def _check_memory(config: Config, vocab_size: int, machine: Machine) -> None:
 
 
 def check_corpus(config: Config, corpus: Corpus) -> None:
+    """Refuses a corpus that is too small, and warns if runs will repeat it."""
     train, name = config.train, config.data.path or "The corpus"
     if window_count(corpus.train_tokens, train.seq_len) < train.batch_size:
         raise UserError(

@@ -1,4 +1,4 @@
-"""What jobs under submitit need: to be requeued, and to be waited for."""
+"""Requeues and waits for the jobs that submitit runs."""
 
 import logging
 import os
@@ -31,7 +31,11 @@ def end_interrupted_job(stop: Interrupted) -> None:
 
 @contextmanager
 def awaiting_every_job(launcher: DictConfig) -> Iterator[None]:
-    """Hydra's submitit launcher raises at the first dead job, and keeps its jobs to itself."""
+    """Waits for the other jobs after one has died.
+
+    Hydra's launcher raises at the first dead job and has no public way to reach the others, so this
+    wraps the call that submits them.
+    """
     if "submitit" not in launcher._target_:
         yield
         return

@@ -29,7 +29,10 @@ Job = tuple[Worker, list[Sequence[Cell]]]
 def plan_helpers(
     queue: Sequence[Sequence[Cell]], workers: Sequence[Worker], machine: Machine
 ) -> list[Job]:
-    """As many as fit beside the workers. There are none on a CPU, whose cores are all training."""
+    """Plans as many helpers as fit beside the workers.
+
+    A CPU gets none, as its cores are all training.
+    """
     from repro.sweep.runtime import compiled_marker
 
     gpu = workers[0].gpu
@@ -74,7 +77,7 @@ def compiling_ahead(jobs: Sequence[Job]) -> Iterator[Callable[[], None]]:
 
 
 def compile_stacks(worker: Worker, stacks: Sequence[Sequence[Cell]]) -> None:
-    """The body of a helper. It is silent, since the worker will meet and report any failure."""
+    """Runs in a helper. It is silent, since the worker will meet and report any failure."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     logging.disable()
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(HELPER_CORES)

@@ -1,13 +1,14 @@
-"""How a sweep ends: its final verdicts, its report, wandb, and the list of its failures."""
+"""Ends a sweep: settles its verdicts, writes its report, tells wandb, and lists its failures."""
 
 import logging
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
-from repro.analysis.runs import judgement
+from repro.analysis.runs import verdict_fields
 from repro.curves.study import Study, load_study
 from repro.errors import RunsFailed, UserError
-from repro.files.writing import strict
 from repro.report.build import publish
 from repro.store.run_folder import RunFolder
 from repro.sweep.cells import Cell
@@ -34,15 +35,16 @@ def conclude(cells: Sequence[Cell], out_dirs: Iterable[Path]) -> None:
 def settle_verdicts(study: Study) -> list[RunFolder]:
     """Gives each result.json the report's verdict and cause. Returns the runs that changed."""
     changed = []
-    for run in study.runs:
-        stored = run.folder and run.folder.result()
-        if not (run.folder and run.verdict and stored) or stored["status"] != "finished":
+    for folder, run in study.by_folder.items():
+        stored = folder.result()
+        if not (run.verdict and stored.is_finished):
             continue
-        final = strict(judgement(run.verdict, run.cause, run.evidence))
-        is_new = any(stored.get(key) != final[key] for key in ("verdict", "verdict_step", "cause"))
-        if is_new or stored.get("reason") != final["reason"]:
-            run.folder.write_result({**stored, **final})
-            changed.append(run.folder)
+        final = replace(stored, **verdict_fields(run.verdict, run.cause, run.evidence))
+        gist = attrgetter("verdict", "verdict_step", "cause")
+        is_new = gist(final) != gist(stored)
+        if is_new or final.reason != stored.reason:
+            folder.write_result(replace(final, origin=run.origin))
+            changed.append(folder)
         if is_new or run.verdict.name != "stable":
             said = ", ".join(filter(None, [run.verdict.name, run.cause]))
             log.info("%s: %s: %s.", run.name, said, run.verdict.reason)
@@ -50,12 +52,13 @@ def settle_verdicts(study: Study) -> list[RunFolder]:
 
 
 def raise_failures(cells: Sequence[Cell]) -> None:
+    """Raises RunsFailed, with a line for each run that did not finish."""
     lines = []
     for folder in dict.fromkeys(cell.folder for cell in cells):
-        result = folder.result() or {}
-        if result.get("status") == "failed":
-            lines.append(f"  {folder.traceback_path}\n    {result['error']}")
-        elif result.get("status") != "finished":
+        result = folder.result()
+        if result.status == "failed":
+            lines.append(f"  {folder.traceback_path}\n    {result.error}")
+        elif not result.is_finished:
             lines.append(f"  {folder.path}\n    did not finish")
     if lines:
         raise RunsFailed(

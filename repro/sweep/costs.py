@@ -32,7 +32,7 @@ def parameter_count(config: Config, vocab_size: int) -> int:
 
 
 def step_flops(config: Config, vocab_size: int) -> int:
-    """Forward and backward, with attention counted over all T x T pairs."""
+    """Counts a step's forward and backward FLOPs, with attention over all T x T pairs."""
     train = config.train
     return counts(config, vocab_size).flops_per_token * train.batch_size * train.seq_len
 
@@ -41,8 +41,8 @@ def activation_bytes(config: Config, vocab_size: int) -> int:
     from repro.model.loss import MAX_LOGITS_PER_RUN
 
     model, train = counts(config, vocab_size), config.train
-    tokens, parts = train.micro_batch * train.seq_len, model.anatomy
-    # Attention counts as written out on any device, since every fused kernel may fall back to it.
+    tokens, parts = train.micro_batch * train.seq_len, model.parts
+    # Attention counts as eager on any device, since the fused kernel may fall back to it.
     logits = parts.attention_width // parts.head_dim * train.seq_len
     per_token = round(ACTIVATIONS_PER_CHANNEL * model.channels) + COPIES_OF_LOGITS * logits
     held = math.inf if parts.returns_logits else MAX_LOGITS_PER_RUN
@@ -63,5 +63,5 @@ def log_bytes(config: Config) -> int:
 
 
 def checkpoint_bytes(config: Config, vocab_size: int) -> int:
-    """Two generations and a draft, of the weights and both moments."""
+    """Counts the weights and both moments, in two checkpoints and the draft of a third."""
     return 3 * 3 * FP32 * parameter_count(config, vocab_size)

@@ -33,7 +33,7 @@ START_AND_REPORT_SECONDS, SECONDS_PER_CELL = 8.0, 0.2
 
 @dataclass(frozen=True)
 class Pace:
-    """In seconds, for a whole stack."""
+    """The seconds that a whole stack takes for a step, and for a probe."""
 
     step: float
     probe: float
@@ -42,7 +42,7 @@ class Pace:
 def estimate_seconds(
     stacks: Sequence[Sequence[Cell]], workers: Sequence[Worker]
 ) -> tuple[float, float]:
-    """The whole command's time, and the part of it that goes to compiling."""
+    """Returns the whole command's time, and the part of it that goes to compiling."""
     workers = workers[: len(stacks)]
     programs = {(stack[0].program_key, len(stack)): stack for stack in stacks}
     paces = _paces(programs, workers)
@@ -113,7 +113,7 @@ def _time_stack(cells: Sequence[Cell]) -> Pace:
 
 
 def _seconds_per_call(function: Callable[[], object], budget: float) -> float:
-    """The median, because the first calls pay for fresh memory."""
+    """Returns the median, because the first calls pay for fresh memory."""
     times: list[float] = []
     while sum(times) < budget:
         start = time.perf_counter()
@@ -123,7 +123,7 @@ def _seconds_per_call(function: Callable[[], object], budget: float) -> float:
 
 
 def matmul_seconds(stack: Stack, steps: int = 3) -> float:
-    """How long one step spends in matmuls, on the CPU."""
+    """Returns how long one step spends in matmuls, on the CPU."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # silent
     with torch.autograd.profiler.profile() as profile:
         for _ in range(steps):

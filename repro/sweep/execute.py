@@ -21,12 +21,12 @@ BAR = "training {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left"
 
 
 def unfinished(stacks: Sequence[Sequence[Cell]]) -> list[list[Cell]]:
-    left = ([cell for cell in stack if cell.folder.status() != "finished"] for stack in stacks)
+    left = ([cell for cell in stack if not cell.folder.result().is_finished] for stack in stacks)
     return [stack for stack in left if stack]
 
 
 def execute(stacks: Sequence[Sequence[Cell]], workers: Sequence[Worker]) -> None:
-    """Outcomes go to the run folders. Only an interruption raises."""
+    """Trains the stacks. Outcomes go to the run folders, and only an interruption raises."""
     cells = [cell for stack in stacks for cell in stack]
     queue = unfinished(stacks)
     left = {cell.folder.path.name: cell for stack in queue for cell in stack}

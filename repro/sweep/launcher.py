@@ -1,7 +1,6 @@
-"""What runs behind Hydra: a whole sweep in stacks, or one job of it."""
+"""The body of our Hydra launcher: trains a sweep in stacks, here or as jobs of a cluster."""
 
 import copy
-import dataclasses
 import logging
 import math
 import os
@@ -53,6 +52,7 @@ def launch(
     jobs: Sequence[Sequence[str]],
     first_number: int = 0,
 ) -> list[JobReturn]:
+    """Trains a batch of Hydra's jobs, and returns each one's final loss or failure."""
     submit = master.hydra.launcher.get("submit")
     machine = target_machine(submit)
     # All at once, so that editing a YAML file cannot change a sweep under way.
@@ -88,12 +88,12 @@ def _submit(
     any_job: Sequence[str],
     stacks: list[list[Cell]],
 ) -> None:
-    """Each job gets a file of its cells' resolved configs, and trains those."""
+    """Submits a job for each stack, with a file of its cells' resolved configs."""
     folder = Path(master.hydra.sweep.dir).absolute() / "stacks"
     folder.mkdir(exist_ok=True)
     jobs = []
     for stack in stacks:
-        configs = [dataclasses.asdict(cell.config) for cell in stack]
+        configs = [cell.config.sections for cell in stack]
         path = folder / f"{digest(configs)}.json"
         write_json(path, {"format": STACK_FILE_FORMAT, "configs": configs})
         jobs.append([*any_job, quote_path(f"run.stack_file={path}")])
@@ -130,13 +130,13 @@ def train_job(config: Config) -> float:
 
 
 def _objective(cell: Cell) -> float:
-    """A non-finite run counts at its initial loss, as in the sensitivity. NaN ends a search."""
+    """Returns the final loss, or the initial one in place of a NaN, which would end a search."""
     loss = _final_loss(cell)
-    return loss if math.isfinite(loss) else number((cell.folder.result() or {}).get("init_loss"))
+    return loss if math.isfinite(loss) else number(cell.folder.result().init_loss)
 
 
 def _final_loss(cell: Cell) -> float:
-    return number((cell.folder.result() or {}).get("final_loss"))
+    return number(cell.folder.result().final_loss)
 
 
 @contextmanager
@@ -147,7 +147,7 @@ def job_callbacks(
     returns: Sequence[JobReturn],
     first_number: int,
 ) -> Iterator[None]:
-    """Every job starts before the block, which fills in `returns`, and ends after it."""
+    """Calls Hydra's callbacks: every job's start before the block, and its end after it."""
     jobs = [job.overrides or [] for job in returns] if master.hydra.callbacks else []
     shared = compose_jobs(context.config_loader, master, jobs, first_number)
     started = [(copy.deepcopy(config), job) for config, job in zip(shared, returns, strict=False)]

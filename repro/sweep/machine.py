@@ -1,4 +1,4 @@
-"""What the hardware offers."""
+"""Finds out what the hardware offers."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import sys
 import sysconfig
 from dataclasses import asdict, dataclass
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -32,6 +33,8 @@ PEAK_TFLOPS = {
 
 @dataclass(frozen=True)
 class Machine:
+    """The cores, memory, GPUs and compilers that a sweep can use."""
+
     cores: int
     memory: int
     cpu_has_bf16: bool
@@ -66,7 +69,7 @@ def this_machine() -> Machine:
     return Machine(
         cores=max(1, round(min(cores or 1, _container_limit("cpu.max"), allotted))),
         memory=int(min(memory, _container_limit("memory.max"))),
-        cpu_has_bf16=torch.cpu._is_avx512_bf16_supported(),
+        cpu_has_bf16=bool(torch.cpu.get_capabilities().get("avx512_bf16")),
         has_compiler=_can_build("CXX", cxx),
         gpus=len(gpus),
         gpu_memory=max((gpu.free_memory for gpu in gpus), default=0),
@@ -83,7 +86,7 @@ def _can_build(variable: str, *defaults: str) -> bool:
 
 
 def thread_limit() -> float:
-    """Launchers that start many jobs at once need each to hold back, or their threads spin."""
+    """Returns the most threads that a job may use, where a launcher starts many jobs at once."""
     if os.environ.get("SUBMITIT_EXECUTOR") == "local":
         return 1
     asked = os.environ.get("OMP_NUM_THREADS", "")  # joblib sets this
@@ -91,7 +94,7 @@ def thread_limit() -> float:
 
 
 def cluster_node(has_gpu: bool) -> Machine:
-    """A CPU node is taken to be like the submitting machine."""
+    """Describes a node that we cannot see. Its CPU is taken to be like this machine's."""
     here = this_machine()
     return Machine(
         here.cores, here.memory, here.cpu_has_bf16, here.has_compiler,
@@ -115,7 +118,7 @@ class Gpu:
 
 
 def peak_flops(name: str, precision: str) -> float | None:
-    """None if it is not known, as for a slice of a GPU."""
+    """Returns a GPU's peak FLOP/s, or None if that is not known, as for a slice of one."""
     words = f" {name.replace('-', ' ')} "
     peaks = next((peaks for model, peaks in PEAK_TFLOPS.items() if f" {model} " in words), None)
     peak = peaks and peaks[precision != "bf16"]
@@ -123,6 +126,7 @@ def peak_flops(name: str, precision: str) -> float | None:
 
 
 def find_gpus() -> list[Gpu]:
+    """Asks each GPU what it offers. That opens a CUDA context, so a short-lived process does it."""
     import torch
 
     # Counting goes through NVML, and opens nothing.
@@ -140,7 +144,6 @@ def find_gpus() -> list[Gpu]:
 
 def _describe() -> None:
     import torch
-    from torch.utils._triton import has_triton_package
 
     gpus = []
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
@@ -149,5 +152,7 @@ def _describe() -> None:
         except RuntimeError:  # full, or another process has it exclusively
             free = 0
         major = torch.cuda.get_device_capability(index)[0]
-        gpus.append(Gpu(free, has_bf16=major >= 8, has_triton=major >= 7 and has_triton_package()))
+        gpus.append(
+            Gpu(free, has_bf16=major >= 8, has_triton=major >= 7 and bool(find_spec("triton")))
+        )
     print(json.dumps([asdict(gpu) for gpu in gpus]))

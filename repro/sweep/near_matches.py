@@ -1,4 +1,4 @@
-"""What earlier commands left in a sweep's folder: runs to repair, and runs that nearly match."""
+"""Explains why runs that nearly match a folder's earlier ones are trained again."""
 
 import logging
 from collections import Counter
@@ -8,7 +8,8 @@ from pathlib import Path
 from repro.config.identity import keys_with
 from repro.config.schema import Role
 from repro.files.writing import children
-from repro.store.run_folder import Record, RunFolder
+from repro.store.records import Record
+from repro.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def explain_new_runs(runs: Mapping[Path, Record]) -> None:
         labels = {_label(path) for path in new}
         others = [RunFolder(path) for path in present - runs.keys() if _label(path) in labels]
         stored = [
-            header["settings"] for other in sorted(others, key=str) if (header := other.header())
+            header.settings for other in sorted(others, key=str) if (header := other.header())
         ]
         earlier = {_deliberate(settings): settings for settings in stored}
         for settings in new.values():

@@ -57,7 +57,7 @@ def run_in_pool(
                     kind, payload = process.pipe.recv()
                 except (EOFError, OSError):
                     processes.remove(process)
-                    _bury(process, stop)
+                    _record_death(process, stop)
                     if queue and not stop.requested():
                         processes.append(_Process(process.worker))
                     continue
@@ -79,7 +79,7 @@ def run_in_pool(
 
 
 def _next(queue: list[tuple[str, list[Cell]]], process: _Process, everyone: list[_Process]) -> int:
-    """A worker keeps to the program that it has compiled, or else takes one that nobody has."""
+    """Picks a stack whose program the worker has compiled, or else one that no worker has."""
     keys = [key for key, _ in queue]
     if process.program_key in keys:
         return keys.index(process.program_key)
@@ -87,7 +87,7 @@ def _next(queue: list[tuple[str, list[Cell]]], process: _Process, everyone: list
     return next((index for index, key in enumerate(keys) if key not in taken), 0)
 
 
-def _bury(process: _Process, stop: StopSignal) -> None:
+def _record_death(process: _Process, stop: StopSignal) -> None:
     process.process.join()
     if not stop.requested():
         code = process.process.exitcode
@@ -97,7 +97,7 @@ def _bury(process: _Process, stop: StopSignal) -> None:
 
 
 def _relay(record: logging.LogRecord) -> None:
-    """A worker does not know which loggers this process has quietened."""
+    """Logs a worker's record here, where it is known which loggers are quiet."""
     if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
         logger.handle(record)
 

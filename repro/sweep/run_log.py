@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from repro.analysis.diagnosis import FORWARD_SIGNS, attention_logit_growth
-from repro.analysis.evidence import Logs
-from repro.analysis.runs import make_result, read_logs
-from repro.analysis.series import losses
+from repro.analysis.causes import CAUSES, AttentionLogitGrowth
+from repro.analysis.runs import make_result
+from repro.analysis.series import losses, number
 from repro.analysis.verdict import LossMonitor
 from repro.files.writing import write_text
 from repro.store.checkpoint import (
@@ -27,17 +26,23 @@ from repro.store.checkpoint import (
 )
 from repro.store.head_maps import head_maps
 from repro.store.provenance import provenance
-from repro.store.run_folder import METRICS, PROBES, Record
+from repro.store.records import Logs, Record, Result
+from repro.store.run_folder import METRICS, PROBES
 from repro.sweep.cells import Cell
 
 log = logging.getLogger(__name__)
+
+COLLAPSE = AttentionLogitGrowth()
 
 OnProgress = Callable[[str, int], None]
 """Takes a run's name and the step that it has reached."""
 
 
 class FolderLog:
-    """The training loop's RunLog. The caller holds the run's lock."""
+    """Writes what the training loop reports into a run's folder.
+
+    The caller holds the run's lock.
+    """
 
     def __init__(
         self, cell: Cell, resumed: Checkpoint | None, execution: Record, on_progress: OnProgress
@@ -46,19 +51,18 @@ class FolderLog:
         # Not a copy: the stack keeps `execution` up to date.
         self.execution = ChainMap({"resumed_at": resumed and resumed.step}, execution)
         self.folder.rewind(resumed.log_sizes if resumed else {}, resumed.step if resumed else 0)
-        self.folder.write_config(dataclasses.asdict(cell.config))
-        logs = read_logs(self.folder)
+        self.folder.write_config(cell.config.sections)
+        logs = self.folder.logs()
         self.header = logs.header
-        self.monitor = LossMonitor(self.header.get("init_loss")).feed(losses(logs.metrics))
+        self.monitor = LossMonitor(self.header.init_loss).feed(losses(logs.metrics))
         self._warned = False
         self._awaits_trouble = cell.config.run.keep_snapshot and not (
-            self.monitor.jumps
-            or saved_steps(self.folder, SNAPSHOT)
-            or any(sign(logs) for sign in FORWARD_SIGNS)
+            self.monitor.jumps or saved_steps(self.folder, SNAPSHOT) or _shows_a_sign(logs)
         )
 
     def start(self, init_loss: float) -> None:
-        self.header["init_loss"] = init_loss
+        # Another command may have added a tie since the header was read.
+        self.header = dataclasses.replace(self.folder.header() or self.header, init_loss=init_loss)
         self.folder.write_header(self.header)
         self.monitor = LossMonitor(init_loss)
 
@@ -75,15 +79,15 @@ class FolderLog:
     def log_probe(self, record: dict[str, Any]) -> None:
         self.folder.append(PROBES, [record])
         logs = Logs(self.header, [], [record])
-        if not self._warned and attention_logit_growth(logs):
+        if not self._warned and COLLAPSE.sign(logs):
             self._warned = True
-            sign = attention_logit_growth(dataclasses.replace(logs, heads=self.folder.head_maps()))
+            sign = COLLAPSE.sign(dataclasses.replace(logs, heads=self.folder.head_maps()))
             log.warning("%s: heads are collapsing: %s.", self.folder.path.name, sign)
-        if self._awaits_trouble and any(shows(logs) for shows in FORWARD_SIGNS):
+        if self._awaits_trouble and _shows_a_sign(logs):
             self._keep_snapshot(before=record["step"])
 
     def _keep_snapshot(self, before: int) -> None:
-        """At the first trouble. The older checkpoint, since trouble brews before it shows."""
+        """Keeps the older checkpoint at the first trouble, since trouble starts before it shows."""
         if not self._awaits_trouble:
             return
         self._awaits_trouble = False
@@ -109,27 +113,27 @@ class FolderLog:
         if keep:
             self.checkpoint(self.monitor.step, arrays())
         self.folder.sync_logs()
-        result = make_result(read_logs(self.folder), "finished", final_loss)
-        if result["verdict"] == "diverged":  # it may go non-finite with no sign
-            self._keep_snapshot(before=result["verdict_step"] or self.monitor.step)
-        elif result["verdict"] == "stable" and not result["cause"]:
-            for step in {*saved_steps(self.folder, SNAPSHOT)} - {
-                *self.cell.config.run.snapshot_steps
-            }:
-                remove_snapshot(self.folder, step)
-        self.folder.write_result({**result, "provenance": {**provenance(), **self.execution}})
+        result = make_result(self.folder.logs(), "finished", final_loss)
+        if result.verdict == "diverged":  # it may go non-finite with no sign
+            self._keep_snapshot(before=result.verdict_step or self.monitor.step)
+        elif result.verdict == "stable" and not result.cause:
+            for step in saved_steps(self.folder, SNAPSHOT):
+                if step not in self.cell.config.run.snapshot_steps:
+                    remove_snapshot(self.folder, step)
+        result.provenance = {**provenance(), **self.execution}
+        self.folder.write_result(result)
         remove_checkpoints(self.folder, keep=int(keep))
         self.on_progress(self.folder.path.name, self.cell.config.train.steps)
         log.info("%s: loss %.3f, %s", self.folder.path.name, final_loss, self._so_far(result))
 
-    def _so_far(self, result: Record) -> str:
-        """Only the whole sweep can tell whether a calm loss is stable or degraded."""
-        verdict, cause = result["verdict"], result["cause"]
+    def _so_far(self, result: Result) -> str:
+        """Describes the run by itself. Only the whole sweep can tell stable from degraded."""
+        verdict, cause = result.verdict, result.cause
         if verdict != "stable":
             return f"{verdict}, {cause}"
         if cause:
             return f"no jump, but {cause}"
-        if result["final_loss"] >= (self.header["facts"].get("bigram_loss") or math.inf):
+        if number(result.final_loss) >= (self.header.facts.get("bigram_loss") or math.inf):
             return "no jump, but no better than a bigram model"
         return "stable"
 
@@ -137,14 +141,18 @@ class FolderLog:
 def record_early_end(cell: Cell, status: str, traceback: str | None = None) -> None:
     """Marks a run as failed or interrupted, unless it had finished."""
     folder = cell.folder
-    if folder.status() == "finished":
+    if folder.result().is_finished:
         return
     error = traceback and traceback.strip().splitlines()[-1]
     try:
         if traceback:
             write_text(folder.traceback_path, traceback)
-        result = make_result(read_logs(folder), status)
-        folder.write_result({**result, "error": error, "provenance": provenance()})
+        result = make_result(folder.logs(), status)
+        folder.write_result(dataclasses.replace(result, error=error, provenance=provenance()))
     except OSError:
         # Most likely a full disk. The run stays unfinished, so the next command takes it up.
         log.error("%s: %s, and that could not be recorded: %s", folder.path.name, status, error)
+
+
+def _shows_a_sign(logs: Logs) -> bool:
+    return any(cause.sign(logs) for cause in CAUSES.values() if cause.shows_in_one_probe)

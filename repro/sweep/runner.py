@@ -31,12 +31,12 @@ LOCK_POLL_SECONDS = 0.2
 def run_stack(
     cells: Sequence[Cell], worker: Worker, stop: StopSignal, on_progress: OnProgress
 ) -> list[Cell]:
-    """Returns the cells that another command is working on."""
+    """Trains the cells that are free. Returns those that another command is working on."""
     mine, busy = [], []
     with ExitStack() as locks, tuned_runtime(worker, cache_root(cells[0].config)):
         for cell in cells:
             try:
-                locks.enter_context(FileLock(cell.folder.path / ".lock").acquire(blocking=False))
+                locks.enter_context(FileLock(cell.folder.lock_path).acquire(blocking=False))
                 mine.append(cell)
             except Timeout:
                 busy.append(cell)
@@ -60,8 +60,8 @@ def _train_or_split(
     on_progress: OnProgress,
     splits: Sequence[str] = (),
 ) -> None:
-    """Halving a stack that crashed both frees memory and isolates the run at fault."""
-    cells = [cell for cell in cells if cell.folder.status() != "finished"]
+    """Trains a stack. A crash halves it, which frees memory and isolates the run at fault."""
+    cells = [cell for cell in cells if not cell.folder.result().is_finished]
     if not cells:
         return
     try:

@@ -20,7 +20,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def keep_freed_memory() -> None:
-    """glibc would hand each step's tensors back to the kernel, and fault them in again."""
+    """Stops glibc from returning each step's tensors to the kernel, only to fault them in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 2**28)
@@ -28,7 +28,7 @@ def keep_freed_memory() -> None:
 
 
 def compiled_marker(cell: Cell, width: int) -> Path:
-    """Exists once a stack like this one has been compiled, which tells `repro plan` its cost."""
+    """Names a file that exists once such a stack has been compiled, for `repro plan`."""
     config = cell.config
     same_code = replace(
         config, train=replace(config.train, steps=1), run=RunConfig(config.run.device)
@@ -39,6 +39,7 @@ def compiled_marker(cell: Cell, width: int) -> Path:
 
 @contextmanager
 def tuned_runtime(worker: Worker, cache: Path) -> Iterator[None]:
+    """Sets a worker's threads, GPU and compiler caches for the length of the block."""
     compiled = os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache.absolute() / "compiled"))
     os.environ.setdefault("TRITON_CACHE_DIR", str(Path(compiled, "triton")))
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(worker.threads))

@@ -11,13 +11,15 @@ from repro.errors import Interrupted
 
 
 class StopSignal:
+    """Remembers a signal until training can stop at a checkpoint."""
+
     def __init__(self) -> None:
         self.number: int | None = None
         self.received: set[int] = set()
         self._polled = False
 
     def requested(self) -> bool:
-        """From the first call on, a signal waits to be asked for.
+        """Tells whether a signal has come. From the first call on, signals wait to be asked for.
 
         Before that, as while compiling, there is nothing to save and it interrupts at once.
         """
@@ -40,6 +42,7 @@ class StopSignal:
 
 @contextmanager
 def stop_signals() -> Iterator[StopSignal]:
+    """Catches SIGTERM, Ctrl-C and submitit's signal to requeue, for the length of the block."""
     stop = StopSignal()
     numbers = {signal.SIGTERM}
     if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:

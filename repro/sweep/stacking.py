@@ -18,6 +18,8 @@ MEMORY_SHARE = 0.7
 
 @dataclass(frozen=True)
 class Worker:
+    """One process that trains stacks, with its threads and its GPU."""
+
     threads: int
     gpu: int | None = None
 
@@ -39,9 +41,9 @@ def as_stack(cells: Sequence[Cell]) -> list[Cell]:
 
 
 def _stack_size(cell: Cell, count: int, total: int, machine: Machine) -> int:
-    """For the `count` cells like this one, in a sweep of `total`."""
+    """Chooses how many runs to stack, of the `count` cells like this one in a sweep of `total`."""
     config, vocab_size = cell.config, cell.corpus.vocab_size
-    if counts(config, vocab_size).anatomy.cannot_stack:
+    if counts(config, vocab_size).parts.cannot_stack:
         return 1
     if config.run.stack_size is not None:
         return config.run.stack_size
@@ -62,10 +64,10 @@ def _stack_size(cell: Cell, count: int, total: int, machine: Machine) -> int:
 
 
 def lease_workers(stacks: Sequence[Sequence[Cell]], machine: Machine) -> list[Worker]:
-    """One worker per GPU, or per core: small matmuls gain little from threads.
+    """Plans one worker for each GPU or core, since small matmuls gain little from threads.
 
-    Pass every stack of the sweep, finished ones too. The thread count affects rounding, so it
-    must not depend on how much work is left.
+    Pass every stack of the sweep, finished ones too. The thread count affects rounding, so it must
+    not depend on how much work is left.
     """
     run = stacks[0][0].config.run
     on_gpu = any(stack[0].config.run.device == "cuda" for stack in stacks)
@@ -79,7 +81,7 @@ def lease_workers(stacks: Sequence[Sequence[Cell]], machine: Machine) -> list[Wo
 
 
 def _roomy_gpus(machine: Machine, needed: int) -> list[int]:
-    """Emptiest first. Stacks are sized for that one, and a GPU too busy to hold them sits out."""
+    """Lists the GPUs that can hold the largest stack, emptiest first."""
     free = machine.gpu_free or (machine.gpu_memory,) * machine.gpus
     order = sorted(range(machine.gpus), key=lambda gpu: -free[gpu])
     return [gpu for gpu in order if free[gpu] >= needed] or order[:1]

@@ -1,24 +1,25 @@
-"""How fast a sweep's runs trained."""
+"""Reports how fast a sweep's runs trained."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Iterable
 from statistics import harmonic_mean
 
-from repro.store.run_folder import Record, RunFolder
+from repro.store.records import Record
+from repro.store.run_folder import RunFolder
 from repro.sweep.machine import peak_flops
 
 log = logging.getLogger(__name__)
 
 
 def speeds(folders: Iterable[RunFolder]) -> list[Record]:
-    """For each model size and device: one worker's tokens a second, and its share of the peak."""
+    """Returns one worker's tokens a second and its MFU, for each model size and device."""
     groups = defaultdict(list)
     for folder in folders:
-        origin, header = (folder.result() or {}).get("provenance", {}), folder.header()
+        origin, header = folder.result().provenance, folder.header()
         if header and origin.get("tokens_per_second"):
-            precision = header["settings"]["train.precision"]
-            key = header["facts"]["size"], origin["flops_per_token"], origin["device"], precision
+            precision = header.settings["train.precision"]
+            key = header.facts["size"], origin["flops_per_token"], origin["device"], precision
             groups[key].append(origin["tokens_per_second"])
     found = []
     for (size, flops_per_token, device, precision), rates in sorted(groups.items()):

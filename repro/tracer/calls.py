@@ -1,4 +1,4 @@
-"""One attention call in a common form, and its statistics."""
+"""Puts calls of SDPA and FlexAttention in one form, and measures them."""
 
 import math
 from collections.abc import Callable
@@ -40,6 +40,8 @@ class Measured:
 
 @dataclass(frozen=True)
 class Call:
+    """The queries, keys, scale and mask of one attention call."""
+
     query: Tensor
     key: Tensor
     scale: float
@@ -99,6 +101,7 @@ def sdpa_call(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Call:
+    """Takes the arguments of `scaled_dot_product_attention`."""
     # torch's CausalBias, whose module takes seconds to import.
     if materialize := getattr(attn_mask, "_materialize", None):
         attn_mask = materialize(query.device)
@@ -107,17 +110,20 @@ def sdpa_call(
 
 
 def _as_bhtd(x: Tensor) -> Tensor:
-    """Three dimensions are a batch of single heads; more than four hold groups of heads."""
+    """Reshapes to [B, H, T, D].
+
+    Three dimensions are single heads, and more than four hold groups of heads.
+    """
     x = x[None] if x.ndim == 2 else x
     return x[:, None] if x.ndim == 3 else x.flatten(1, -3)
 
 
 def is_flex(func: Any) -> bool:
-    return isinstance(func, torch._ops.HigherOrderOperator) and func.name() == "flex_attention"
+    return getattr(func, "__name__", "") == "flex_attention"
 
 
 def run_flex(operator: Any, args: tuple[Any, ...]) -> Any:
-    """Only tracing gives gradients to what a score_mod closes over, such as a learned bias."""
+    """Traces FlexAttention, since only then does a bias in its score_mod get gradients."""
     if not torch.is_grad_enabled():
         return operator(*args)
     with torch.compiler.set_stance("default"):
@@ -139,6 +145,7 @@ def flex_call(
     scale: float,
     *_: Any,
 ) -> Call:
+    """Takes the arguments of the operator behind `flex_attention`."""
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
     from torch.nn.attention.flex_attention import _vmap_for_bhqkv
 

@@ -1,7 +1,7 @@
-"""Recognises attention that is written out, as in the `eager` code of transformers.
+"""Recognises eager attention, which is written as matmuls and a softmax.
 
-It follows a product of two batched tensors through scaling, a tanh cap and masks to a softmax.
-Any other operation on the way ends the trail, so nothing is guessed.
+It follows a product of two batched tensors through scaling, a tanh cap and masks to a softmax. Any
+other operation on the way ends the trail, so nothing is guessed.
 """
 
 import math
@@ -23,7 +23,7 @@ MAX_TRAILS = 4
 
 @dataclass(frozen=True)
 class Scores:
-    """factor x f(scale x q.k) + bias, where f is tanh if `squashed`."""
+    """A tensor that holds factor x f(scale x q.k) + bias, where f is tanh if `squashed`."""
 
     query: Tensor
     key: Tensor
@@ -54,6 +54,8 @@ class Scores:
 
 @dataclass
 class Trail:
+    """A product of two tensors that may yet turn out to be attention."""
+
     tensor: Tensor
     """Holds the scores now."""
     scores: Scores
@@ -62,6 +64,8 @@ class Trail:
 
 
 class Trails:
+    """Follows the latest products through the operations after them."""
+
     def __init__(self) -> None:
         self._open: list[Trail] = []
 
@@ -96,7 +100,7 @@ class Trails:
 
 
 def over_last_axis(args: tuple[Any, ...], kwargs: Any) -> bool:
-    """Of a softmax's arguments."""
+    """Tells from a softmax's arguments whether it runs over the last axis."""
     axis = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
     return bool(args) and axis in (-1, args[0].ndim - 1)
 
@@ -161,7 +165,7 @@ def _after(
 
 
 def _number(value: Any) -> float:
-    """NaN for a tensor of several values."""
+    """Returns a scalar as a float, or NaN for a tensor of several values."""
     if isinstance(value, Tensor):
         return value.item() if value.numel() == 1 else math.nan
     return float(value) if isinstance(value, int | float) else math.nan

@@ -23,6 +23,8 @@ class Place:
 
 
 class Layers:
+    """Collects the measured calls of one model, layer by layer."""
+
     def __init__(self, model: object, pool: bool) -> None:
         modules = model.named_modules() if isinstance(model, nn.Module) else ()
         self._modules = {id(module): (name, type(module)) for name, module in modules}
@@ -42,7 +44,7 @@ class Layers:
         self._rows_so_far = 0
 
     def place(self) -> Place:
-        """From the stack, since hooks do not see a direct call of `forward`."""
+        """Finds the running modules on the call stack, since hooks miss a direct `forward`."""
         running, foreign = [], False
         frame: FrameType | None = sys._getframe()
         while frame is not None:
@@ -86,7 +88,7 @@ class Layers:
             self.found.clear()
 
     def _is_next_block(self, last: Call, call: Call) -> bool:
-        """Whether it takes further queries to the same keys, to save memory."""
+        """Tells whether a call takes more queries to the same keys, as chunked attention does."""
         if last.query.shape[:-2] != call.query.shape[:-2]:
             return False
         fits = self._rows_so_far + call.query.shape[-2] <= call.key.shape[-2]
@@ -95,7 +97,8 @@ class Layers:
         return fits and _follows(last.query, call.query)
 
     def doubts(self) -> list[str]:
-        missed = self.missed | dict.fromkeys(self._silent_twins(), "it made no known call")
+        """Says why the layers that were found may be incomplete or miscounted."""
+        missed = self.missed | dict.fromkeys(self._unseen_siblings(), "it made no known call")
         doubts = [
             f"repro.watch may have missed attention in {_some(names)}: {reason}. Layers are "
             "numbered without it, and `seen.names` gives their modules."
@@ -114,8 +117,8 @@ class Layers:
             )
         return doubts
 
-    def _silent_twins(self) -> list[str]:
-        """Modules of the same class as a measured one, in which no attention was seen."""
+    def _unseen_siblings(self) -> list[str]:
+        """Lists the modules of the same class as a measured one, in which no attention was seen."""
         names = {name for name, _ in self.found}
         classes = {kind for name, kind in self._modules.values() if name in names}
         known = names | set(self.missed)
@@ -123,7 +126,7 @@ class Layers:
 
 
 def _follows(first: Tensor, second: Tensor) -> bool:
-    """Whether they are neighbouring rows of one tensor."""
+    """Tells whether they are neighbouring rows of one tensor."""
     same = first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
     end = first.storage_offset() + first.shape[-2] * first.stride(-2)
     return same and second.storage_offset() == end

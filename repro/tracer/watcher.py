@@ -3,14 +3,14 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
+from torch.utils.module_tracker import ModuleTracker
 
 from repro.errors import UserError
 from repro.tracer.calls import Call, flex_call, is_flex, run_flex, sdpa_call
@@ -49,6 +49,7 @@ class Watcher(TorchFunctionMode):
         self.seen, self.padding_mask, self._strict = seen, padding_mask, strict
         self._layers, self._trails = Layers(model, pool), Trails()
         self._unknown_softmax: Place | None = None
+        self._tracker = ModuleTracker()
         modules = model.named_modules() if isinstance(model, nn.Module) else ()
         if any(n.endswith(QK_NORM_NAMES) and type(m) is not nn.Identity for n, m in modules):
             self.seen.facts["qk_normed"] = True
@@ -74,10 +75,9 @@ class Watcher(TorchFunctionMode):
         kwargs = kwargs or {}
         result = run_flex(func, args) if is_flex(func) else func(*args, **kwargs)
         # Activation checkpointing repeats the forward pass during the backward one.
-        if torch._C._current_graph_task_id() == -1:
+        if not self._tracker.is_bw:
             try:
-                # Selective checkpointing would take our products for the model's, and replay them.
-                with _disable_current_modes() if is_in_torch_dispatch_mode() else nullcontext():
+                with _hidden_from_dispatch_modes():
                     self._observe(func, args, kwargs, result)
             except UserError:
                 raise
@@ -103,7 +103,7 @@ class Watcher(TorchFunctionMode):
                 self._miss(place, "its softmax takes scores that could not be followed")
 
     def _repeat_through_sdpa(self, func: Any, args: Any, kwargs: Any) -> None:
-        """This mode is off inside the function, which by default writes the attention out."""
+        """Repeats nn.MultiheadAttention's call through SDPA, since its inside is hidden."""
         given = inspect.signature(func).bind(*args, **kwargs).arguments
         with torch.no_grad(), self:
             _without_dispatch(func)(**given | {"need_weights": False, "training": False})
@@ -133,8 +133,16 @@ class Watcher(TorchFunctionMode):
 
 
 def _without_dispatch(function: Any) -> Callable[..., Any]:
-    """A copy of a torch.nn.functional function that runs its own body under a mode."""
+    """Copies a torch.nn.functional function, so that it runs its own body under a mode."""
     scope = {**function.__globals__, "has_torch_function": lambda tensors: False}
     copy = type(function)(function.__code__, scope, function.__name__, function.__defaults__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
+
+
+def _hidden_from_dispatch_modes() -> AbstractContextManager[Any]:
+    """Hides our products from selective checkpointing, which would replay them as the model's."""
+    # PyTorch has no public way. Imported here, a change to it is reported as missed attention.
+    from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
+
+    return _disable_current_modes() if is_in_torch_dispatch_mode() else nullcontext()

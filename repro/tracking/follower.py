@@ -1,16 +1,16 @@
 """Copies one run folder to one wandb run."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
-
-import yaml
 
 from repro.analysis.alerts import Alarm
 from repro.analysis.series import number
 from repro.config.schema import WandbConfig
-from repro.files.writing import strict
+from repro.files.writing import json_safe
 from repro.store.metric_names import flatten_probe
-from repro.store.run_folder import LOGS, METRICS, PROBES, Record, RunFolder
+from repro.store.records import Record, Result
+from repro.store.run_folder import LOGS, METRICS, PROBES, RunFolder
 from repro.store.wandb_files import mark_rejected, read_receipt, was_rejected, write_receipt
 from repro.tracking.client import finish_run, start_run
 
@@ -30,7 +30,10 @@ FinalVerdict = Callable[[RunFolder], Record | None]
 
 
 class Follower:
-    """One cell's wandb run, with one row for each step. A `live` one sends alerts too."""
+    """Keeps one wandb run up to date with a folder, a row for each step.
+
+    A `live` one sends alerts too.
+    """
 
     def __init__(
         self, folder: RunFolder, config: WandbConfig, force: bool = False, live: bool = False
@@ -42,34 +45,35 @@ class Follower:
         self.done = False
         if self.receipt and "summary" not in self.receipt:
             # Format 1 does not say which verdict was sent, but it was never `degraded`.
-            self.done = (folder.result() or {}).get("verdict") != "degraded"
+            self.done = folder.result().verdict != "degraded"
         elif self.receipt and live:
-            self.done = self._has_arrived(_summary(folder.result() or {}))
-        self._untouched = self._log_state()
+            self.done = self._has_arrived(_summary(folder.result()))
+        self._untouched = self.folder.log_state(METRICS)
         self._waiting: dict[int, dict[str, Record]] = {}
         self._sent_step = self._arrived_step = -1
 
     def _has_arrived(self, summary: Record) -> bool:
-        return self.receipt is not None and self.receipt.get("summary") == strict(summary)
-
-    def _log_state(self) -> tuple[int, int] | None:
-        path = self.folder.path / METRICS
-        return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
+        return self.receipt is not None and self.receipt.get("summary") == json_safe(summary)
 
     def poll(self, last_call: bool, final_verdict: FinalVerdict = lambda _: {}) -> None:
+        """Sends what is new. Closes the wandb run on its final verdict, or on the `last_call`."""
         # The result comes first: once it says finished, the logs are whole.
-        result = self.folder.result() or {"status": "unfinished"}
+        result = self.folder.result()
         ending = last_call
-        if result["status"] == "finished" and (final := final_verdict(self.folder)) is not None:
-            result, ending = result | final, True
+        if result.is_finished and (final := final_verdict(self.folder)) is not None:
+            result, ending = replace(result, **final), True
         summary = _summary(result)
         if self._has_arrived(summary):
             self.done = ending
             return
         # An earlier attempt's logs are about to be rewound, so they wait until they change.
-        if self.run is None and not ending and self._log_state() == self._untouched:
+        if self.run is None and not ending and self.folder.log_state(METRICS) == self._untouched:
             return
-        if self.run is None and result["status"] == "unfinished" and self._log_state() is None:
+        if (
+            self.run is None
+            and result.status == "unfinished"
+            and self.folder.log_state(METRICS) is None
+        ):
             return
         self.run = self.run or self._start()
         self._send_new_records(ending)
@@ -89,11 +93,11 @@ class Follower:
             write_receipt(self.folder.path, self.config, summary)
 
     def _start(self) -> Any:
-        path, header = self.folder.path, self.folder.header() or {}
-        values = yaml.safe_load((path / "config.yaml").read_bytes())
-        settings = header["settings"]
+        path, header = self.folder.path, self.folder.header()
+        if header is None:
+            raise FileNotFoundError(f"{path} has lost its run.json")
         # Flat copies, for grouping in the workspace.
-        values |= {"variant": settings["norm.name"], "peak_lr": float(settings["optim.lr"])}
+        values = self.folder.config() | {"variant": header.norm, "peak_lr": header.lr}
         run = start_run(path.parents[1], self.config, path.name, "train", self.force, config=values)
         run.define_metric("*", step_metric="step")
         # A summary can arrive ahead of rows that are then rejected.
@@ -108,7 +112,8 @@ class Follower:
         for log in LOGS:
             records, offset = self.folder.read_from(log, self.offsets[log])
             # If nothing follows, the log may have been rewound: look again from its start.
-            self.offsets[log] = offset if records or self._ends_at(log, offset) else 0
+            size, _ = self.folder.log_state(log) or (0, 0)
+            self.offsets[log] = offset if records or size == offset else 0
             for record in records:
                 if record["step"] > self._sent_step:
                     self._waiting.setdefault(record["step"], {})[log] = record
@@ -134,13 +139,7 @@ class Follower:
                 if alert:
                     self.run.alert(alert.title, str(alert), "WARN")
 
-    def _ends_at(self, log: str, offset: int) -> bool:
-        path = self.folder.path / log
-        return path.exists() and path.stat().st_size == offset
 
-
-def _summary(result: Record) -> Record:
-    summary = {key: result.get(key) for key in (*RESULT_KEYS, "init_loss")}
-    if summary["status"] == "finished":
-        summary["final_loss"] = number(result["final_loss"])
-    return summary
+def _summary(result: Result) -> Record:
+    keys = (*RESULT_KEYS, "init_loss", *["final_loss"] * result.is_finished)
+    return {key: getattr(result, key) for key in keys}

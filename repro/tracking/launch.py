@@ -48,7 +48,10 @@ class _Mirror:
             self.process.stdin.flush()
 
     def close(self, timeout: float | None) -> bool:
-        """Closing its input tells the mirror that nothing more will be written."""
+        """Closes the mirror's input, which tells it to finish.
+
+        Returns whether everything arrived.
+        """
         if self.process is not None:
             try:
                 with suppress(subprocess.TimeoutExpired):

@@ -8,15 +8,15 @@ import os
 import sys
 import threading
 import traceback
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from repro.analysis.runs import Run, read_folder, read_run
-from repro.config.identity import digest
+from repro.analysis.runs import Run, read_folder, verdict_fields
 from repro.config.schema import WandbConfig
-from repro.curves.study import Study, make_study
-from repro.store.run_folder import Record, RunFolder, find_runs
+from repro.curves.grouping import CurveIndex
+from repro.curves.study import DEFAULT_MARGIN, Study, make_study
+from repro.store.records import Record
+from repro.store.run_folder import RunFolder, find_runs
 from repro.tracking.client import finish_run, start_run
 from repro.tracking.follower import FinalVerdict, Follower
 
@@ -26,7 +26,7 @@ POLL_SECONDS = 2.0
 def send_report(
     out_dir: Path, config: WandbConfig, study: Study | None = None, force: bool = False
 ) -> None:
-    """The tables and figures."""
+    """Sends the report's tables and figures, as a wandb run of their own."""
     import wandb
 
     from repro.report.ownership import FIGURE
@@ -63,6 +63,26 @@ def poll_all(followers: Sequence[Follower], last_call: bool, verdicts: FinalVerd
     return failures
 
 
+class LiveVerdicts:
+    """Judges a finished run as the report will, once the runs at lower LRs have finished too.
+
+    It waits for them because an offline wandb run cannot be amended once it is closed.
+    """
+
+    def __init__(self, out_dir: Path, in_training: Iterable[RunFolder]) -> None:
+        self.in_training, self._index = set(in_training), CurveIndex(find_runs(out_dir))
+
+    def __call__(self, folder: RunFolder) -> Record | None:
+        lower = self._index.at_lower_lrs(folder)
+        if any(f in self.in_training and not f.result().is_finished for f in lower):
+            return None
+        return _fields_of(self._index.judge(folder, DEFAULT_MARGIN, []))
+
+
+def _fields_of(run: Run | None) -> Record:
+    return verdict_fields(run.verdict, run.cause, run.evidence) if run and run.verdict else {}
+
+
 def main() -> int:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     order = json.loads(sys.stdin.readline())
@@ -73,8 +93,8 @@ def main() -> int:
     ]
     if not live:
         study = make_study(*read_folder(out_dir))
-        final = verdict_fields(study.runs)
-        failures = poll_all(followers, True, lambda folder: final.get(folder.path.name, {}))
+        judged = study.by_folder
+        failures = poll_all(followers, True, lambda folder: _fields_of(judged.get(folder)))
         send_report(out_dir, WandbConfig(**order["report"]), study, force)
         return min(failures, 1)
 
@@ -95,46 +115,3 @@ def main() -> int:
 
 if __name__ == "__main__":
     sys.exit(main())
-
-
-def verdict_fields(runs: Iterable[Run]) -> dict[str, Record]:
-    """By the run's name, as in result.json."""
-    return {
-        run.name: {
-            "verdict": run.verdict.name,
-            "verdict_step": run.verdict.step,
-            "reason": run.verdict.reason,
-            "cause": run.cause,
-        }
-        for run in runs
-        if run.verdict
-    }
-
-
-class LiveVerdicts:
-    """`degraded` takes the runs at lower LRs, and an offline run cannot be amended once closed.
-
-    So a run waits for those of them that are `in_training`.
-    """
-
-    def __init__(self, out_dir: Path, in_training: Iterable[RunFolder]) -> None:
-        self.in_training = set(in_training)
-        self._lower: dict[RunFolder, list[RunFolder]] = {}
-        curves = defaultdict(list)
-        for folder in find_runs(out_dir):
-            if header := folder.header():
-                settings = header["settings"]
-                curves[digest(settings | {"optim.lr": None})].append((settings["optim.lr"], folder))
-        for curve in curves.values():
-            for lr, folder in curve:
-                self._lower[folder] = [other for its_lr, other in curve if its_lr < lr]
-
-    def __call__(self, folder: RunFolder) -> Record | None:
-        lower = self._lower.get(folder, [])
-        if any(f in self.in_training and f.status() != "finished" for f in lower):
-            return None
-        # The end of an earlier sweep has settled this, with the whole folder at hand.
-        if not lower or (folder.result() or {}).get("verdict") == "degraded":
-            return {}
-        study = make_study([read_run(each, "", []) for each in (*lower, folder)])
-        return verdict_fields(study.runs).get(folder.path.name, {})

@@ -22,11 +22,14 @@ CHANGE_TOLERANCE, ROUNDING = 1e-2, 1e-6
 
 
 class GraphFault(Exception):
-    """Its message is the rest of a sentence about the graph."""
+    """The graph cannot be used. The message is the rest of a sentence about it."""
 
 
 def can_capture(config: Config) -> bool:
-    """A user's model or update rule may keep state in Python, which a graph would freeze."""
+    """Tells whether to try a graph.
+
+    A user's model or rule may keep state in Python, which it would freeze.
+    """
     run, is_ours = config.run, not config.arch.factory and config.optim.name in OPTIMIZERS
     return run.device == "cuda" and run.compile and run.cuda_graph and is_ours
 
@@ -73,7 +76,7 @@ def checked_replay(
 
 
 def _agree(actual: list[Tensor], expected: list[Tensor], start: list[Tensor]) -> bool:
-    """Run by run, since one with a high LR would hide another's error."""
+    """Compares two steps run by run, since a run with a high LR would hide another's error."""
 
     def size(x: Tensor) -> Tensor:
         return x.nan_to_num(0, 0, 0).reshape(len(x), -1).norm(dim=1)
@@ -106,13 +109,13 @@ def record(step: Callable[[], Outputs]) -> Callable[[], Outputs]:
 
 @cache
 def _side_stream(device: int) -> torch.cuda.Stream:
-    """One for each GPU, because cuBLAS keeps a workspace for every stream that it has seen."""
+    """Returns one stream for each GPU, because cuBLAS keeps a workspace for every stream."""
     return torch.cuda.Stream(device)
 
 
 @contextmanager
 def on_side_stream() -> Iterator[None]:
-    """The default stream cannot capture, and libraries must first warm up on the one that does."""
+    """Switches to a stream that can capture. Libraries must first warm up on that same stream."""
     torch.cuda.synchronize()
     try:
         with torch.cuda.stream(_side_stream(torch.cuda.current_device())):

@@ -21,6 +21,8 @@ GUARD_SIGNALS = ("skipped", "z_clipped")
 
 
 class Guards:
+    """Step skipping, ZClip and update clipping, for a whole stack."""
+
     def __init__(self, configs: Sequence[Config], optimizer: Optimizer) -> None:
         def column(name: str) -> Tensor:
             values = [[getattr(config.optim, name)] for config in configs]
@@ -42,7 +44,7 @@ class Guards:
     def steer(
         self, step: Tensor, grads: Tensor, loss_N1: Tensor, hyper: Hyper
     ) -> tuple[Hyper, Tensor]:
-        """`hyper` with any skip and any tighter clip, and GUARD_SIGNALS as [N, 2]."""
+        """Returns `hyper` with any skip and any tighter clip, and GUARD_SIGNALS as [N, 2]."""
         if not self.state:
             return hyper, loss_N1.new_zeros(len(loss_N1), len(GUARD_SIGNALS))
         history, norm = self.state["guard.history"], gradient_norm(grads, hyper)
@@ -83,7 +85,7 @@ class Guards:
         return limit
 
     def update_factors(self, state: State, grads: Tensor, hyper: Hyper) -> Tensor:
-        """StableAdamW: each tensor's LR is divided by its RMS of gradient / sqrt(v), above 1."""
+        """Returns StableAdamW's factors: 1 / max(1, RMS of gradient / sqrt(v)), for each tensor."""
         squares = clip(grads, hyper)[0].square()
         second = state.second_moment.lerp(squares, hyper.beta2_complement) / hyper.bias2
         ratios, factors = (
@@ -98,14 +100,14 @@ class Guards:
 
 
 def _is_outlier(latest: Tensor, history: Tensor, step: Tensor) -> Tensor:
-    """[N, 1], from the loss and the gradient norm as [N, 2, steps]. It needs half a window."""
+    """Tells, as [N, 1], whether the loss or the gradient norm is far above its recent values."""
     mean, variance = _moments(history, step - 1, correction=1)
     is_far = latest.double() - mean > SKIP_SIGMAS * variance.sqrt()
     return is_far.any(1) & (step >= WINDOW // 2)
 
 
 def _moments(history: Tensor, steps: Tensor, correction: int) -> tuple[Tensor, Tensor]:
-    """The mean and variance, in float64, of the slots that `steps` steps have filled."""
+    """Returns the mean and variance, in float64, of the slots that `steps` steps have filled."""
     count = steps.clamp(max=WINDOW)
     filled, values = torch.arange(WINDOW, device=steps.device) < count, history.double()
     mean = torch.where(filled, values, 0).sum(-1, keepdim=True) / count

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.func import vmap
 
 from repro.errors import first_line
-from repro.model.kernels import Kernel, QueryStats, written_out
+from repro.model.kernels import Kernel, QueryStats, eager
 from repro.model.variants import Variant
 
 # The spread of a collapsed run's logits. At a smaller one, a row's top two would now and then lie
@@ -22,7 +22,10 @@ LONGEST_CHECKED = 1024
 def find_fault(
     kernel: Kernel, variant: Variant, dtype: torch.dtype, device: torch.device
 ) -> str | None:
-    """What is wrong with the kernel, as the rest of a sentence about it. None if nothing is."""
+    """Says what is wrong with the kernel, as the rest of a sentence about it.
+
+    None if nothing is.
+    """
     shape, draw = variant.shape, torch.Generator().manual_seed(0)
     # Triton compiles a kernel for the heads, and for whether 16 divides the length.
     length = min(shape.seq_len, LONGEST_CHECKED + shape.seq_len % 16)
@@ -34,7 +37,7 @@ def find_fault(
     for logit in (1.0, HUGE_LOGITS if variant.cap is None else BEYOND_CAP * variant.cap):
         gain = math.sqrt(logit / (variant.scale * math.sqrt(shape.head_dim)))
         inputs = [x.to(dtype) for x in (gain * q, gain * k, v, out_grad)]
-        expected = attention_outcome(written_out, variant, *inputs)
+        expected = attention_outcome(eager, variant, *inputs)
         try:
             errors = relative_errors(attention_outcome(kernel, variant, *inputs), expected)
         except torch.OutOfMemoryError:
@@ -55,7 +58,7 @@ def relative_errors(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> d
 def attention_outcome(
     kernel: Kernel, variant: Variant, q: Tensor, k: Tensor, v: Tensor, out_grad: Tensor
 ) -> dict[str, Tensor]:
-    """All that a kernel gives for a stack, as [N, B, H, T, D], by names that fit a sentence."""
+    """Returns all that a kernel gives for [N, B, H, T, D] inputs, by names that fit a sentence."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         seen: list[QueryStats] = []

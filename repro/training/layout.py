@@ -11,6 +11,8 @@ ALIGNMENT = 16
 
 
 class Layout:
+    """Maps a model's named parameters to slices of one vector, and back."""
+
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         self.shapes = {name: tuple(tensor.shape) for name, tensor in parameters.items()}
         self.slices: dict[str, slice] = {}
@@ -23,7 +25,7 @@ class Layout:
         self.count = sum(self._sections[::2])
 
     def aligned(self, name: str) -> slice:
-        """Where a tensor and its padding lie, in units of ALIGNMENT."""
+        """Returns where a tensor and its padding lie, in units of ALIGNMENT."""
         where = self.slices[name]
         return slice(where.start // ALIGNMENT, -(-where.stop // ALIGNMENT))
 
@@ -34,7 +36,7 @@ class Layout:
         return flat
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
-        """Named views of [..., length], which keep the leading dimensions."""
+        """Returns named views of [..., length], which keep the leading dimensions."""
         pieces = flat.split(self._sections, dim=-1)[::2]
         return {
             name: piece.view(*flat.shape[:-1], *shape)
@@ -42,12 +44,12 @@ class Layout:
         }
 
     def copies(self, flat: Tensor, dtypes: Mapping[str, torch.dtype]) -> dict[str, Tensor]:
-        """As `views`, but copied, and cast where `dtypes` names them."""
+        """Returns what `views` does, but copied, and cast where `dtypes` names them."""
         return dict(zip(self.shapes, _Unpack.apply(flat, self, dtypes), strict=True))
 
 
 class _Unpack(torch.autograd.Function):
-    """Autograd alone would copy each gradient twice: to cast it, and to join it to the others."""
+    """Unpacks the flat vector. Its backward copies each gradient once, not twice."""
 
     @staticmethod
     def forward(

@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 
 class RunLog(Protocol):
+    """What the loop reports about one run, and asks about it."""
+
     def start(self, init_loss: float) -> None: ...
     def log_steps(self, rows: list[dict[str, Any]]) -> None: ...
     def log_heads(self, first_step: int, heads_SLH3: np.ndarray) -> None: ...
@@ -34,7 +36,7 @@ class RunLog(Protocol):
 
 
 class _Pace:
-    """Tokens a second from the first wait for the device on, which leaves out compiling."""
+    """Counts tokens a second from the first wait for the device on, which leaves out compiling."""
 
     def __init__(self, tokens_per_step: int) -> None:
         self.tokens_per_step, self.tokens = tokens_per_step, 0
@@ -130,7 +132,7 @@ def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], boo
 
 
 def _rows(stack: Stack, run: int, scalars: np.ndarray) -> list[dict[str, Any]]:
-    """One run's latest steps, up to its first non-finite one."""
+    """Returns one run's latest steps, up to its first non-finite one."""
     rows: list[dict[str, Any]] = []
     config, matrices = stack.configs[run], stack.program.optimizer.matrices
     for step, values in enumerate(scalars.tolist(), start=stack.step - len(scalars) + 1):
@@ -162,7 +164,10 @@ def _is_finite(row: dict[str, float]) -> bool:
 
 
 class Stepper:
-    """Steps that have not been read yet can be taken again, with eager attention."""
+    """Steps a stack.
+
+    If the fused kernel crashes or gives NaN, it repeats the steps with eager attention.
+    """
 
     def __init__(self, stack: Stack) -> None:
         self.stack = stack

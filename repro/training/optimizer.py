@@ -1,4 +1,7 @@
-"""How the blocks' matrices are updated. Each optimiser is one class; the rest is always AdamW."""
+"""Clips the gradient and updates the weights, over flat [N, P] tensors. No reduction crosses runs.
+
+An UpdateRule says how the blocks' matrices move. All other weights follow AdamW.
+"""
 
 import math
 from collections.abc import Iterable
@@ -31,15 +34,17 @@ class UpdateRule:
         """The decay of the matrices' first moment, if it is not beta1."""
 
     def direction(self, grad: Tensor, first_moment: Tensor, adam: Tensor) -> Tensor:
-        """One matrix's step before the LR. All are [runs, rows, columns]; runs must not mix."""
+        """Returns a matrix's step before the LR, as [runs, rows, columns]. Runs must not mix."""
         return adam
 
     def mup_factor(self, base_over_width: float) -> float:
-        """What muParam multiplies the matrices' LR by."""
+        """Returns what muParam multiplies the matrices' LR by."""
         return base_over_width
 
 
 class Muon(UpdateRule):
+    """Orthogonalises each matrix's momentum."""
+
     momentum: float
 
     def __init__(self, optim: OptimConfig) -> None:
@@ -51,7 +56,7 @@ class Muon(UpdateRule):
         return size * orthogonalise(grad.lerp(first_moment, self.momentum))
 
     def mup_factor(self, base_over_width: float) -> float:
-        """The step's spectral norm must not grow with width, and at that size it is a root."""
+        """Returns a square root, which keeps the step's spectral norm from growing with width."""
         return math.sqrt(base_over_width)
 
 
@@ -63,7 +68,7 @@ def make_rule(optim: OptimConfig) -> UpdateRule:
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """Muon's quintic Newton-Schulz iteration on [N, rows, columns]."""
+    """Applies Muon's quintic Newton-Schulz iteration to [N, rows, columns]."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
@@ -75,6 +80,8 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class State(NamedTuple):
+    """The weights and Adam's moments of a stack, as [N, P]."""
+
     params: Tensor
     first_moment: Tensor
     second_moment: Tensor
@@ -83,9 +90,11 @@ class State(NamedTuple):
 
 
 class Optimizer:
+    """Updates every run of a stack at once, each with its own hyperparameters."""
+
     def __init__(self, config: Config, model: Model, layout: Layout, device: torch.device) -> None:
         self.layout, self.device, self.rule = layout, device, make_rule(config.optim)
-        parts, parameters = model.anatomy(), dict(model.named_parameters())
+        parts, parameters = model.parts(), dict(model.named_parameters())
         self.frozen = [name for name, weight in parameters.items() if not weight.requires_grad]
         self.is_trained = ~self.mask(self.frozen) if self.frozen else None
         trained = layout.count - sum(parameters[name].numel() for name in self.frozen)
@@ -174,7 +183,7 @@ class Optimizer:
         return lr if lr_factors_NP is None else lr * lr_factors_NP
 
     def _update(self, state: State, grads: Tensor, hyper: Hyper) -> tuple[Tensor, Tensor]:
-        """The step before the LR, and the squared gradient over the second moment."""
+        """Returns the step before the LR, and the squared gradient over the second moment."""
         update, grad_over_v = adam_step(
             grads, state.first_moment, state.second_moment, hyper.bias1, hyper.bias2, hyper.eps
         )
@@ -185,7 +194,7 @@ class Optimizer:
         return update, grad_over_v
 
     def _stalest(self, staleness: Tensor) -> Tensor:
-        """The largest of the matrices' mean `grad_over_v`, and its place in `matrices`: [N, 2]."""
+        """Returns the largest mean `grad_over_v` of any matrix, and its index, as [N, 2]."""
         sums = [staleness[:, self.layout.aligned(name)].sum(1) for name in self.matrices]
         value, index = (torch.stack(sums, 1) / self._matrix_sizes).max(1)
         return torch.stack([value, index], 1)
@@ -193,7 +202,7 @@ class Optimizer:
     def layer_signals(
         self, state: State, grads: Tensor, hyper: Hyper, lr_factors_NP: Tensor | None = None
     ) -> dict[str, Tensor]:
-        """The last step's signals: over each block as [N, L], and MATRIX_SIGNALS as [N, M]."""
+        """Returns the last step's signals for blocks as [N, L], and for matrices as [N, M]."""
         grads, _ = clip(grads, hyper)
         update, grad_over_v = self._update(state, grads, hyper)
         step = update * (self._lr(hyper, lr_factors_NP) * hyper.taken)
@@ -236,7 +245,7 @@ def clip(grads: Tensor, hyper: Hyper) -> tuple[Tensor, Tensor]:
 def _gate(
     alive: Tensor, grads: Tensor, loss_N1: Tensor, hyper: Hyper
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each run's gradient norm, clipping factor, and 1 if it moves."""
+    """Returns each run's gradient norm, clipping factor, and 1 if it moves."""
     norm = gradient_norm(grads, hyper)
     alive.logical_and_(loss_N1.isfinite() & norm.isfinite())
     return norm, _clip_scale(norm, hyper), alive * hyper.taken

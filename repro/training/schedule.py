@@ -1,4 +1,7 @@
-"""LR schedules. Each is one class; all share the linear warm-up and the floor."""
+"""The numbers that change from step to step: the LR, Adam's corrections and any injected fault.
+
+Each LR schedule is one class. All share the linear warm-up and the floor.
+"""
 
 import math
 from functools import cache
@@ -18,7 +21,7 @@ class Schedule:
         self.optim = optim
 
     def level(self, step: int, steps: int, warmup: int) -> float:
-        """From 1 for the peak to 0 for the floor, for a `step` from `warmup` + 1 to `steps`."""
+        """Returns 1 for the peak and 0 for the floor, for a `step` from `warmup` + 1 to `steps`."""
         return 1.0
 
 
@@ -51,7 +54,7 @@ def schedule_class(name: str) -> type[Schedule]:
 
 
 def learning_rate(config: Config, step: int) -> float:
-    """Steps count from 1, and the last one of a decay is at the floor."""
+    """Returns the LR of a step. Steps count from 1, and the last one of a decay is at the floor."""
     optim, steps = config.optim, config.train.steps
     warmup = round(optim.warmup * steps)
     if step <= warmup:
@@ -62,7 +65,7 @@ def learning_rate(config: Config, step: int) -> float:
 
 
 class Hyper(NamedTuple):
-    """One [N, 1] column each. They are tensors so that changing them recompiles nothing."""
+    """A step's hyperparameters, as [N, 1] tensors, so that changing them recompiles nothing."""
 
     lr: Tensor
     independent_decay: Tensor
@@ -82,7 +85,7 @@ class Hyper(NamedTuple):
 
 
 def hyper_row(config: Config, step: int) -> list[float]:
-    """One run's values for one step, in the order of `Hyper`."""
+    """Returns one run's values for one step, in the order of `Hyper`."""
     optim, lr = config.optim, learning_rate(config, step)
     coupled = optim.decay == "coupled"
     row = {
@@ -98,12 +101,13 @@ def hyper_row(config: Config, step: int) -> list[float]:
         "z_loss": config.loss.z_loss,
         "mu_loss": config.loss.mu_loss,
         "taken": 1.0,
-        **planted(config, step),
+        **injected_faults(config, step),
     }
     return [row[name] for name in Hyper._fields]
 
 
-def planted(config: Config, step: int) -> dict[str, float]:
+def injected_faults(config: Config, step: int) -> dict[str, float]:
+    """Returns the injected faults of one step."""
     plant = config.plant
     into_spike = step - round(plant.grad_spike_at * config.train.steps)
     return {

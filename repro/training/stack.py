@@ -1,4 +1,8 @@
-"""The state of N runs that train together. A single run is a stack of one."""
+"""One training step of N runs at once. A single run is a stack of one.
+
+Stack holds the runs' state, and `Stack._compute_step` is the step. Program holds what stacks of one
+shape share: the model, its loss and its probes, compiled once.
+"""
 
 import logging
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -17,11 +21,11 @@ from repro.config.schema import Config
 from repro.data.batches import training_batch, validation_windows
 from repro.data.corpus import Corpus
 from repro.model.build import make_model
-from repro.model.custom import Custom
+from repro.model.custom import UserModel
 from repro.model.interface import Stage, tensor_names
-from repro.model.kernels import QueryStats, choose_kernel, summarise_heads, written_out
+from repro.model.kernels import QueryStats, choose_kernel, eager, summarise_heads
 from repro.model.loss import MAX_LOGITS_PER_RUN, logit_losses, token_losses
-from repro.model.probing import probe_custom, probe_gpt
+from repro.model.probing import probe_gpt, probe_user_model
 from repro.numerics import soft_cap, upcast
 from repro.training.cuda_graph import GraphFault, can_capture, checked_replay
 from repro.training.guards import Guards
@@ -46,7 +50,10 @@ GPU_BYTES_PER_LOGIT = 64
 
 
 class StepOutputs(NamedTuple):
-    """A replay overwrites these. All but `signals` are for a probe of the optimiser."""
+    """What a step leaves behind, until the next overwrites it.
+
+    All but `signals` are for a probe.
+    """
 
     signals: Tensor
     grads: Tensor
@@ -60,7 +67,10 @@ def _program_slot(key: str, runs: int) -> list["Program"]:
 
 
 def _program(config: Config, corpus: Corpus, runs: int) -> "Program":
-    """The last program is kept, because consecutive stacks usually share it."""
+    """Returns the program for this config.
+
+    The last one is kept, since consecutive stacks often share it.
+    """
     slot = _program_slot(program_key(config, corpus.fingerprint), runs)
     if not slot:
         slot.append(Program(config, corpus.vocab_size, runs, torch.device(config.run.device)))
@@ -68,7 +78,7 @@ def _program(config: Config, corpus: Corpus, runs: int) -> "Program":
 
 
 def width_for(config: Config, runs: int, width: int) -> int:
-    """How wide a stack of `width` should be once only `runs` of it are left.
+    """Returns how wide a stack of `width` should be once only `runs` of it are left.
 
     On the CPU a run's rounding must not depend on which neighbours have ended. Eager stacks round
     alike at every width above one; compiled code makes no such promise.
@@ -80,7 +90,7 @@ def width_for(config: Config, runs: int, width: int) -> int:
 
 
 def download(signals: Tensors) -> list[dict[str, Any]]:
-    """[N, ...] tensors as one record for each run, in a single transfer."""
+    """Copies [N, ...] tensors from the device in one transfer, as a record for each run."""
     flat = [value.float().reshape(len(value), -1) for value in signals.values()]
     parts = torch.cat(flat, 1).cpu().split([part.shape[1] for part in flat], 1)
     columns = [p.reshape(v.shape).tolist() for p, v in zip(parts, signals.values(), strict=True)]
@@ -88,6 +98,8 @@ def download(signals: Tensors) -> list[dict[str, Any]]:
 
 
 class Stack:
+    """The weights, optimiser state and batches of the runs that train together."""
+
     def __init__(self, configs: Sequence[Config], corpus: Corpus, width: int = 1) -> None:
         """Copies of the first run fill the stack up to `width`."""
         configs = [*configs, *[configs[0]] * (width - len(configs))]
@@ -143,9 +155,9 @@ class Stack:
         self._may_capture = can_capture(self.configs[0])
 
     def _group_lr_factors(self) -> Tensor | None:
-        """[N, P], or None if all are 1."""
+        """Returns each weight's `*_lr_factor` as [N, P], or None if all are 1."""
         factors = None
-        for group, names in self.program.anatomy.lr_groups.items():
+        for group, names in self.program.parts.lr_groups.items():
             column = [[config.optim.lr_factor(group)] for config in self.configs]
             if any(value != [1] for value in column):
                 own = torch.tensor(column).to(self.program.device)
@@ -154,7 +166,7 @@ class Stack:
         return factors
 
     def _pinned(self, array: np.ndarray) -> Tensor:
-        """From pinned memory, a copy to the GPU does not make this process wait."""
+        """Pins an array for a GPU, so that copying it there does not make this process wait."""
         tensor = torch.from_numpy(array)
         return tensor.pin_memory() if self.program.device.type == "cuda" else tensor
 
@@ -177,12 +189,12 @@ class Stack:
         self._micro_batches.copy_(self._pinned(windows), non_blocking=True)
         self._hyper_columns.copy_(self._pinned(self._hyper_array(step)), non_blocking=True)
         self._step_number.fill_(step)
-        if self.program.anatomy.cannot_stack:
+        if self.program.parts.cannot_stack:
             # It may draw random numbers, and a resumed run must draw the same.
             torch.manual_seed(int(digest([self.configs[0].seed, step]), 16))
 
     def train_step(self) -> Tensor:
-        """One update, without waiting for the device. Returns a row of signals for each run.
+        """Takes one step, without waiting for the device. Returns a row of signals for each run.
 
         A row has STEP_SIGNALS, GUARD_SIGNALS and, with `each_step`, a flat [L, H, 3] of heads.
         """
@@ -195,7 +207,8 @@ class Stack:
         return self._last_step.signals.clone()
 
     def _compute_step(self) -> StepOutputs:
-        """Forward, backward, guards, update and signals: all that a CUDA graph holds.
+        """Runs the forward and backward passes, the guards and the update: all that a CUDA graph
+        holds.
 
         So it must run the same operations at every step, change state only in place, and read
         nothing back from the device.
@@ -227,7 +240,10 @@ class Stack:
             return StepOutputs(torch.cat(signals, 1), grads, hyper, factors)
 
     def _trainable_params(self) -> Tensor:
-        """A new leaf over the optimiser's memory. An old one would be tied to its first stream."""
+        """Returns a new leaf over the optimiser's memory.
+
+        An old one would be tied to its first stream.
+        """
         return self.state.params.detach().requires_grad_()
 
     def _capture(self) -> None:
@@ -244,7 +260,7 @@ class Stack:
             self.step = done
 
     def _making_room(self, work: Callable[[], T]) -> T:
-        """A graph keeps a step's memory to itself, so it goes if other work does not fit."""
+        """Does the work, and gives up the CUDA graph's memory if the work needs it."""
         try:
             return work()
         except torch.OutOfMemoryError:
@@ -256,11 +272,11 @@ class Stack:
         return work()
 
     def weights(self) -> Tensors:
-        """Views of every parameter and buffer, as [N, ...]."""
+        """Returns views of every parameter and buffer, as [N, ...]."""
         return {**self.program.layout.views(self.state.params), **self.buffers}
 
     def evaluate(self) -> list[float]:
-        """Each run's cross-entropy on the validation windows, which no seed affects."""
+        """Returns each run's cross-entropy on the validation windows, which no seed affects."""
         return self._making_room(self._evaluate)
 
     def _evaluate(self) -> list[float]:
@@ -278,7 +294,10 @@ class Stack:
         return torch.cat(losses, 1)[:, : len(windows)].double().mean(1).tolist()
 
     def probe_all(self, frozen: Container[int] = ()) -> list[dict[str, Any]]:
-        """Each run's signals, in fp32 on a fixed batch. `frozen` runs get none of the optimiser."""
+        """Returns each run's signals, in fp32 on a fixed batch.
+
+        `frozen` runs get none of the optimiser.
+        """
         return self._making_room(lambda: self._probe_all(frozen))
 
     def _probe_all(self, frozen: Container[int]) -> list[dict[str, Any]]:
@@ -302,7 +321,7 @@ class Stack:
         return state | self.buffers | self.guards.state
 
     def _changing(self) -> list[Tensor]:
-        """Every tensor that a step changes, as [N, ...]."""
+        """Returns every tensor that a step changes, as [N, ...]."""
         return [self.state.alive, *self._saved().values()]
 
     def export(self, run: int) -> Arrays:
@@ -317,7 +336,7 @@ class Stack:
                     tensor[run] = torch.as_tensor(arrays[name])
 
     def snapshot(self) -> Snapshot:
-        """A copy that stays on the device."""
+        """Returns a copy that stays on the device."""
         return self.step, [tensor.clone() for tensor in self._changing()]
 
     def go_back(self, snapshot: Snapshot) -> None:
@@ -339,7 +358,7 @@ class Stack:
 
 
 def _over_micro_batches(attention: list[Tensors]) -> Tensors:
-    """What the whole batch would have shown: the largest logits, and the mean of the rest."""
+    """Joins micro-batches' signals: the largest of the logits, and the mean of the rest."""
     if len(attention) == 1:
         return attention[0]
     whole = {}
@@ -352,18 +371,18 @@ def _over_micro_batches(attention: list[Tensors]) -> Tensors:
 
 
 class Program:
-    """Serves every stack whose configs have the same `program_key`."""
+    """The stateless computations that serve every stack with the same `program_key`."""
 
     def __init__(self, config: Config, vocab_size: int, runs: int, device: torch.device) -> None:
         self.config, self.vocab_size, self.runs, self.device = config, vocab_size, runs, device
         self.model = make_model(config, vocab_size)
         self.model.place(device)
-        self.anatomy, self._stages = self.model.anatomy(), self.model.stages()
+        self.parts, self._stages = self.model.parts(), self.model.stages()
         self.layout = Layout(dict(self.model.named_parameters()))
         self.optimizer = Optimizer(config, self.model, self.layout, device)
         self.dtype = torch.bfloat16 if config.train.precision == "bf16" else torch.float32
-        self._dtypes = dict.fromkeys(self.anatomy.casts, self.dtype)
-        self.adjusts = self.anatomy.adjusts
+        self._dtypes = dict.fromkeys(self.parts.casts, self.dtype)
+        self.adjusts = self.parts.adjusts
         self._after_step = Stage(self.model, type(self.model).after_step, tensor_names(self.model))
         self._max_logits, self._head_rows = MAX_LOGITS_PER_RUN, 1
         if device.type == "cuda":
@@ -375,7 +394,7 @@ class Program:
         if self.is_fused:
             self.kernel_fault = find_fault(self.kernel, self.model.variants[0], self.dtype, device)
         if self.kernel_fault:
-            self.kernel = written_out
+            self.kernel = eager
         self.each_step = config.probes_each_step
 
         self._run_block, self._run_ending = self._run_stage, self._ending
@@ -398,10 +417,10 @@ class Program:
 
     @property
     def is_fused(self) -> bool:
-        return self.kernel is not written_out
+        return self.kernel is not eager
 
     def initial_weights(self, seed: int) -> tuple[Tensor, Tensors]:
-        """One run's flat parameters and its buffers, drawn on the CPU for every device."""
+        """Returns one run's flat parameters and its buffers, drawn on the CPU for every device."""
         model = make_model(self.config, self.vocab_size, seed)
         model.initialise(seed)
         return self.layout.flatten(dict(model.named_parameters())), dict(model.named_buffers())
@@ -428,10 +447,11 @@ class Program:
     def losses(
         self, params_NP: Tensor, buffers: Tensors, windows_NBT: Tensor, hyper: Hyper
     ) -> tuple[Tensor, Tensor, Tensors]:
-        """The objective summed over runs, cross-entropy as [N, B], and what attention showed.
+        """Returns the objective summed over runs, cross-entropy as [N, B], and what attention
+        showed.
 
-        That is `max_logit` as [N, L, H] if the variant needs it, and with `each_step`, `heads`
-        as [N, L, H, 3].
+        That is `max_logit` as [N, L, H] if the variant needs it, and with `each_step`, `heads` as
+        [N, L, H, 3].
         """
         if self.config.run.compile:
             # A copy hides where in the flat vector it lay, so other variants share the code.
@@ -451,7 +471,7 @@ class Program:
             run = self._run_block if index else self._run_stage
             by_stage.append(run(stage, stage.select(weights), x))
             x = by_stage[-1].pop("output")
-        last, head = self._stages[-1], weights.get(self.anatomy.head or "")
+        last, head = self._stages[-1], weights.get(self.parts.head or "")
         objective, losses = self._run_ending(
             last, last.select(weights), head, x, windows_NBT[..., 1:], hyper
         )
@@ -472,7 +492,7 @@ class Program:
     ) -> tuple[Tensor, Tensor]:
         outputs = self._run_stage(stage, weights, inputs)["output"].flatten(1, 2)
         targets_NM, cap = targets_NBT.flatten(1), self.config.loss.output_cap
-        if head_NVC is None or self.anatomy.returns_logits:
+        if head_NVC is None or self.parts.returns_logits:
             cross_entropy, log_z = logit_losses(soft_cap(upcast(outputs), cap), targets_NM)
         else:
             cross_entropy, log_z = token_losses(
@@ -485,20 +505,20 @@ class Program:
         return objective, cross_entropy.detach().view_as(targets_NBT).mean(2)
 
     def probe(self, weights: Tensors, tokens_BT: Tensor) -> Tensors:
-        """Every run's signals on the same tokens, as [N, ...]."""
+        """Returns every run's signals on the same tokens, as [N, ...]."""
         model, cap = self.model, self.config.loss.output_cap
         with self.evaluating():
             # The watcher follows real tensors, so it takes one run at a time.
-            if isinstance(model, Custom):
+            if isinstance(model, UserModel):
                 runs = [{n: w[run] for n, w in weights.items()} for run in range(self.runs)]
-                each = [probe_custom(model, own, tokens_BT, cap) for own in runs]
+                each = [probe_user_model(model, own, tokens_BT, cap) for own in runs]
                 return {name: torch.stack([one[name] for one in each]) for name in each[0]}
             probe = partial(probe_gpt, model, output_cap=cap)
             return self._each_run(probe, weights, tokens_BT.expand(self.runs, -1, -1))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Without dropout, and without moving running statistics."""
+        """Turns off dropout and running statistics for the length of the block."""
         self.model.eval()
         try:
             yield

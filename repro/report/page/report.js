@@ -1,16 +1,13 @@
 // The overview: the answer, then a section for each panel.
 
 const SYMBOLS = { stable: "·", spiked: "^", degraded: "↓", diverged: "×" };
-const CAUSE_LETTERS = {
-  attention_logit_growth: "A", output_logit_drift: "O", adam_epsilon: "E", optimizer_spike: "S",
-};
 
 function verdictGrid(panel) {
   const lrs = sortedUnique(pick(panel.runs, "lr"));
   const chip = (run) => {
     const title = `${runTitle(run)}: ${run.verdict}${run.cause ? `, ${causeOf(run)}` : ""}`;
     const className = `chip ${run.finished ? run.verdict : ""}`;
-    const symbol = run.finished ? (CAUSE_LETTERS[run.cause] ?? SYMBOLS[run.verdict]) : "?";
+    const symbol = run.finished ? (data.causeLetters[run.cause] ?? SYMBOLS[run.verdict]) : "?";
     return element("button", { className, title, ariaLabel: title, onclick: () => { location.hash = address(run); } }, symbol);
   };
   if (lrs.length > MAX_TICKS) {
@@ -25,7 +22,7 @@ function gridKey(panel) {
   const entries = [
     ...Object.entries(SYMBOLS).map(([verdict, symbol]) => [verdict, symbol, verdict]),
     ["", "?", "no result"],
-    ...Object.entries(CAUSE_LETTERS).filter(([cause]) => causes.has(cause)).map(([cause, letter]) => ["", letter, data.causes[cause]]),
+    ...Object.entries(data.causeLetters).filter(([cause]) => causes.has(cause)).map(([cause, letter]) => ["", letter, data.causes[cause]]),
   ];
   const item = ([verdict, symbol, text]) => element("div", {}, element("span", { className: `chip ${verdict}` }, symbol), text);
   return element("div", { className: "quiet key" }, entries.map(item));

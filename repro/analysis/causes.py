@@ -1,0 +1,324 @@
+"""The causes of instability. Each is one class, with its sign, its words and its cure.
+
+docs/diagnosis.md explains each threshold.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from repro.analysis.series import series
+from repro.store.records import Logs
+
+LOGIT_FACTOR = 4.0
+SATURATED_SHARE = 0.5
+BEYOND_CAP = 4.0
+# Where forcing large logits through a norm begins to hurt (Wortsman et al.).
+HARMFUL_NORMED_LOGIT = 1e3
+LOG_Z_FACTOR = 3.0
+STARVED_SHARE_OF_PROBES = 0.5
+UPDATE_JUMP = 1.75
+STALE_RATIO = 1.5
+# In logged steps. One rare token makes a matrix look stale for a single step.
+STALE_WINDOW = 10
+# The least and the most history in which the updates' lull is sought.
+UPDATE_HISTORY, LULL_REACH = 20, 50
+# Momentum carries a spike on, so the loss can take this many steps to show it.
+SPIKE_REACH = 100
+LOWEST_BETA2 = 0.8
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The first sign of a cause in a run's logs: which signal passed its threshold, and where."""
+
+    cause: str
+    signal: str
+    step: int
+    value: float
+    threshold: float
+    cure: str
+    """Overrides for a run of our trainer, and words for any other."""
+    layer: int | None = None
+    head: int | None = None
+    lead: int | None = None
+    """Steps from the sign's onset to the verdict's step, if it has one."""
+    lasts: bool = True
+    """Whether the sign still shows at the end."""
+    tensor: str | None = None
+    calm_step: int | None = None
+    """The last step before the onset at which the signal was seen to be ordinary."""
+    doubt: str = ""
+    """Why this sign is not blamed, if it is not."""
+
+    def __str__(self) -> str:
+        where = "".join(
+            f", {name} {place}"
+            for name, place in (("layer", self.layer), ("head", self.head), ("in", self.tensor))
+            if place is not None
+        )
+        lead = ""
+        if self.lead is not None:
+            order = "before" if self.lead >= 0 else "after"
+            lead = f", {abs(self.lead)} steps {order} the loss showed it"
+        doubt = self.doubt and f" (not blamed: {self.doubt})"
+        return (
+            f"{self.signal} was {self.value:.3g} (threshold {self.threshold:.3g}){where}, "
+            f"from step {self.step}{lead}{doubt}"
+        )
+
+
+class Cure(NamedTuple):
+    """What to change against a cause, leaving out whatever the run has already."""
+
+    words: str
+    overrides: str
+    """For `repro train`. Empty if the run has everything that would help."""
+    otherwise: str = ""
+    """Overrides for a model that cannot take the first ones."""
+
+
+class Cause(ABC):
+    """One reason why training fails. Defining a subclass adds it to CAUSES."""
+
+    name: ClassVar[str]
+    words: ClassVar[str]
+    letter: ClassVar[str]
+    """Marks the cause in the page's grid of runs."""
+    shows_in_one_probe: ClassVar[bool] = False
+    """If so, the trainer looks for the sign as it goes, and keeps a snapshot when it shows."""
+    is_event: ClassVar[bool] = False
+    """An event is sought only just before the loss turned, and only in a model that was sound."""
+    allows_recovery: ClassVar[bool] = False
+    """Whether the loss can come back while the sign lasts."""
+    lr_group: ClassVar[str | None] = None
+    """The weights whose LR `repro cure` lowers, if the model cannot take the cure."""
+
+    def __init_subclass__(cls) -> None:
+        CAUSES[cls.name] = cls()
+
+    @abstractmethod
+    def sign(self, logs: Logs, loss_step: int | None = None) -> Evidence | None:
+        """Finds the first sign of this cause. `loss_step` is where the loss turned, if it did."""
+
+    @abstractmethod
+    def cure(self, logs: Logs) -> Cure: ...
+
+    def doubt(self, logs: Logs) -> str:
+        """Says why the sign is harmless in this run. Empty if it is not."""
+        return ""
+
+    def _evidence(
+        self, logs: Logs, signal: str, step: float, value: float, threshold: float, **more: Any
+    ) -> Evidence:
+        cure = self.cure(logs)
+        advice = cure.overrides if cure.overrides and logs.header.has_our_model else cure.words
+        return Evidence(self.name, signal, int(step), float(value), threshold, advice, **more)
+
+
+CAUSES: dict[str, Cause] = {}
+
+
+def cause_words(name: str) -> str:
+    return CAUSES[name].words if name in CAUSES else "cause not identified"
+
+
+class AttentionLogitGrowth(Cause):
+    """Attention logits grow until the softmax saturates, and heads stop learning."""
+
+    name, words, letter = "attention_logit_growth", "attention logit growth", "A"
+    shows_in_one_probe, allows_recovery, lr_group = True, True, "qk"
+
+    def sign(self, logs: Logs, loss_step: int | None = None) -> Evidence | None:
+        """Finds the first head that is both saturated and beyond the threshold.
+
+        The probes decide whether heads collapsed. The training batches, if logged, say when.
+        """
+        steps, logit, capped, saturated = series(
+            logs.probes, "max_logit", "max_logit_capped", "saturated"
+        )
+        facts = logs.header.facts
+        if not (len(steps) and facts.get("head_dim") and facts.get("seq_len")):
+            return None
+        # A unit-gain norm bounds a logit by sqrt(D), and picking one of T keys takes a gap of ln T.
+        threshold = LOGIT_FACTOR * math.sqrt(facts["head_dim"]) * math.log(facts["seq_len"])
+        shows = _has_collapsed(logit, capped, saturated, threshold)
+        if not (onset := _first_collapse(steps, logit, shows)):
+            return None
+        if logs.heads is not None:
+            # Step n + 1 trains on the weights that the probe of step n saw.
+            maps, cap = logs.heads[logs.heads["step"] <= onset[0] + 1], facts.get("attention_cap")
+            top = maps["max_logit"]
+            found = _has_collapsed(
+                top, cap * np.tanh(top / cap) if cap else top, maps["saturated"], threshold
+            )
+            onset = _first_collapse(maps["step"], top, found) or onset
+        step, layer, head, value = onset
+        ordinary = (steps < step) & ~(logit[:, layer, head] > threshold / LOGIT_FACTOR)
+        return self._evidence(
+            logs, "max_logit", step, value, threshold, layer=layer, head=head,
+            lasts=bool(shows[-1].any()), calm_step=_last(steps[ordinary]),
+        )  # fmt: skip
+
+    def cure(self, logs: Logs) -> Cure:
+        normalise = "normalise each head's queries and keys (QK-norm)"
+        restrain = "freeze the QK-norm's gains or apply weight decay to them"
+        words = f"{normalise}; if the model does already, {restrain}"
+        if (is_normed := logs.header.facts.get("qk_normed")) is not None:
+            words = f"{restrain}, or lower the learning rate" if is_normed else normalise
+        if (gain := logs.header.settings.get("norm.gain")) is not None:
+            return Cure(words, "norm.gain=false" if gain else "")
+        has_gains = any("qk_gain_max" in probe for probe in logs.probes[-1:])
+        return Cure(words, "norm=layernorm norm.gain=false" if has_gains else "norm=layernorm")
+
+    def doubt(self, logs: Logs) -> str:
+        _, logit = series(logs.probes, "max_logit")
+        if logs.header.settings.get("norm.gain") and not (logit > HARMFUL_NORMED_LOGIT).any():
+            return "under a QK-norm, removing logits of this size leaves most of the failure"
+        return ""
+
+
+class OptimizerSpike(Cause):
+    """Adam's second moment lags behind a rising gradient, so the updates swell."""
+
+    name, words, letter = "optimizer_spike", "optimiser spike", "S"
+    is_event = True
+
+    def sign(self, logs: Logs, loss_step: int | None = None) -> Evidence | None:
+        # Logs of 0.1.0 hold only the whole model's mean, which hides a single stale matrix.
+        by_matrix = any("max_grad_over_v" in row for row in logs.metrics)
+        signal = "max_grad_over_v" if by_matrix else "grad_over_v"
+        rows = [row for row in logs.metrics if signal in row and "update_rms" in row]
+        if loss_step is None or len(rows) <= UPDATE_HISTORY:
+            return None
+        steps, update, ratio = series(rows, "update_rms", signal)
+        staleness = _trailing(ratio, STALE_WINDOW, 0.0).mean(axis=1)
+        usual = np.median(_trailing(update, STALE_WINDOW, np.inf), axis=1)
+        lull = np.fmin.reduce(_trailing(usual, LULL_REACH, np.inf), axis=1)
+        shows = (staleness > STALE_RATIO) & (update > UPDATE_JUMP * lull)
+        shows &= (loss_step - SPIKE_REACH <= steps) & (steps <= loss_step)
+        shows[:UPDATE_HISTORY] = False
+        if not shows.any():
+            return None
+        at = int(shows.argmax())
+        worst = max(range(at - STALE_WINDOW + 1, at + 1), key=ratio.__getitem__)
+        return self._evidence(
+            logs, signal, steps[at], staleness[at], STALE_RATIO, lasts=False,
+            tensor=rows[worst].get("stalest"),
+        )  # fmt: skip
+
+    def cure(self, logs: Logs) -> Cure:
+        beta2 = logs.header.number("optim.beta2", math.nan)
+        words_by_override = {}
+        if not logs.header.number("optim.clip", 0.0) > 0:
+            words_by_override["optim.clip=1"] = "clip the gradient norm if the loop does not"
+        if math.isnan(beta2):
+            words_by_override["optim.beta2=0.95"] = "lower Adam's beta2"
+        elif beta2 > LOWEST_BETA2:
+            lower = max(min(0.95, 2 * beta2 - 1), LOWEST_BETA2)
+            words_by_override[f"optim.beta2={lower:g}"] = f"lower Adam's beta2 to {lower:g}"
+        if not words_by_override:
+            eps = 100 * logs.header.number("optim.eps", 1e-8)
+            words_by_override[f"optim.eps={eps:g}"] = f"raise Adam's eps to {eps:g}"
+        return Cure(", and ".join(words_by_override.values()), " ".join(words_by_override))
+
+
+class OutputLogitDrift(Cause):
+    """All output logits move away from 0 together, which the softmax does not resist."""
+
+    name, words, letter = "output_logit_drift", "output logit drift", "O"
+    shows_in_one_probe = True
+
+    def sign(self, logs: Logs, loss_step: int | None = None) -> Evidence | None:
+        # The RMS is used because tokens can drift in opposite directions, and leave the mean at 0.
+        steps, size, log_z, mean = series(logs.probes, "log_z_rms", "log_z", "output_logit_mean")
+        if not (len(steps) and logs.header.facts.get("vocab_size")):
+            return None
+        threshold = LOG_Z_FACTOR * math.log(logs.header.facts["vocab_size"])
+        # Logits that merely spread out raise log Z too. Drift takes their mean along with it.
+        shows = (size > threshold) & (log_z - mean < size / 2)
+        if not shows.any():
+            return None
+        onset = int(shows.argmax())
+        return self._evidence(
+            logs, "log_z_rms", steps[onset], size[onset], threshold, lasts=bool(shows[-1]),
+            calm_step=_last(steps[:onset]),
+        )  # fmt: skip
+
+    def cure(self, logs: Logs) -> Cure:
+        words = "subtract the mean output embedding after each step, or add or strengthen a z-loss"
+        z_loss = f"loss.z_loss={max(1e-4, 10 * logs.header.number('loss.z_loss', 0.0)):g}"
+        is_centred = logs.header.settings.get("loss.center")
+        return Cure(words, z_loss if is_centred else "loss.center=true", otherwise=z_loss)
+
+
+class AdamEpsilon(Cause):
+    """A layer's gradient falls below Adam's epsilon, which then shrinks its updates."""
+
+    name, words, letter = "adam_epsilon", "starved by Adam's epsilon", "E"
+
+    def sign(self, logs: Logs, loss_step: int | None = None) -> Evidence | None:
+        if not (starved := self._first_starved(logs)):
+            return None
+        (onset, layer), (steps, over_eps, _) = starved, self._signals(logs)
+        return self._evidence(
+            logs, "grad_over_eps", steps[onset], over_eps[onset, layer], 1.0, layer=layer,
+            calm_step=_last(steps[:onset]),
+        )  # fmt: skip
+
+    def cure(self, logs: Logs) -> Cure:
+        """Takes eps four decades below the starved layer's gradient."""
+        starved = self._first_starved(logs)
+        over_eps = float(np.nanmedian(self._signals(logs)[1][:, starved[1]])) if starved else 1.0
+        eps = logs.header.number("optim.eps", math.nan)
+        if math.isnan(eps):
+            return Cure("make Adam's eps at least 10,000 times smaller", "")
+        smaller = f"1e{math.floor(math.log10(max(over_eps * eps, 1e-26))) - 4}"
+        return Cure(f"lower Adam's eps to {smaller}", f"optim.eps={smaller}")
+
+    def _signals(self, logs: Logs) -> tuple[np.ndarray, ...]:
+        return series(logs.probes, "grad_over_eps", "update_rms")
+
+    def _first_starved(self, logs: Logs) -> tuple[int, int] | None:
+        """Returns the probe and the layer at which it began."""
+        steps, over_eps, update = self._signals(logs)
+        if not len(steps) or logs.header.settings.get("optim.name") == "muon":
+            return None
+        # Adam's update has this RMS on pure noise, and half of it once the gradient is down to eps.
+        beta1 = logs.header.number("optim.beta1", 0.9)
+        shows = (over_eps < 1) & (update < math.sqrt((1 - beta1) / (1 + beta1)) / 2)
+        shows &= shows.mean(axis=0) >= STARVED_SHARE_OF_PROBES
+        if not shows.any():
+            return None
+        onset = int(shows.any(axis=1).argmax())
+        return onset, int(np.where(shows, over_eps, np.inf)[onset].argmin())
+
+
+def _has_collapsed(
+    logit: np.ndarray, capped: np.ndarray, saturated: np.ndarray, threshold: float
+) -> np.ndarray:
+    return (logit > threshold) & ((saturated > SATURATED_SHARE) | (logit / BEYOND_CAP > capped))
+
+
+def _first_collapse(
+    steps: np.ndarray, logit: np.ndarray, shows: np.ndarray
+) -> tuple[int, int, int, float] | None:
+    """Returns the first step with a collapsed head, and that head's layer, number and logit."""
+    if not shows.any():
+        return None
+    at = int(shows.any(axis=(1, 2)).argmax())
+    layer, head = np.unravel_index(np.where(shows[at], logit[at], 0).argmax(), logit.shape[1:])
+    return int(steps[at]), int(layer), int(head), float(logit[at, layer, head])
+
+
+def _trailing(values: np.ndarray, size: int, filler: float) -> np.ndarray:
+    """Returns a row for each value, holding the `size` values that end with it."""
+    return sliding_window_view(np.concatenate([np.full(size - 1, filler), values]), size)
+
+
+def _last(steps: np.ndarray) -> int | None:
+    return int(steps[-1]) if len(steps) else None

@@ -1,0 +1,86 @@
+"""Writes the pages of results/, and fills the marked places in the docs with generated tables."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from repro.curves.study import Study
+from repro.files.csv_output import csv_text
+from repro.files.writing import write_text
+from repro.report import tables
+from repro.report.build import write_report
+from repro.store.records import Record
+from repro.sweep.cells import Cell
+from repro.text import table
+from studies.sweeps import RESULTS, cells_of, study_of
+
+BLOCK = re.compile(r"(<!-- generated: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+markdown_table = partial(table, markdown=True)
+Blocks = dict[str, str]
+"""Markdown by name, for the marked places in the README and docs."""
+
+MAX_SWEEPS_LISTED = 3
+
+
+def hardware(origin: Record) -> str:
+    return (
+        f"{origin['cpu']}, {origin['system']}, Python {origin['python']}, torch {origin['torch']}"
+    )
+
+
+def study_tables(study: Study) -> str:
+    parts = [
+        f"## {panel.title}\n\n{markdown_table(tables.panel_table(panel))}\n\n"
+        f"{markdown_table(tables.difference_table(panel))}"
+        for panel in study.panels
+    ]
+    return "\n\n".join([tables.legend(study), *parts, *study.notes])
+
+
+def fill_blocks(path: Path, blocks: Mapping[str, str]) -> None:
+    def fill(match: re.Match[str]) -> str:
+        return f"{match[1]}{blocks[match[2]]}\n{match[3]}" if match[2] in blocks else match[0]
+
+    path.write_text(BLOCK.sub(fill, path.read_text(encoding="utf-8")), encoding="utf-8")
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    write_text(path, csv_text(rows))
+
+
+def origins(cells: Iterable[Cell]) -> tuple[set[str], set[str]]:
+    """The commits, and the hardware, that trained these runs."""
+    each = [cell.folder.result().provenance for cell in cells]
+    return {o["commit"] for o in each}, {f"{hardware(o)}, on the {o['device']}" for o in each}
+
+
+def origin_facts(commits: set[str], machines: set[str]) -> list[str]:
+    return [
+        f"Trained at commit {', '.join(f'`{commit}`' for commit in sorted(commits))}",
+        f"Hardware: {'; '.join(sorted(machines))}",
+    ]
+
+
+def write_page(
+    name: str, title: str, body: str, sweeps: Sequence[str], more: Sequence[Cell] = ()
+) -> None:
+    cells = {cell.folder: cell for cell in [*more, *(c for s in sweeps for c in cells_of(s))]}
+    listed = sweeps if len(sweeps) <= MAX_SWEEPS_LISTED else ()
+    facts = [f"Sweep: `repro train -m experiment={sweep}`" for sweep in listed]
+    facts += [f"Runs: {len(cells)}", *origin_facts(*origins(cells.values()))]
+    write_readme(name, title, facts, body)
+
+
+def write_readme(name: str, title: str, facts: Sequence[str], body: str) -> None:
+    listed = "\n".join(f"- {fact}" for fact in [f"Command: `scripts/results {name}`", *facts])
+    figures = [f"![{path.stem}]({path.name})" for path in sorted((RESULTS / name).glob("*.png"))]
+    text = "\n\n".join([f"# {title}", listed, body, *figures])
+    write_text(RESULTS / name / "README.md", f"{text}\n")
+
+
+def report(name: str, *sweeps: str) -> Study:
+    study = study_of(*sweeps)
+    write_report(study, RESULTS / name, with_page=False)
+    return study
