@@ -61,8 +61,8 @@ def test_lookalikes_are_not_named():
     assert diagnose(probed(lambda step: COLLAPSE if step == 40 else {}), STABLE)[0] == ""
 
 
-def with_header(logs, settings=(), **facts):
-    header = Header("trainer", dict(settings), logs.header.facts | facts)
+def with_header(logs, settings=(), origin="trainer", **facts):
+    header = Header(origin, dict(settings), logs.header.facts | facts)
     return dataclasses.replace(logs, header=header)
 
 
@@ -155,7 +155,7 @@ def all_cures(settings, **facts):
     starved = {"grad_over_eps": [0.1], "update_rms": [0.01]}
     logs = stepped(swelling, lambda _: COLLAPSE | DRIFT | starved)
     logs = with_header(logs, settings, **facts)
-    return [item.cure for item in (*diagnose(logs, STABLE)[1], OptimizerSpike().sign(logs, None))]
+    return [item.cure for item in (*diagnose(logs, STABLE)[1], OptimizerSpike().sign(logs, 170))]
 
 
 def test_no_cure_proposes_what_is_on():
@@ -184,7 +184,7 @@ def test_no_cure_proposes_what_is_on():
 def test_an_outside_model_gets_words_that_fit_it():
     label = {"norm.name": "mine"}
     unmarked, normed, plain = (
-        all_cures(label, **facts)
+        all_cures(label, origin="recorder", **facts)
         for facts in ({}, *({"external": True, "qk_normed": known} for known in (True, False)))
     )
     assert not any("=" in cure for cure in unmarked + normed + plain)
@@ -210,7 +210,7 @@ def test_any_signal_may_be_missing_or_not_finite():
     for _ in range(20):
         logs = Logs(whole.header, damage(whole.metrics), damage(whole.probes))
         assert diagnose(logs, SPIKED)[0] == "attention_logit_growth"
-        bare = dataclasses.replace(logs, header={"settings": {}, "facts": {}})
+        bare = dataclasses.replace(logs, header=Header("recorder", {}))
         assert diagnose(bare, SPIKED)[0] == "optimizer_spike"
 
 

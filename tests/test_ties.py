@@ -112,6 +112,14 @@ def test_a_recorder_can_say_what_follows_the_lr(tmp_path):
         Recorder(tmp_path, norm="mine", lr=1, tied_to_lr={"floor": "root"})
 
 
+def test_a_recorders_settings_are_not_tied_by_chance(tmp_path):
+    for lr, warmup in ((1e-3, 0.01), (1e-2, 0.1)):
+        with Recorder(tmp_path, norm="mine", lr=lr, settings={"warmup": warmup}) as recorder:
+            recorder.step(1, 5.0)
+            recorder.finish(3.0)
+    assert curves(tmp_path) == {"mine, warmup=0.01": [1e-3], "mine, warmup=0.1": [1e-2]}
+
+
 @settings(max_examples=15)
 @given(
     floors=st.lists(st.sampled_from(list(FLOORS)), min_size=1, max_size=3, unique=True),

@@ -8,6 +8,12 @@ from repro.curves.curve import Curve, shared_lrs
 from repro.iterables import group
 from repro.text import listed
 
+HOW_TO_TIE = {
+    "trainer": "repeat the sweep with an override such as 'optim.min_lr=${times_lr:0.1}', which "
+    "reuses finished runs",
+    "recorder": "give each Recorder an argument such as tied_to_lr={'min_lr': 'LR / 10'}",
+}
+
 
 def lr_list(lrs: Iterable[float]) -> str:
     return listed([f"{lr:g}" for lr in lrs])
@@ -27,8 +33,7 @@ def about_panel(title: str, curves: Sequence[Curve]) -> Iterator[str]:
     if _may_hide_a_tie(curves):
         yield (
             f"Every curve{where} has one LR, because another setting changes along with it. If "
-            "that follows the LR, say so, as in optim.min_lr='${times_lr:0.1}'. Finished runs with "
-            "the same values are reused."
+            f"that follows the LR, say so: {HOW_TO_TIE[curves[0].runs[0].origin]}."
         )
     shares = [
         f"{curve.name} ({low.mean / (low.mean + high.mean):.0%})"
@@ -84,5 +89,5 @@ def _about_curve(name: str, curve: Curve) -> Iterator[str]:
 
 def _may_hide_a_tie(curves: Sequence[Curve]) -> bool:
     by_norm = group(curves, lambda curve: curve.labels["norm"])
-    are_points = all(len(c.lrs) == 1 and c.runs[0].origin == "trainer" for c in curves)
+    are_points = all(len(c.lrs) == 1 and c.runs[0].origin in HOW_TO_TIE for c in curves)
     return are_points and any(len({curve.lrs[0] for curve in same}) > 1 for same in by_norm)

@@ -23,7 +23,7 @@ from repro.integrations.watch import Seen
 from repro.probes.activations import measure_output
 from repro.probes.attention import MAX_LOGITS_AT_ONCE
 from repro.store.provenance import provenance
-from repro.store.records import Header, Record
+from repro.store.records import Header, Record, Ties
 from repro.store.run_folder import METRICS, PROBES, RunFolder
 from repro.store.wandb_files import forget_wandb
 
@@ -96,7 +96,9 @@ class Recorder:
         earlier = None if overwrite else self.folder.header()
         facts = {"size": values.get("model.size"), "unigram_loss": None, "external": True}
         facts |= (earlier.facts if earlier else {}) | self._given_facts
-        ties = None if tied_to_lr is None else [{key: str(tie) for key, tie in tied_to_lr.items()}]
+        ties: list[Ties] | None = [{key: str(tie) for key, tie in (tied_to_lr or {}).items()}]
+        if earlier and tied_to_lr is None:  # a run that is continued stays on its curve
+            ties = earlier.lr_ties
         self._header = Header(
             "recorder", values, facts, earlier.init_loss if earlier else None, ties
         )
