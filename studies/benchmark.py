@@ -21,10 +21,10 @@ from repro.store.records import Record
 from repro.sweep.cells import Cell, register
 from repro.sweep.costs import step_flops
 from repro.sweep.estimate import matmul_seconds
+from repro.sweep.execute import speeds
 from repro.sweep.machine import this_machine
 from repro.sweep.runtime import tuned_runtime
 from repro.sweep.stacking import Worker, form_stacks, lease_workers
-from repro.sweep.throughput import speeds
 from repro.training.stack import Stack
 from studies.benchmark_commands import time_command, time_scaling
 from studies.benchmark_tables import render

@@ -11,7 +11,7 @@ from repro.files.writing import read_json, write_json, write_text
 from repro.report.build import write_report
 from repro.store.records import Record
 from repro.store.run_folder import RunFolder
-from repro.sweep.throughput import speeds
+from repro.sweep.execute import speeds
 from repro.text import size_label
 from studies import gpu_profile
 from studies.benchmark import BENCHMARK_FORMAT

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from repro.curves.study import Study
-from repro.files.csv_output import csv_text
-from repro.files.writing import write_text
+from repro.files.writing import csv_text, write_text
 from repro.report import tables
 from repro.report.build import write_report
 from repro.store.records import Record

@@ -23,9 +23,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from repro.config.schema import DataConfig
-from repro.data.baselines import baseline_losses
 from repro.data.batches import training_batch, validation_windows
 from repro.data.cache import prepare_corpus
+from repro.data.corpus import baseline_losses
 from repro.data.documents import document, read_file
 from repro.errors import UserError
 from repro.files import reading

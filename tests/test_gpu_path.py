@@ -20,7 +20,7 @@ from repro.errors import UserError
 from repro.files.writing import write_json
 from repro.model import kernels
 from repro.store.records import Result
-from repro.sweep import compile_ahead, execute, machine, throughput
+from repro.sweep import compile_ahead, execute, machine
 from repro.sweep.cells import make_cells, register
 from repro.sweep.costs import activation_bytes, run_bytes, step_flops
 from repro.sweep.machine import Machine
@@ -186,7 +186,7 @@ def test_mfu_is_given_only_where_the_peak_is_known(tmp_path, device, mfu):
     assert step_flops(cells[0].config, 256) == 4 * 16 * flops_per_token
     origin = {"device": device, "tokens_per_second": 1e9, "flops_per_token": 1e3}
     cells[0].folder.write_result(Result(provenance=origin))
-    assert throughput.speeds([cells[0].folder])[0]["mfu"] == pytest.approx(mfu)
+    assert execute.speeds([cells[0].folder])[0]["mfu"] == pytest.approx(mfu)
 
 
 def test_gpu_check_needs_neither_wandb_nor_datasets_and_can_fail():

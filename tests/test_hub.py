@@ -11,7 +11,7 @@ from loopback_hub import COMMIT, NAME, LoopbackHub, c4_files
 from repro.cli.main import run
 from repro.config.schema import DataConfig
 from repro.data import hub as hub_module
-from repro.data import hub_resume, writing
+from repro.data import writing
 from repro.data.cache import prepare_corpus
 from repro.errors import UserError
 
@@ -101,7 +101,7 @@ def test_ctrl_c_loses_nothing_and_reads_no_shard_again(hub, tmp_path, monkeypatc
 
         append(pieces, tokenizer, data, folder, note)
 
-    monkeypatch.setattr(hub_resume, "append_text", interrupted)
+    monkeypatch.setattr(hub_module, "append_text", interrupted)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             prepare_corpus(data, tmp_path)

@@ -11,7 +11,7 @@ from repro.cli.main import run
 from repro.curves.advice import advice
 from repro.curves.study import load_study
 from repro.errors import UserError
-from repro.files.csv_output import csv_text, escape_cell, unescape_cell
+from repro.files.writing import csv_text, escape_cell, unescape_cell
 from repro.importers import results_table
 from repro.importers.results_table import TableOptions, read_results
 from repro.report.tables import run_rows, summary

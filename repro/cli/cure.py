@@ -51,7 +51,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 def main(arguments: list[str]) -> None:
     args = parse(arguments)
-    from repro.cure import branches, budget, experiment, trials
+    from repro.cure import budget, experiment, trials
     from repro.cure.case import read_case
     from repro.sweep.conclusion import raise_failures
 
@@ -64,7 +64,7 @@ def main(arguments: list[str]) -> None:
     if case.is_healthy:
         _print(experiment.nothing_to_cure(case, kind), args.json)
         return
-    plan = branches.plan_rescue(case, args.at) if kind == "rescue" else trials.plan_cure(case)
+    plan = trials.plan_rescue(case, args.at) if kind == "rescue" else trials.plan_cure(case)
     chosen = budget.choose_trials(plan, args.budget, args.max_runs)
     if args.dry_run:
         for trial in chosen:

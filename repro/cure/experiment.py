@@ -8,10 +8,9 @@ from dataclasses import replace
 from itertools import groupby
 
 from repro.analysis.series import losses
-from repro.cure.branches import copy_history
 from repro.cure.case import Case, best_of, final_loss, stored_settings
 from repro.cure.scoring import Scale, conclude, conclude_rescue, make_scale, removes
-from repro.cure.trials import REFERENCE, REMEDY, REPEAT, Trial
+from repro.cure.trials import REFERENCE, REMEDY, REPEAT, Trial, copy_history
 from repro.store.records import Record
 from repro.store.run_folder import METRICS
 from repro.sweep import run_log

@@ -3,24 +3,54 @@
 Every command gets its verdicts here, so that none can disagree with the report.
 """
 
+import json
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
+from itertools import pairwise
+from typing import Any
 
 from repro.analysis.runs import Run, departure_step, read_run, read_runs
 from repro.analysis.verdict import degraded_if_worse
+from repro.config.identity import inverse_tie, keys_with, panel_keys, proportional_tie
+from repro.config.schema import Role
 from repro.curves.curve import capped_loss
-from repro.curves.settings import PANEL_KEYS, curve_key
-from repro.curves.ties import apply_ties
 from repro.iterables import group
+from repro.store.records import Ties
 from repro.store.run_folder import RunFolder
 from repro.text import listed
 
+SHAPE_KEYS = keys_with(Role.SIZE)
+# From a Recorder, a table, and a report's own runs.csv.
+OUTSIDE_SIZE_KEYS = ("model.size", "size", "panel")
+# What may differ between the sizes of one setting.
+SIZE_KEYS = (*SHAPE_KEYS, *OUTSIDE_SIZE_KEYS)
+PANEL_KEYS = (*panel_keys(), *OUTSIDE_SIZE_KEYS)
+
 # More are a random search, in which one LR can be the rounding of another by chance.
 MAX_LRS_OF_A_GRID = 100
+
+# Fewer than this many values can rise with the LR by chance.
+MIN_LRS_OF_A_TREND = 4
+
+
+def settings_key(settings: Mapping[str, Any], keys: Iterable[str] | None = None) -> str:
+    """Returns a key that is equal where the values under `keys`, or under all keys, are."""
+    chosen = sorted(settings) if keys is None else keys
+    return json.dumps({key: settings[key] for key in chosen if settings.get(key) is not None})
+
+
+def curve_key(run: Run) -> str:
+    """Returns a key that is equal for the runs of one curve, once `apply_ties` has seen them."""
+    return settings_key(run.settings)
+
+
+def size_free_key(run: Run) -> str:
+    """Returns a key that is equal for the curves of one setting at different model sizes."""
+    return settings_key(run.settings, sorted(run.settings.keys() - set(SIZE_KEYS)))
 
 
 def sort_into_curves(
@@ -184,3 +214,89 @@ def _is_rounding(short: float, long: float) -> bool:
 
 def _digits(lr: float) -> int:
     return len(Decimal(repr(lr)).normalize().as_tuple().digits)
+
+
+def apply_ties(
+    runs: Sequence[Run], notes: list[str], panel_keys: Sequence[str] = PANEL_KEYS
+) -> list[Run]:
+    """Replaces the value of each tied setting by its tie, such as "0.1 x LR".
+
+    A run that two sweeps asked for in different ways lies on both curves, so it comes out twice.
+    """
+    placed: list[tuple[Run, Ties | None]] = []
+    for run in runs:
+        placed += [(run, ties) for ties in run.lr_ties] if run.lr_ties else [(run, None)]
+    inferred = _infer_ties(placed, panel_keys) if not all(run.lr_ties for run in runs) else {}
+    copies, named = [], dict[str, None]()
+    for at, (run, recorded) in enumerate(placed):
+        ties = inferred.get(at, {}) if recorded is None else recorded
+        ties = {key: tie for key, tie in ties.items() if key in run.settings.keys() - {*panel_keys}}
+        named |= dict.fromkeys(f"{key} ({tie})" for key, tie in ties.items())
+        copies.append(replace(run, settings=run.settings | ties))
+    if named:
+        notes.append(f"What follows the LR does not split a curve: {listed(list(named))}.")
+    return _without_lone_copies(copies) if len(copies) > len(runs) else copies
+
+
+def _without_lone_copies(copies: list[Run]) -> list[Run]:
+    """Takes a run off a curve that has no other LR, unless it has no other curve."""
+    lrs = {curve_key(curve[0]): {run.lr for run in curve} for curve in group(copies, curve_key)}
+    kept = []
+    for same in group(copies, lambda run: run.folder or id(run)):
+        kept += [run for run in same if len(lrs[curve_key(run)]) > 1] or same[-1:]
+    return kept
+
+
+def _infer_ties(
+    placed: list[tuple[Run, Ties | None]], panel_keys: Sequence[str]
+) -> dict[int, Ties]:
+    """Reads ties from the values, for runs that recorded none, as those before 0.3.0.
+
+    Each such run goes to the longest curve that it can join. Between equals it keeps its values.
+    """
+    runs = [run for run, _ in placed]
+    keys = dict.fromkeys(key for run in runs for key in run.settings if key not in panel_keys)
+    laws = {key: law for key in keys if (law := _law(runs, key))}
+    offers = []
+    for tried in dict.fromkeys([(), *((key,) for key in laws), tuple(laws)]):
+        each = [
+            {key: laws[key][at] for key in tried if at in laws[key]} if ties is None else ties
+            for at, (_, ties) in enumerate(placed)
+        ]
+        for same in group(enumerate(each), lambda x: settings_key(runs[x[0]].settings | x[1])):
+            offers.append((len({runs[at].lr for at, _ in same}), same))
+    chosen: dict[int, Ties] = {}
+    for _, same in sorted(offers, key=lambda offer: -offer[0]):
+        free = {at: ties for at, ties in same if at not in chosen or placed[at][1] is not None}
+        if len({runs[at].lr for at in free}) > 1:
+            chosen |= free
+    return chosen
+
+
+def _law(runs: list[Run], key: str) -> dict[int, str]:
+    """Expresses a setting in terms of the LR, by the run's position.
+
+    Empty if no two LRs agree on a form.
+    """
+    points = {
+        at: (run.lr, value)
+        for at, run in enumerate(runs)
+        if type(value := run.settings.get(key)) in (int, float) and value
+    }
+    if len({value for _, value in points.values()}) < 2:
+        return {}
+
+    def reach(law: dict[int, str]) -> int:
+        return max(len({points[at][0] for at in same}) for same in group(law, law.get))
+
+    best = max(
+        {at: proportional_tie(value, lr) for at, (lr, value) in points.items()},
+        {at: inverse_tie(value, lr) for at, (lr, value) in points.items()},
+        key=reach,
+    )
+    pairs = sorted(set(points.values()))
+    if len(pairs) >= MIN_LRS_OF_A_TREND and reach(best) < len(pairs):
+        for sign, words in ((1, "rises with the LR"), (-1, "falls with the LR")):
+            if all(a[0] < b[0] and sign * (b[1] - a[1]) > 0 for a, b in pairwise(pairs)):
+                return dict.fromkeys(points, words)
+    return best if reach(best) > 1 else {}

@@ -10,9 +10,14 @@ from typing import Any
 
 from repro.analysis.runs import Run, read_folder
 from repro.curves.curve import Curve, Difference, paired_difference, shared_lrs
-from repro.curves.grouping import sort_into_curves
+from repro.curves.grouping import (
+    PANEL_KEYS,
+    SHAPE_KEYS,
+    settings_key,
+    size_free_key,
+    sort_into_curves,
+)
 from repro.curves.notes import about_fallbacks, about_panel, lr_list
-from repro.curves.settings import PANEL_KEYS, SHAPE_KEYS, settings_key, size_free_key
 from repro.errors import UserError
 from repro.importers.results_table import TableOptions, read_results
 from repro.iterables import group

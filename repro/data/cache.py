@@ -15,10 +15,9 @@ from filelock import FileLock, Timeout
 
 from repro.config.identity import digest
 from repro.config.schema import Config, DataConfig
-from repro.data.baselines import baseline_losses
-from repro.data.corpus import CACHE_FORMAT, Corpus
+from repro.data.corpus import CACHE_FORMAT, Corpus, baseline_losses
 from repro.data.discovery import Split, is_saved_data_set, split_files
-from repro.data.hub_resume import PROGRESS_FILE, Progress, write_hub
+from repro.data.hub import PROGRESS_FILE, Progress, write_hub
 from repro.data.old_caches import is_misread, mark_checked
 from repro.data.sources import content_digest, read_pieces, source_files
 from repro.data.token_files import TOKEN_SUFFIXES

@@ -10,7 +10,6 @@ import numpy as np
 
 from repro.config.schema import DataConfig
 from repro.data.documents import Piece
-from repro.data.hub import HUB_TIMEOUT_SECONDS
 from repro.errors import UserError, first_line
 
 # No UTF-8 text holds this byte, so the vocabulary stays at 256.
@@ -18,6 +17,8 @@ BYTE_END_TOKEN = 0xFF
 END_TOKENS = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "[SEP]")
 DEFAULT_BPE_SIZE = 4096
 BPE_SAMPLE_CHARACTERS = 20_000_000
+
+HUB_TIMEOUT_SECONDS = 15
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,19 @@
-"""Reads and writes strict JSON, and replaces files so that a crash cannot leave one half done."""
+"""Writes strict JSON and safe CSV, and replaces files so that a crash leaves none half done."""
 
+import csv
+import io
 import json
 import math
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from repro.errors import UserError
+
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def json_safe(value: Any) -> Any:
@@ -82,3 +86,24 @@ def ensure_writable(folder: Path, fix: str) -> None:
         trial.unlink()
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. {fix}") from error
+
+
+def escape_cell(value: Any) -> Any:
+    """Puts a quote before text that a spreadsheet would run as a formula."""
+    is_formula = isinstance(value, str) and value.lstrip("'").startswith(FORMULA_STARTS)
+    return f"'{value}" if is_formula else value
+
+
+def unescape_cell(text: str) -> str:
+    return (
+        text[1:] if text.startswith("'") and text.lstrip("'").startswith(FORMULA_STARTS) else text
+    )
+
+
+def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
+    columns = list({column: None for row in rows for column in row})
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(escape_cell, columns))
+    writer.writerows([escape_cell(row.get(column)) for column in columns] for row in rows)
+    return text.getvalue()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from repro.curves.curve import Curve
-from repro.curves.settings import SIZE_KEYS, size_free_key
+from repro.curves.grouping import SIZE_KEYS, size_free_key
 from repro.curves.study import Study, describe
 from repro.forecast.power_law import Interval, Point, PowerLaw
 from repro.iterables import group

@@ -1,32 +1,35 @@
-"""Reads anyone's results from a CSV file. docs/reports.md lists what it accepts."""
+"""Reads a CSV file of results: anyone's, or a report's own runs.csv. See docs/reports.md."""
 
 import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from repro.analysis.runs import Run, grid_lr
 from repro.analysis.verdict import Verdict, decide
 from repro.config.identity import curve_settings
 from repro.errors import UserError
-from repro.files.csv_output import unescape_cell
 from repro.files.tables import Row, column_key, read_numbers, read_table
-from repro.importers import report_table
-from repro.importers.report_table import OWN_COLUMNS
+from repro.files.writing import unescape_cell
+from repro.iterables import group
 from repro.text import listed, parse_size
+
+VERDICTS = ("stable", "spiked", "degraded", "diverged")
 
 MAX_ROWS = 100_000
 REQUIRED = ("lr", "final_loss")
 OPTIONAL = ("norm", "init_loss", "seed", "status", "size")
 FINISHED = {
     "", "finished", "complete", "completed", "done", "ok", "success", "successful", "succeeded",
-    *report_table.VERDICTS,
+    *VERDICTS,
 }  # fmt: skip
 UNFINISHED = {
     "failed", "fail", "crashed", "error", "killed", "cancelled", "canceled", "timeout", "pruned",
@@ -34,6 +37,14 @@ UNFINISHED = {
     "missing",
 }  # fmt: skip
 SUMMARY_LABELS = {"total", "totals", "grand total", "sum", "average", "mean"}
+
+# A table with all of these is taken to be ours.
+OWN_COLUMNS = ("panel", "curve", "size", "verdict", "cause")
+DETAIL_COLUMNS = ("run", "verdict_step", "max_attn_logit", "min_attn_entropy")
+# Before a label that has the name of one of our columns.
+LABEL_PREFIX = "label."
+
+Cells = Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -55,12 +66,12 @@ def read_results(path: Path, options: TableOptions) -> tuple[list[Run], list[str
     rows = _rows(path, options, notes)
     is_own = _is_own(rows[0])
     names = ["lr", "final_loss", "init_loss"]
-    names += ["size", *report_table.DETAIL_COLUMNS[1:]] if is_own else []
+    names += ["size", *DETAIL_COLUMNS[1:]] if is_own else []
     numbers = {name: read_numbers(path, rows, name) for name in names}
     cells = [{name: _text(cell, is_own) for name, cell in row.cells.items()} for row in rows]
     if is_own:
         others = [{_text(k, True): _text(v, True) for k, v in row.others.items()} for row in rows]
-        settings = report_table.stored_settings(list(zip(cells, others, strict=True)))
+        settings = _own_settings(list(zip(cells, others, strict=True)))
     else:
         _unify_spellings(path, cells, notes)
         settings = [{"size": own["size"]} if "size" in own else {} for own in cells]
@@ -72,7 +83,7 @@ def read_results(path: Path, options: TableOptions) -> tuple[list[Run], list[str
         run.settings |= settings[at]
         run.settings |= {key.removeprefix("by "): own[key] for key in own if key.startswith("by ")}
         if is_own:
-            report_table.restore(run, own, values)
+            _restore_own(run, own, values)
             # A runs.csv of 0.1.0 can have the probes' settings among its labels.
             run.settings = curve_settings(run.settings)
         runs.append(run)
@@ -90,7 +101,7 @@ def read_results(path: Path, options: TableOptions) -> tuple[list[Run], list[str
 
 
 def _rows(path: Path, options: TableOptions, notes: list[str]) -> list[Row]:
-    names = (*REQUIRED, *OPTIONAL, *OWN_COLUMNS, *report_table.DETAIL_COLUMNS)
+    names = (*REQUIRED, *OPTIONAL, *OWN_COLUMNS, *DETAIL_COLUMNS)
     columns = {name: name for name in names} | {"state": "state", **options.columns}
     if columns["status"] != "status":
         del columns["state"]
@@ -236,3 +247,66 @@ def _fill_init_losses(path: Path, runs: list[Run], given: float | None) -> list[
     return [
         f"{path.name}: {len(lacking)} row(s) have no init_loss. Assumed {assumed:.4g}, {basis}."
     ]
+
+
+def _restore_own(run: Run, cells: Cells, numbers: Mapping[str, float | None]) -> None:
+    """Gives a run the file's verdict and details, since the logs behind them are not at hand."""
+    run.name = cells.get("run") or run.name
+    run.cause = cells["cause"]
+    run.max_attn_logit, run.min_attn_entropy = (
+        numbers["max_attn_logit"],
+        numbers["min_attn_entropy"],
+    )
+    size, step = numbers["size"], numbers["verdict_step"]
+    run.facts = {"own_table": True, "size": int(size) if size and size < 1e18 else None}
+    if run.final_loss is not None and cells["verdict"] in VERDICTS:
+        known = step is not None and step < 1e18
+        run.verdict = Verdict(
+            cells["verdict"], int(step or 0) if known else None, "as the file says"
+        )
+
+
+def _own_settings(rows: Sequence[tuple[Cells, Cells]]) -> list[dict[str, Any]]:
+    """Returns each row's panel and labels, from its cells in our columns and in the others."""
+    curves = group(rows, lambda row: (row[0]["panel"], row[0]["curve"]))
+    panels = group(rows, lambda row: row[0]["panel"])
+
+    def is_label(column: str) -> bool:
+        """As against a column of remarks that someone added."""
+
+        def constant_in(groups: list[list[tuple[Cells, Cells]]]) -> bool:
+            return all(len({others[column] for _, others in same}) == 1 for same in groups)
+
+        named = any(f"{column}=" in same[0][0]["curve"] for same in curves)
+        return constant_in(curves) and ("." in column or named or constant_in(panels))
+
+    columns = [column for column in rows[0][1] if is_label(column)]
+    cells = {(c["panel"], c["norm"], *(others[key] for key in columns)) for c, others in rows}
+    found = []
+    for own, others in rows:
+        settings: dict[str, Any] = {"panel": own["panel"]}
+        if len(cells) < len(curves):  # labels are missing, so only names tell the curves apart
+            settings["curve"] = own["curve"].removeprefix(own["norm"]).strip(", ")
+        else:
+            for column in columns:
+                key = column.removeprefix(LABEL_PREFIX)
+                if others[column] or f"{key}=" in own["curve"]:
+                    settings[key] = _typed(others[column], key, own["curve"])
+        found.append(settings)
+    return found
+
+
+def _typed(cell: str, key: str, curve: str) -> Any:
+    """Restores a label's type.
+
+    A CSV file has none, but the curve's name spells values as JSON does.
+    """
+    if not cell:
+        return None if f"{key}=null" in curve else ""
+    if cell.lower() in ("true", "false") and f"{key}={cell}" not in curve:
+        return cell.lower() == "true"
+    for kind in (int, float):
+        with suppress(ValueError):
+            if repr(kind(cell)) == cell or "." in key:
+                return kind(cell)
+    return cell

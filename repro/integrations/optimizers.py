@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from repro.probes.adam import adam_step, relative_step
+from repro.probes.weights import adam_step, relative_step
 from repro.store.records import Record
 
 Optimizers = Optimizer | Sequence[Optimizer]

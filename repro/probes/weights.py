@@ -1,10 +1,12 @@
-"""Statistics of each head's query and key weights."""
+"""Statistics of the query and key weights, and of the step that Adam gives any weights."""
 
 import torch
 from torch import Tensor
 
 # Raises the product to the power 1,024, which leaves the top singular value within 0.1%.
 SQUARINGS = 10
+
+TINY = 1e-37
 
 
 def measure_qk_weights(wq_DC: Tensor, wk_DC: Tensor) -> dict[str, Tensor]:
@@ -33,3 +35,24 @@ def measure_qk_weights(wq_DC: Tensor, wk_DC: Tensor) -> dict[str, Tensor]:
 
 def _trace(matrices: Tensor) -> Tensor:
     return matrices.diagonal(dim1=-2, dim2=-1).sum(-1)
+
+
+def adam_step(
+    grad: Tensor,
+    first_moment: Tensor,
+    second_moment: Tensor,
+    bias1: Tensor | float,
+    bias2: Tensor | float,
+    eps: Tensor | float,
+) -> tuple[Tensor, Tensor]:
+    """Returns each weight's step before the LR, and its squared gradient over the second moment.
+
+    The moments already hold `grad`, and a bias is 1 - beta^step.
+    """
+    second = second_moment / bias2
+    return first_moment / (bias1 * (second.sqrt() + eps)), grad * grad / (second + TINY)
+
+
+def relative_step(step: Tensor, matrix: Tensor) -> Tensor:
+    """Returns the ratio of their Frobenius norms, for [..., rows, columns]."""
+    return step.norm(dim=(-2, -1)) / matrix.norm(dim=(-2, -1))

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from repro.curves.study import Study
 from repro.errors import UserError
-from repro.files.csv_output import csv_text
-from repro.files.writing import ensure_writable, json_safe
+from repro.files.writing import csv_text, ensure_writable, json_safe
 from repro.report import tables
 from repro.report.ownership import replace_files
 from repro.report.tables import printed

@@ -4,7 +4,7 @@ import zlib
 from typing import NamedTuple
 
 from repro.curves.curve import Curve
-from repro.curves.settings import SIZE_KEYS
+from repro.curves.grouping import SIZE_KEYS
 from repro.curves.study import Study, describe
 from repro.iterables import group
 

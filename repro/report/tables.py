@@ -7,7 +7,7 @@ from typing import Any
 from repro.analysis.verdict import UNSTABLE
 from repro.curves.curve import Curve
 from repro.curves.study import Panel, Study
-from repro.importers.report_table import LABEL_PREFIX
+from repro.importers.results_table import LABEL_PREFIX
 from repro.text import printable, table
 
 SUMMARY_FORMAT = 1

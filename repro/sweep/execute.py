@@ -1,18 +1,21 @@
-"""Trains every cell that is not yet finished, under one progress bar."""
+"""Trains every cell that is not yet finished under one progress bar, and reports the speed."""
 
 import logging
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import harmonic_mean
 
 from tqdm import tqdm
 
+from repro.store.records import Record
+from repro.store.run_folder import RunFolder
 from repro.sweep.cells import Cell
 from repro.sweep.compile_ahead import compiling_ahead, plan_helpers
 from repro.sweep.costs import step_flops
-from repro.sweep.machine import this_machine
+from repro.sweep.machine import peak_flops, this_machine
 from repro.sweep.pool import run_in_pool
 from repro.sweep.signals import stop_signals
 from repro.sweep.stacking import Worker
-from repro.sweep.throughput import log_speeds
 from repro.tracking.launch import mirrored
 
 log = logging.getLogger(__name__)
@@ -64,3 +67,29 @@ def execute(stacks: Sequence[Sequence[Cell]], workers: Sequence[Worker]) -> None
                 if busy := run_stack(queue.pop(0), workers[0], stop, on_progress):
                     queue.append(busy)
     log_speeds(cell.folder for cell in left.values())
+
+
+def speeds(folders: Iterable[RunFolder]) -> list[Record]:
+    """Returns one worker's tokens a second and its MFU, for each model size and device."""
+    groups = defaultdict(list)
+    for folder in folders:
+        origin, header = folder.result().provenance, folder.header()
+        if header and origin.get("tokens_per_second"):
+            precision = header.settings["train.precision"]
+            key = header.facts["size"], origin["flops_per_token"], origin["device"], precision
+            groups[key].append(origin["tokens_per_second"])
+    found = []
+    for (size, flops_per_token, device, precision), rates in sorted(groups.items()):
+        rate, peak = harmonic_mean(rates), peak_flops(device, precision)
+        mfu = peak and rate * flops_per_token / peak
+        found.append({"size": size, "device": device, "tokens_per_second": rate, "mfu": mfu})
+    return found
+
+
+def log_speeds(folders: Iterable[RunFolder]) -> None:
+    for speed in speeds(folders):
+        mfu = f", {speed['mfu']:.1%} MFU" if speed["mfu"] else ""
+        log.info(
+            "%s parameters trained at %s tokens/s on each worker (%s%s).",
+            f"{speed['size']:,}", f"{speed['tokens_per_second']:,.0f}", speed["device"], mfu,
+        )  # fmt: skip

@@ -25,10 +25,9 @@ from repro.files.writing import read_json, write_json
 from repro.sweep.cells import Cell, make_cells, register
 from repro.sweep.cluster import awaiting_every_job
 from repro.sweep.conclusion import conclude, raise_failures
-from repro.sweep.execute import execute, unfinished
+from repro.sweep.execute import execute, log_speeds, unfinished
 from repro.sweep.machine import Machine, cluster_node, this_machine
 from repro.sweep.stacking import as_stack, form_stacks, lease_workers
-from repro.sweep.throughput import log_speeds
 
 log = logging.getLogger(__name__)
 

@@ -1,8 +1,11 @@
-"""Copies one run folder to one wandb run."""
+"""Opens a wandb run, copies one run folder to it, and closes it."""
 
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from repro.analysis.alerts import Alarm
 from repro.analysis.series import number
@@ -11,8 +14,15 @@ from repro.files.writing import json_safe
 from repro.store.metric_names import flatten_probe
 from repro.store.records import Record, Result
 from repro.store.run_folder import LOGS, METRICS, PROBES, RunFolder
-from repro.store.wandb_files import mark_rejected, read_receipt, was_rejected, write_receipt
-from repro.tracking.client import finish_run, start_run
+from repro.store.wandb_files import (
+    known_id,
+    mark_rejected,
+    new_id,
+    read_receipt,
+    remember_id,
+    was_rejected,
+    write_receipt,
+)
 
 EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255, "unfinished": 255}
 RESULT_KEYS = (
@@ -27,6 +37,9 @@ RESULT_KEYS = (
 
 FinalVerdict = Callable[[RunFolder], Record | None]
 """The fields of a finished run's result that its curve settles. None while that must wait."""
+
+# A line of the client's own log, which is the only place where it tells of a rejected upload.
+REFUSAL = re.compile(r'"level":"ERROR.*(fatal error|failed to upload|"status":40[13]\b).*')
 
 
 class Follower:
@@ -143,3 +156,50 @@ class Follower:
 def _summary(result: Result) -> Record:
     keys = (*RESULT_KEYS, "init_loss", *["final_loss"] * result.is_finished)
     return {key: getattr(result, key) for key in keys}
+
+
+def start_run(
+    out_dir: Path,
+    config: WandbConfig,
+    name: str,
+    job_type: str,
+    /,
+    force: bool = False,
+    **options: Any,
+) -> Any:
+    """Continues the run that this folder began, or starts one if wandb does not have it."""
+    import wandb
+
+    group = config.group or out_dir.name
+    home = out_dir if job_type == "summary" else out_dir / "runs" / name
+
+    def init(run_id: str, resume: Literal["must"] | None) -> Any:
+        run = wandb.init(
+            project=config.project, entity=config.entity, group=group, mode=config.mode,
+            dir=out_dir, name=name, job_type=job_type, id=run_id, reinit="create_new",
+            resume=resume,
+            settings=wandb.Settings(
+                console="off", silent=True, x_disable_stats=True, x_disable_meta=True,
+                disable_git=True, finish_timeout=config.timeout_seconds, finish_timeout_raises=True,
+            ),
+            **options,
+        )  # fmt: skip
+        remember_id(home, config, group, run_id)
+        return run
+
+    run_id = known_id(home, config, group)
+    if run_id and config.mode == "online":
+        # "must" fails at once for a deleted run, where "allow" retries its id for 90 seconds.
+        with suppress(wandb.errors.UsageError):
+            return init(run_id, "must")
+    elif run_id and not force:
+        return init(run_id, None)
+    return init(new_id(), None)
+
+
+def finish_run(run: Any, exit_code: int = 0) -> None:
+    """Raises unless everything arrived."""
+    log = Path(run.settings.log_internal)
+    run.finish(exit_code=exit_code)
+    if refusal := REFUSAL.search(log.read_text(errors="replace")):
+        raise ConnectionError(f"wandb rejected an upload: {refusal[0]}")

@@ -17,8 +17,7 @@ from repro.curves.grouping import CurveIndex
 from repro.curves.study import DEFAULT_MARGIN, Study, make_study
 from repro.store.records import Record
 from repro.store.run_folder import RunFolder, find_runs
-from repro.tracking.client import finish_run, start_run
-from repro.tracking.follower import FinalVerdict, Follower
+from repro.tracking.follower import FinalVerdict, Follower, finish_run, start_run
 
 POLL_SECONDS = 2.0
 

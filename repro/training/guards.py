@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from repro.config.schema import Config
-from repro.probes.adam import TINY
+from repro.probes.weights import TINY
 from repro.training.optimizer import Optimizer, State, clip, gradient_norm
 from repro.training.schedule import Hyper
 

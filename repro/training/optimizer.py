@@ -13,7 +13,7 @@ from torch import Tensor
 from repro.config.schema import Config, OptimConfig
 from repro.config.user_code import load
 from repro.model.interface import Model
-from repro.probes.adam import adam_step, relative_step
+from repro.probes.weights import adam_step, relative_step
 from repro.training.layout import ALIGNMENT, Layout
 from repro.training.schedule import Hyper
 
