@@ -3,12 +3,14 @@ import math
 import random
 
 import pytest
-from helpers import results
+from helpers import TINY, results
 
+from repro.analysis.alerts import Alarm
 from repro.analysis.causes import Evidence, OptimizerSpike
 from repro.analysis.diagnosis import diagnose
 from repro.analysis.verdict import Verdict
 from repro.cli import main as cli
+from repro.curves.frames import load_runs
 from repro.store.records import Header, Logs
 from studies.natural_failures import truth
 
@@ -153,7 +155,7 @@ def test_a_norms_gains_are_blamed_only_for_huge_logits(logit, cause):
 
 def all_cures(settings, **facts):
     starved = {"grad_over_eps": [0.1], "update_rms": [0.01]}
-    logs = stepped(swelling, lambda _: COLLAPSE | DRIFT | starved)
+    logs = stepped(swelling, lambda step: COLLAPSE | DRIFT | starved if step else {})
     logs = with_header(logs, settings, **facts)
     return [item.cure for item in (*diagnose(logs, STABLE)[1], OptimizerSpike().sign(logs, 170))]
 
@@ -241,3 +243,46 @@ def test_the_benchmark_takes_a_cause_as_true_only_if_its_cure_alone_works(
 ):
     harms = {"failing": failing, "cured": cured, "control": control}
     assert [truth(arm, harms, "the cause") for arm in harms] == truths
+
+
+@pytest.mark.parametrize(
+    ("sign", "grown"),
+    [
+        ({"max_logit": [[9, 9, 150]], "saturated": [[0, 0, 0.9]]}, {"max_logit": [[9, 9, 400]]}),
+        (DRIFT, {"log_z": -60.0, "output_logit_mean": -70.0}),
+    ],
+)
+def test_what_a_checkpoint_came_with_is_a_sign_only_once_it_grows(sign, grown):
+    def found(origin, later):
+        logs = probed(lambda step: sign | (later if step >= 20 else {}))
+        logs.header.origin = origin
+        alarm = Alarm(logs.header)
+        alerts = [alert.step for probe in logs.probes if (alert := alarm.on_probe(probe))]
+        return [evidence.step for evidence in diagnose(logs, STABLE)[1]], alerts
+
+    assert found("recorder", {}) == ([], [])
+    assert found("recorder", grown) == ([20], [20])
+    assert found("trainer", {}) == ([0], [0])
+
+
+def test_logits_that_qk_clip_holds_are_blamed_only_for_a_failure():
+    logs = probed(lambda _: COLLAPSE)
+    logs.header.settings |= {"norm.name": "qk_clip", "norm.tau": 100.0}
+    assert diagnose(logs, STABLE)[0] == ""
+    assert Alarm(logs.header).on_probe(logs.probes[0]) is None
+    assert diagnose(logs, Verdict("degraded", None, ""))[0] == "attention_logit_growth"
+
+
+def test_a_lone_collapsed_run_is_at_risk_wherever_its_verdict_is(tmp_path, capsys):
+    options = "optim.lr=0.3", "norm=none", "train.steps=60", "probe.every=20", f"out_dir={tmp_path}"
+    assert cli.run(["train", *TINY, *options]) == 0
+    assert "at risk: 2 of 2 heads collapsed" in "".join(capsys.readouterr())
+    (result,) = results(tmp_path)
+    assert (result["verdict"], result["at_risk"]) == ("stable", True)
+    assert load_runs(tmp_path).runs.at_risk.all()
+    for command, words in (
+        ("diagnose", "at risk: 2 of 2 heads collapsed"),
+        ("report", "1 at risk"),
+    ):
+        assert cli.run([command, str(tmp_path)]) == 0
+        assert words in capsys.readouterr().out

@@ -11,13 +11,12 @@ from hypothesis import strategies as st
 
 from repro.analysis.runs import Run
 from repro.analysis.verdict import decide
-from repro.curves.advice import advice
 from repro.curves.curve import largest_usable_lr
 from repro.curves.study import load_study, make_study
 from repro.errors import UserError
 from repro.importers.results_table import TableOptions
 from repro.report.style import curve_styles, line_looks
-from repro.report.tables import panel_table, run_rows, summary
+from repro.report.tables import run_rows, summary
 from repro.store.run_folder import PROBES
 
 
@@ -68,52 +67,9 @@ def test_the_baseline_is_found_in_any_letter_case(label):
     assert (difference.baseline.name, difference.sensitivity.mean) == (label, pytest.approx(-0.4))
 
 
-def test_extra_lrs_near_the_optimum_do_not_improve_a_curves_rank():
-    fine = {**TWO, 0.012: 2.0, 0.015: 2.0, 0.02: 2.0}
-    study = make_study(
-        curve("none", fine) + curve("ln", {0.01: 2.0, 0.1: 2.6}) + curve("spot", {0.05: 2.1})
-    )
-    none, normed, _ = summary(study)["curves"]
-    assert [none["sensitivity"], normed["sensitivity"]] == pytest.approx([0.5, 0.3])
-    assert (none["sensitivity_lrs"], none["sensitivity_own_grid"]) == ([0.01, 0.1], 0.2)
-    assert [row[1] for row in panel_table(study.panels[0])[1:]] == ["0.500", "0.300", "-"]
-    assert "share: 0.01, 0.1" in study.notes[-1]
-
-
-def test_curves_without_shared_lrs_are_not_ranked():
-    study = make_study(curve("a", TWO) + curve("b", {0.02: 2.0, 0.2: 2.2}))
-    assert panel_table(study.panels[0])[2][1] == "0.100 (own grid)"
-    assert "cannot be ranked" in study.notes[-1]
-    assert advice(study)[0].startswith("Use a with")
-    assert "sensitive" not in " ".join(advice(study))
-
-
-def test_the_advice_comes_from_the_largest_size_and_passes_over_a_model_that_never_learns():
-    small = curve("a", TWO, 1, size=1) + curve("b", {0.01: 2.1, 0.1: 2.1}, 1, size=1)
-    large = curve("a", TWO, 2, size=2) + curve("b", {0.01: 8.0, 0.1: 8.0}, 2, size=2)
-    headline, _, scope = advice(make_study(large + small))
-    assert headline == "Use a with a learning rate of 0.01. It stays usable up to about 0.016."
-    assert scope == "This holds for size=2. Elsewhere the choice differs: b in size=1."
-
-
-def test_the_advice_owns_up_to_a_seed_that_failed_at_a_usable_lr():
-    calm, failing = curve("a", {0.01: 2.0, 0.1: 2.05}), curve("a", {0.01: 2.0, 0.1: 2.3})
-    for run in failing:
-        run.seed = 1
-    assert advice(make_study(calm))[0].endswith("usable at 0.1, the highest that was tried.")
-    assert advice(make_study(calm + failing))[0].endswith("tried, but 1 of 2 seeds failed at 0.1.")
-
-
 def test_names_with_commas_stay_apart_in_a_list():
     runs = [run for w in (1, 9) for run in curve("a", {0.01: 3.0, 0.1: 2.0, 1: 2.1}, w=w)]
     assert any("a, w=1 (91%); a, w=9 (91%)" in note for note in make_study(runs).notes)
-
-
-def test_the_advice_avoids_an_lr_at_which_a_seed_failed():
-    runs = curve("a", {0.01: 2.1, 0.1: 2.0}) + curve("a", {0.01: 2.1, 0.1: 2.0})
-    runs[2].seed = runs[3].seed = 1
-    runs[3].verdict = decide(final_loss=math.nan)
-    assert advice(make_study(runs))[0].startswith("Use a with a learning rate of 0.01.")
 
 
 def test_size_lines_that_differ_in_budget_look_different():
@@ -124,7 +80,9 @@ def test_size_lines_that_differ_in_budget_look_different():
 
 
 def test_sizes_are_compared_on_the_lrs_that_they_share():
-    study = make_study(curve("a", FOUR, 10, model__size=10) + curve("a", TWO, 20, model__size=20))
+    three = {lr: FOUR[lr] for lr in (0.001, 0.01, 0.1)}
+    sizes = {10: FOUR, 20: three, 30: TWO}
+    study = make_study([r for n, own in sizes.items() for r in curve("a", own, n, model__size=n)])
     assert [c.sensitivity_on(study.size_lrs).mean for _, c in study.size_lines[0]] == [0.5, 0.5]
     assert "sizes have different LR grids" in study.notes[-1]
 

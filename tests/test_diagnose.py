@@ -114,7 +114,7 @@ def test_a_refusal_names_the_option_that_settles_it(diagnose, text, option, valu
         ("a.csv", "norm,lr,final_loss\nnone,0.1,3\n", "repro report"),
         ("a.jsonl", '{"step": 1, "loss": 2}\n{\n', "line 2"),
         ("a.jsonl", '{"step": 1, "loss": [2, 3]}\n', "not a number"),
-        ("a.json", '{\n"loss": 2}', "neither"),
+        ("a.json", '{\n"loss": 2}', "no list of records"),
         ("a.json", "[" * 200_000, "too deeply"),
     ],
     ids=range(9),
@@ -146,8 +146,19 @@ def test_only_logs_of_one_sweep_are_degraded_beside_each_other(diagnose):
         "slow.csv": log(1e-4, 1), "best.csv": log(1e-3, 0), "high.csv": log(1e-2, 0.5),
         "no_lr.csv": log("", 0.5), "other_steps.csv": log(1e-2, 0.5, range(1, 101)),
     }  # fmt: skip
-    assert [run["name"] for run in diagnose(files) if run["verdict"] != "stable"] == ["high.csv"]
-    assert {run["verdict"] for run in diagnose(files, "--alone")} == {"stable"}
+    assert [run["name"] for run in diagnose(files, "--compare") if run["cause"]] == ["high.csv"]
+    assert {run["verdict"] for run in diagnose(files)} == {"stable"}
+    both = {
+        "both.csv": "run,"
+        + "\n".join(
+            [
+                files["best.csv"].split()[0],
+                *(f"{n},{r}" for n in ("best.csv", "high.csv") for r in files[n].split()[1:]),
+            ]
+        )
+    }
+    assert [run["verdict"] for run in diagnose(both)] == ["stable", "degraded"]
+    assert [run["verdict"] for run in diagnose(both, "--alone")] == ["stable"] * 2
 
 
 def test_tensorboard_events_of_both_kinds(diagnose, tmp_path, monkeypatch):
@@ -183,7 +194,7 @@ def test_a_run_folder_gets_the_verdict_that_it_has_in_its_sweep(diagnose, tmp_pa
 def test_real_logs_get_their_verdicts(diagnose):
     def names(*patterns):
         paths = [path for pattern in patterns for path in sorted(SHARED.glob(pattern))]
-        return " ".join(run["verdict"] for run in diagnose({}, *paths))
+        return " ".join(run["verdict"] for run in diagnose({}, *paths, "--compare"))
 
     assert names("modded_*", "cs336_batch_1.jsonl", "trainer_state.json") == " ".join(
         ["stable"] * 5

@@ -93,7 +93,7 @@ def show(page, report):
 
 def test_it_gives_one_answer_with_its_budget_and_counts_that_match_the_table(page):
     answer = page.locator("#answer")
-    expect(answer.locator(".headline")).to_contain_text("Use ours with a learning rate of 0.01.")
+    expect(answer.locator(".headline")).to_contain_text("Use none with a learning rate of 0.01.")
     expect(answer).to_contain_text("poems, bytes. Each run trains for 20 steps")
     expect(answer).to_contain_text("1,280 tokens")
     expect(answer).to_contain_text(
@@ -155,7 +155,7 @@ def test_a_run_says_what_it_lacks_and_labels_stay_text(page, show):
     for name, words in {
         "waiting": "Its status is: unfinished.This run has no logs.",
         "crashed": "It crashed with MemoryError: <b>no room</b>",
-        "line 2": "no logs: it is a row of a table",
+        "size=5M, theirs, LR 0.1": "no logs: it is a row of a table",
         "gone": "no run named gone",
         "diverged": "no attention logs",
     }.items():
@@ -203,7 +203,8 @@ def test_a_sweeps_page_leads_with_the_answer_and_opens_each_run(browser, tmp_pat
     options = "run.workers=1", "probe.each_step=true", f"out_dir={tmp_path}"
     assert run(["train", "-m", *TINY, *grid, *options]) == 0
     with opened(browser, tmp_path / "report/index.html") as page:
-        expect(page.locator("#answer")).to_contain_text("Lowest loss:")
+        expect(page.locator("#answer")).to_contain_text("has a loss of")
+        expect(page.locator("#variants dt")).to_have_text(["none", "layernorm"])
         expect(page.locator("#size-plot .scatterlayer .trace")).to_have_count(2)
         expect(page.locator("button.chip")).to_have_count(12)
         page.get_by_label("none, LR 1, seed 0").first.click()
@@ -218,3 +219,58 @@ def test_a_sweeps_page_leads_with_the_answer_and_opens_each_run(browser, tmp_pat
         page.get_by_label("none, LR 1e+30, seed 0").first.click()
         expect(page.locator("#diagnosis")).to_contain_text("not finite")
     assert (tmp_path / "report/sensitivity_vs_size.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_a_printed_comparison_keeps_its_title(page, report):
+    page.evaluate(
+        "hash => { location.hash = hash; }", "run={none 1}&vs={ours 1}".format(**report[1])
+    )
+    expect(page.locator("#other h2")).to_be_visible()
+    page.locator("#run").evaluate("node => { node.scrollTop = 400; }")
+    page.emulate_media(media="print")
+    top = page.locator("#run-title").evaluate("node => node.getBoundingClientRect().top + scrollY")
+    hidden = page.locator("#run").evaluate("node => node.scrollHeight - node.clientHeight")
+    page.emulate_media(media="screen")
+    assert 0 <= top < 50
+    assert hidden <= 1
+
+
+def test_the_keyboard_walks_through_the_comparisons_and_keeps_its_place(page, show):
+    show("none 1")
+    choice, seen = page.get_by_label("Compare with"), set()
+    choice.focus()
+    for _ in range(4):
+        before = page.locator("#other").text_content()
+        page.keyboard.press("ArrowDown")
+        expect(page.locator("#other")).not_to_have_text(before)
+        seen.add(choice.input_value())
+    assert len(seen) == 4
+    beside = page.get_by_role("link", name="its best LR")
+    beside.press("Enter")
+    expect(page.locator("#other h2")).to_have_text("B: none, LR 0.01, seed 1")
+    expect(beside).to_be_focused()
+
+
+def test_odd_runs_stay_readable(browser, tmp_path):
+    def write(lr, logits, saturated):
+        folder = write_run(tmp_path, "none", lr, 2.0)
+        folder.append(PROBES, [
+            {"step": step, "max_logit": [pair], "entropy": [[1, 1]], "saturated": [shares]}
+            for step, pair, shares in zip((0, 10, 20), logits, saturated, strict=True)
+        ])  # fmt: skip
+        return folder
+
+    calm = write(0.01, [[3, 3], [20, 3], [45, 3]], [[0, 0]] * 3)
+    lossless = write(0.1, [[3, 3], [3, -1000], [900, -1000]], [[0, 0], [0, 1], [1, 1]])
+    (lossless.path / METRICS).unlink()
+    exploded = write_run(tmp_path, "none", 1.0, None, status="unfinished")
+    exploded.append(METRICS, [{"step": 21, "loss": 1e8}])
+    (tmp_path / "index.html").write_text(render_page(load_study([tmp_path])), "utf-8")
+    with opened(browser, tmp_path / "index.html") as page:
+        page.evaluate(f"location.hash = 'run={calm.path.name}&vs={exploded.path.name}'")
+        logits = page.locator("#run .attention .plot").first
+        expect(logits.locator(".ytick", has_text="40")).to_have_count(1)
+        assert page.locator(".training-loss").evaluate("node => node.layout.yaxis.range[1]") < 20
+        page.evaluate(f"location.hash = 'run={lossless.path.name}'")
+        expect(page.locator("#diagnosis")).to_contain_text("The first 1 had by step 10")
+        assert page.locator("#run .max_logit").evaluate("node => node.data[0].z[1][1]") == 3

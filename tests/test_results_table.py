@@ -82,17 +82,25 @@ def test_an_empty_loss_is_missing_and_not_diverged(study):
     assert "count as missing" in result.notes[0]
 
 
-def test_it_says_what_it_assumed_without_an_initial_loss(study):
+def test_without_an_initial_loss_a_nan_has_no_size(study):
     bare = CLEAN.replace(",init_loss", "").replace(",6.0", "")
-    assert "Assumed 2.5, the worst finite loss" in study(bare).notes[0]
-    assert study(bare).curves[0].sensitivity.mean == pytest.approx(1 / 3)
+    assert "not capped" in study(bare).notes[0]
+    assert study(bare).curves[0].sensitivity is None
     assert study(bare, init_loss=6.0).curves[0].sensitivity.mean == 1.5
 
 
+def test_a_point_in_a_size_is_read_by_the_tables_decimal_mark(study):
+    german = "norm;size;lr;final_loss\na;25.000;0,01;3,5\na;1.500.000;0,01;3,1\n"
+    assert [curve.size for curve in study(german).curves] == [25_000, 1_500_000]
+    with pytest.raises(UserError, match="could be 25 or 25 thousand"):
+        study(german.replace(",", "."))
+
+
 def test_different_grids_are_compared_on_what_they_share(study):
-    result = study(CLEAN.replace("qk é,0.1,2.5,6.0\n", ""))
-    assert "grids differ" in result.notes[-1]
-    assert result.panels[0].differences[0].sensitivity.mean == 0.125 - 0.25
+    result = study(CLEAN + "qk é,0.3,5.0,6.0\n")
+    assert any("grids differ" in note for note in result.notes)
+    same_grid = study(CLEAN).panels[0].differences[0]
+    assert result.panels[0].differences[0].sensitivity == same_grid.sensitivity
 
 
 def test_a_wandb_export_through_the_command(tmp_path):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from repro.analysis.causes import Evidence
+from repro.analysis.causes import Evidence, inherited
 from repro.analysis.diagnosis import diagnose
 from repro.analysis.series import losses, number
 from repro.analysis.verdict import LossMonitor, Verdict
@@ -53,6 +53,7 @@ class Alarm:
         self._monitor = LossMonitor(header.init_loss)
         self._metrics: deque[Record] = deque(maxlen=RECENT_STEPS)
         self._probes: deque[Record] = deque(maxlen=RECENT_PROBES)
+        self._inherited: list[Record] = []
         self._causes: set[str] = set()
         self._last_jump = -math.inf
         self._non_finite = 0
@@ -61,6 +62,7 @@ class Alarm:
         """Takes in a resumed run's past. Its jumps are old news, but a lasting sign is not."""
         self._metrics.extend(metrics)
         self._probes.extend(probes)
+        self._inherited += inherited(self.header, probes)
         for jump in self._monitor.feed(losses(metrics)).jumps[-1:]:
             self._last_jump = jump.start
         return self
@@ -88,6 +90,7 @@ class Alarm:
 
     def on_probe(self, record: Record) -> Alert | None:
         self._probes.append(record)
+        self._inherited += inherited(self.header, [record])
         calm = Verdict("stable", None, "")
         if not (new := {item.cause for item in self._evidence(calm)} - self._causes):
             return None
@@ -97,7 +100,8 @@ class Alarm:
         return Alert(record["step"], "sign", f"{evidence.cause}: {evidence}", evidence)
 
     def _evidence(self, verdict: Verdict, heads: np.ndarray | None = None) -> list[Evidence]:
-        _, found = diagnose(Logs(self.header, [*self._metrics], [*self._probes], heads), verdict)
+        probes = [*(p for p in self._inherited if p not in self._probes), *self._probes]
+        _, found = diagnose(Logs(self.header, [*self._metrics], probes, heads), verdict)
         return [item for item in found if not item.doubt]
 
     def _explained(self, step: int, kind: str, verdict: Verdict) -> Alert:

@@ -5,21 +5,27 @@ docs/diagnosis.md explains each threshold.
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from repro.analysis.series import series
-from repro.store.records import Logs
+from repro.store.records import Header, Logs, Record
 
 LOGIT_FACTOR = 4.0
 SATURATED_SHARE = 0.5
 BEYOND_CAP = 4.0
 # Where forcing large logits through a norm begins to hurt (Wortsman et al.).
 HARMFUL_NORMED_LOGIT = 1e3
+# QK-Clip acts after a step, so a probe can find a logit this many times its tau.
+CLIP_OVERSHOOT = 3.0
 LOG_Z_FACTOR = 3.0
+# A signal that a pretrained checkpoint came with is a sign only once it has grown this many times.
+INHERITED_GROWTH = 2.0
 STARVED_SHARE_OF_PROBES = 0.5
 UPDATE_JUMP = 1.75
 STALE_RATIO = 1.5
@@ -108,9 +114,13 @@ class Cause(ABC):
     @abstractmethod
     def cure(self, logs: Logs) -> Cure: ...
 
-    def doubt(self, logs: Logs) -> str:
+    def doubt(self, logs: Logs, has_failed: bool) -> str:
         """Says why the sign is harmless in this run. Empty if it is not."""
         return ""
+
+    def risk(self, logs: Logs, evidence: Evidence) -> str:
+        """Sums up a sign that lasts."""
+        return f"{self.words} from step {evidence.step}"
 
     def _evidence(
         self, logs: Logs, signal: str, step: float, value: float, threshold: float, **more: Any
@@ -127,6 +137,17 @@ def cause_words(name: str) -> str:
     return CAUSES[name].words if name in CAUSES else "cause not identified"
 
 
+def inherited(header: Header, probes: Iterable[Record]) -> list[Record]:
+    """Returns the probes of the model as someone's loop began with it, which may be pretrained."""
+    is_foreign = header.origin == "recorder"
+    return [*takewhile(lambda probe: is_foreign and probe["step"] <= 1, probes)]
+
+
+def _outgrows_its_start(logs: Logs, signal: str, values: np.ndarray) -> np.ndarray:
+    _, start = series(inherited(logs.header, logs.probes), signal)
+    return ~(values <= INHERITED_GROWTH * start[0]) if len(start) else np.full(values.shape, True)
+
+
 class AttentionLogitGrowth(Cause):
     """Attention logits grow until the softmax saturates, and heads stop learning."""
 
@@ -138,15 +159,8 @@ class AttentionLogitGrowth(Cause):
 
         The probes decide whether heads collapsed. The training batches, if logged, say when.
         """
-        steps, logit, capped, saturated = series(
-            logs.probes, "max_logit", "max_logit_capped", "saturated"
-        )
         facts = logs.header.facts
-        if not (len(steps) and facts.get("head_dim") and facts.get("seq_len")):
-            return None
-        # A unit-gain norm bounds a logit by sqrt(D), and picking one of T keys takes a gap of ln T.
-        threshold = LOGIT_FACTOR * math.sqrt(facts["head_dim"]) * math.log(facts["seq_len"])
-        shows = _has_collapsed(logit, capped, saturated, threshold)
+        steps, logit, shows, threshold = self.collapses(logs)
         if not (onset := _first_collapse(steps, logit, shows)):
             return None
         if logs.heads is not None:
@@ -164,6 +178,32 @@ class AttentionLogitGrowth(Cause):
             lasts=bool(shows[-1].any()), calm_step=_last(steps[ordinary]),
         )  # fmt: skip
 
+    @staticmethod
+    def collapses(logs: Logs) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
+        """Returns the probes' steps, max logits and collapsed heads, and the threshold."""
+        steps, logit, capped, saturated = series(
+            logs.probes, "max_logit", "max_logit_capped", "saturated"
+        )
+        facts, threshold = logs.header.facts, math.inf
+        if facts.get("head_dim") and facts.get("seq_len"):
+            # A unit-gain norm bounds a logit by sqrt(D). Picking one of T keys takes a gap of ln T.
+            threshold = LOGIT_FACTOR * math.sqrt(facts["head_dim"]) * math.log(facts["seq_len"])
+        shows = _has_collapsed(logit, capped, saturated, threshold)
+        # A pretrained model can come with a few such heads, but not with half of them.
+        if len(steps) and shows[0].mean() < 0.5:
+            shows &= _outgrows_its_start(logs, "max_logit", logit)
+        return steps, logit, shows, threshold
+
+    def risk(self, logs: Logs, evidence: Evidence) -> str:
+        steps, logit, shows, _ = self.collapses(logs)
+        if not shows.any():
+            return super().risk(logs, evidence)
+        at = int(shows.sum(axis=(1, 2)).argmax())
+        return (
+            f"{shows[at].sum()} of {shows[at].size} heads collapsed by step {steps[at]} "
+            f"(max logit {np.nanmax(logit[at]):,.0f})"
+        )
+
     def cure(self, logs: Logs) -> Cure:
         normalise = "normalise each head's queries and keys (QK-norm)"
         restrain = "freeze the QK-norm's gains or apply weight decay to them"
@@ -175,8 +215,12 @@ class AttentionLogitGrowth(Cause):
         has_gains = any("qk_gain_max" in probe for probe in logs.probes[-1:])
         return Cure(words, "norm=layernorm norm.gain=false" if has_gains else "norm=layernorm")
 
-    def doubt(self, logs: Logs) -> str:
+    def doubt(self, logs: Logs, has_failed: bool) -> str:
         _, logit = series(logs.probes, "max_logit")
+        held = min(CLIP_OVERSHOOT * logs.header.number("norm.tau", 0.0), HARMFUL_NORMED_LOGIT)
+        is_clipped = logs.header.settings.get("norm.name") == "qk_clip"
+        if is_clipped and not has_failed and not (logit[-1] > held).any():
+            return "QK-Clip holds the logits near its tau"
         if logs.header.settings.get("norm.gain") and not (logit > HARMFUL_NORMED_LOGIT).any():
             return "under a QK-norm, removing logits of this size leaves most of the failure"
         return ""
@@ -241,6 +285,7 @@ class OutputLogitDrift(Cause):
         threshold = LOG_Z_FACTOR * math.log(logs.header.facts["vocab_size"])
         # Logits that merely spread out raise log Z too. Drift takes their mean along with it.
         shows = (size > threshold) & (log_z - mean < size / 2)
+        shows &= _outgrows_its_start(logs, "log_z_rms", size)
         if not shows.any():
             return None
         onset = int(shows.argmax())

@@ -1,8 +1,9 @@
 """Weighs the signs of all causes against a run's loss, and names the one to blame."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from repro.analysis.causes import CAUSES, SPIKE_REACH, Cause, Evidence
+from repro.analysis.causes import CAUSES, SPIKE_REACH, Cause, Evidence, cause_words, inherited
 from repro.analysis.verdict import Verdict
 from repro.store.records import Logs
 
@@ -15,7 +16,10 @@ def diagnose(logs: Logs, verdict: Verdict) -> tuple[str, list[Evidence]]:
     """
     has_failed = verdict.name != "stable"
     found = [
-        replace(evidence, doubt=cause.doubt(logs) or _mistimed(cause, evidence, logs, verdict))
+        replace(
+            evidence,
+            doubt=cause.doubt(logs, has_failed) or _mistimed(cause, evidence, logs, verdict),
+        )
         for cause in CAUSES.values()
         if not cause.is_event and (evidence := cause.sign(logs)) and (has_failed or evidence.lasts)
     ]
@@ -30,6 +34,19 @@ def diagnose(logs: Logs, verdict: Verdict) -> tuple[str, list[Evidence]]:
     return next((e.cause for e in found if not e.doubt), "unknown" if has_failed else ""), found
 
 
+def is_at_risk(verdict: Verdict | None, cause: str) -> bool:
+    """Tells whether a sign lasts in a run whose loss is not known to have suffered."""
+    return verdict is not None and verdict.name == "stable" and bool(cause)
+
+
+def describe_risk(logs: Logs | None, cause: str, evidence: Sequence[Evidence]) -> str:
+    """Says in a few words why a run is at risk."""
+    first = next((item for item in evidence if item.cause == cause), None)
+    if logs is None or first is None:
+        return cause_words(cause)
+    return CAUSES[cause].risk(logs, first)
+
+
 def _mistimed(cause: Cause, evidence: Evidence, logs: Logs, verdict: Verdict) -> str:
     """Says why a sign's timing clears it of the blame. Empty if it does not."""
     if (turned := verdict.step) is None:
@@ -38,7 +55,8 @@ def _mistimed(cause: Cause, evidence: Evidence, logs: Logs, verdict: Verdict) ->
         return "it began after the loss had turned"
     if not evidence.lasts:
         earlier = sum(probe["step"] <= turned - SPIKE_REACH for probe in logs.probes)
-        if not cause.sign(replace(logs, probes=logs.probes[max(0, earlier - 1) :])):
+        later = logs.probes[max(0, earlier - 1) :]
+        if not cause.sign(replace(logs, probes=[*inherited(logs.header, logs.probes), *later])):
             return "it had passed long before the loss turned"
     elif verdict.name == "spiked" and not cause.allows_recovery:
         return "the loss came back while it lasted"

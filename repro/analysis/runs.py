@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from repro.analysis.causes import Evidence
-from repro.analysis.diagnosis import diagnose
+from repro.analysis.diagnosis import describe_risk, diagnose, is_at_risk
 from repro.analysis.series import losses, number, series, stays_above
 from repro.analysis.verdict import Verdict, decide
 from repro.config.identity import curve_settings
@@ -51,6 +51,8 @@ class Run:
     """Whether another run has the same curve, LR and seed, and counts in its place."""
     is_damaged: bool = False
     """Whether part of a log is lost, so that the cause is the stored one."""
+    torch: str | None = None
+    """The version that trained it, such as "2.13"."""
 
     @classmethod
     def from_header(cls, folder: RunFolder, header: Header, source: str = "") -> "Run":
@@ -64,6 +66,15 @@ class Run:
     @property
     def logs(self) -> Logs | None:
         return self.kept_logs or (self.folder.logs() if self.folder else None)
+
+    @property
+    def at_risk(self) -> bool:
+        return is_at_risk(self.verdict, self.cause)
+
+    @property
+    def risk(self) -> str:
+        """Says why the run is at risk. Empty if it is not."""
+        return describe_risk(self.logs, self.cause, self.evidence) if self.at_risk else ""
 
     def set_verdict(self, verdict: Verdict) -> None:
         self.verdict = verdict
@@ -120,6 +131,7 @@ def read_run(folder: RunFolder, source: str, notes: list[str]) -> Run:
     result, logs = folder.result(), folder.logs()
     run = Run.from_header(folder, logs.header, source)
     run.status, run.kept_logs = result.status, logs
+    run.torch = ".".join(str(result.provenance.get("torch") or "").split(".")[:2]) or None
     run.max_attn_logit, run.min_attn_entropy = last_probe_extremes(logs)
     if not result.is_finished:
         return run
@@ -169,6 +181,7 @@ def verdict_fields(verdict: Verdict | None, cause: str, evidence: Sequence[Evide
     """Returns the fields of a Result that the rest of a sweep can change."""
     return {
         "verdict": verdict and verdict.name,
+        "at_risk": is_at_risk(verdict, cause),
         "verdict_step": verdict and verdict.step,
         "reason": verdict and verdict.reason,
         "notes": list(verdict.notes) if verdict else [],

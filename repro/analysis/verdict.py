@@ -8,7 +8,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, pairwise
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -38,6 +38,9 @@ LONE_NATS = 2.0
 # A noise measured on this many points is doubled, for doubt.
 DOUBT_POINTS = 10
 MIN_POINTS = 9
+# In a log this short, the descent itself can pass for noise.
+FEW_POINTS = 50
+VALLEY_NOISES = 4.0
 # A uniform guess costs at least this, over bytes or any larger vocabulary.
 UNTRAINED_NATS = 5.5
 
@@ -48,6 +51,7 @@ MEAN_BEND, MEAN_EXCESS = 1.954, 0.5
 CLIP_FACTOR, CLIP_NATS = 8.0, 0.5
 # Points count late, or the start of a jump would raise its own threshold.
 DELAY = 2
+RISE_ALLOWANCE = 1.25
 
 # In blocks of points: a low, the time that a rise may take, and the stretch that stays up.
 BLOCK_POINTS, LOW_BLOCKS, RISING_BLOCKS, HIGH_BLOCKS = 25, 2, 2, 8
@@ -179,6 +183,8 @@ class LossMonitor:
             verdict = self._after_jumps(final_loss, unigram_loss, bigram_loss)
         elif bigram_loss is not None:
             verdict = self._after_a_turn(final_loss, bigram_loss)
+        if verdict is None and self._finder.points <= FEW_POINTS:
+            verdict = _after_a_valley(self._finder.history)
         if verdict is None or verdict.name != "diverged":
             verdict = self._without_progress(final_loss, unigram_loss) or verdict
         calm = "the loss never jumped" if self._opening else "judged by the final loss alone"
@@ -286,6 +292,20 @@ class LossMonitor:
         return None
 
 
+def _after_a_valley(points: list[tuple[int, float]]) -> Verdict | None:
+    """Finds a short log that falls and then climbs, by far more than it ever turns back."""
+    losses = [loss for _, loss in points]
+    at = min(range(len(losses)), key=losses.__getitem__, default=0)
+    if not 2 <= at < len(losses) - 3:
+        return None
+    low, changes = losses[at], [after - before for before, after in pairwise(losses)]
+    noise = max(*changes[:at], *(-change for change in changes[at:]))
+    if min(losses[-2:]) - low <= max(2 * least_rise(low), VALLEY_NOISES * noise):
+        return None
+    step = next(step for step, loss in points[at:] if loss > low + least_rise(low))
+    return Verdict("diverged", step, f"the loss climbed from {low:.3g} to {losses[-1]:.3g}")
+
+
 def _is_still_up(jump: Jump, loss: float) -> bool:
     return loss >= jump.level + least_rise(jump.level) / 2
 
@@ -302,17 +322,21 @@ class Noise:
     """Estimates the loss's standard deviation from step to step, as the larger of two measures.
 
     Second differences ignore a descent, but miss noise that lasts several steps, as when batches
-    are sorted by length. The excess over the usual level catches that.
+    are sorted by length. The excess over the usual level catches that. It may grow only a little
+    while the loss is away from its low, or a rise would hide in the noise that it made itself.
     """
 
     def __init__(self) -> None:
         self.sigma = 0.0
-        self._by_bend = self._by_excess = 0.0
+        self._by_bend = self._by_excess = self._excess_at_low = 0.0
         self._points = 0
         self._losses: deque[float] = deque(maxlen=3 + DELAY)
         self._excesses: deque[float] = deque(maxlen=1 + DELAY)
 
-    def add(self, loss: float, usual: float) -> None:
+    def forget_rise(self) -> None:
+        self._by_excess = self._excess_at_low
+
+    def add(self, loss: float, usual: float, low: float) -> None:
         self._losses.append(loss)
         self._excesses.append(loss - usual)
         if len(self._losses) < 3 + DELAY:
@@ -327,7 +351,9 @@ class Noise:
             bend, excess = min(bend, cap), min(excess, cap)
         self._by_bend += (bend - self._by_bend) / self._points
         self._by_excess += (excess - self._by_excess) / self._points
-        self.sigma = self._by_bend if self._by_bend > self._by_excess else self._by_excess
+        if loss <= low + self.sigma:
+            self._excess_at_low = self._by_excess
+        self.sigma = max(self._by_bend, min(self._by_excess, RISE_ALLOWANCE * self._excess_at_low))
 
 
 def least_rise(level: float) -> float:
@@ -376,6 +402,11 @@ class JumpFinder:
             (w.lowest for w in (self._long, self._short) if w.lowest < math.inf), self._start
         )
 
+    @property
+    def history(self) -> list[tuple[int, float]]:
+        """Returns the latest points, oldest first."""
+        return [*zip(self._steps, self._losses, strict=True)][::-1]
+
     def recent_loss(self) -> float:
         """Returns the median of just enough of the last points to resolve a rise that matters."""
         if self._is_lone_up:
@@ -416,7 +447,7 @@ class JumpFinder:
             if not (self._is_lone_up or short.is_up or long.is_up or longest.is_up):
                 jump.end = self._calm_until = step
         else:
-            self.noise.add(loss, usual)
+            self.noise.add(loss, usual, long.lowest)
 
     def _is_far(self, usual: float) -> bool:
         """Tells whether the newest loss is too far above the usual level to be chance.
@@ -464,6 +495,7 @@ class JumpFinder:
     def _open(self, level: float, margin: float, now: float) -> None:
         if self.open_jump:
             return
+        self.noise.forget_rise()
         # It began where the points since then most outvote the halfway mark.
         half, votes, most, start = (level + now) / 2, 0, 0, self._steps[0]
         peak = highest = now

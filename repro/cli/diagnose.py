@@ -1,5 +1,5 @@
 """Explains run folders, and judges anyone's loss logs: CSV, JSON Lines, wandb exports,
-trainer_state.json and TensorBoard events.
+trainer_state.json, TensorBoard events and console logs.
 """
 
 import argparse
@@ -18,8 +18,9 @@ from repro.curves.grouping import judge_folders
 from repro.errors import UserError
 from repro.files.writing import json_safe
 from repro.importers.log_columns import LogOptions
-from repro.importers.log_verdicts import judge_log, judge_together
+from repro.importers.log_verdicts import UNCLEAR, judge_log, judge_together
 from repro.importers.loss_logs import LossLog, read_log_source
+from repro.store.records import Record
 from repro.store.run_folder import RunFolder, find_runs
 from repro.text import printable
 
@@ -37,10 +38,11 @@ class Finding:
     status: str = "finished"
     so_far: Verdict | None = None
     """What the log of a run with no verdict shows."""
+    risk: str = ""
 
 
 def explain(
-    sources: Sequence[Path], options: LogOptions, margin: float, alone: bool = False
+    sources: Sequence[Path], options: LogOptions, margin: float, alone: bool, compare: bool
 ) -> list[Finding]:
     """Judges every run and log in the sources, in their order."""
     found: list[Finding | LossLog] = []
@@ -50,9 +52,11 @@ def explain(
         folders = find_runs(source.resolve()) if source.is_dir() else []
         found += _explain_runs(folders, margin) if folders else read_log_source(source, options)
     logs = [item for item in found if isinstance(item, LossLog)]
-    verdicts = iter(map(judge_log, logs) if alone else judge_together(logs, margin))
+    verdicts = iter(map(judge_log, logs) if alone else judge_together(logs, margin, compare))
 
     def of_log(name: str, verdict: Verdict) -> Finding:
+        if verdict.name == UNCLEAR:
+            return Finding(name, None, status=UNCLEAR, so_far=verdict)
         return Finding(name, verdict, "" if verdict.name == "stable" else "unknown")
 
     return [i if isinstance(i, Finding) else of_log(i.name, next(verdicts)) for i in found]
@@ -71,7 +75,7 @@ def _explain_runs(folders: list[RunFolder], margin: float) -> list[Finding]:
 
 def _of_run(run: Run) -> Finding:
     if run.verdict:
-        return Finding(run.name, run.verdict, run.cause, run.evidence)
+        return Finding(run.name, run.verdict, run.cause, run.evidence, risk=run.risk)
     logs = run.logs
     so_far = judge(logs, None) if logs and logs.metrics else None
     return Finding(run.name, None, status=run.status, so_far=so_far)
@@ -79,12 +83,17 @@ def _of_run(run: Run) -> Finding:
 
 def describe(finding: Finding) -> str:
     verdict = finding.verdict
+    if finding.status == UNCLEAR and finding.so_far:
+        lines = [f"{finding.name}: no verdict, because {finding.so_far.reason}"]
+        return "\n".join(map(printable, lines + [f"  note: {n}" for n in finding.so_far.notes]))
     if verdict is None:
         so_far = f" So far, {finding.so_far.reason}." if finding.so_far else ""
         return f"{finding.name}: {finding.status}, so it has no verdict.{so_far}"
     since = "" if verdict.step is None else f" from step {verdict.step}"
     lines = [f"{finding.name}: {verdict.name}{since}", f"  {verdict.reason}"]
-    if finding.cause:
+    if finding.risk:
+        lines[0] += f", but at risk: {finding.risk}"
+    elif finding.cause:
         lines.append(f"  cause: {finding.cause}")
     for evidence in finding.evidence:
         lines.append(f"  sign of {evidence.cause}: {evidence}")
@@ -92,6 +101,13 @@ def describe(finding: Finding) -> str:
             lines.append(f"  cure: {evidence.cure}")
     lines += [f"  note: {note}" for note in verdict.notes]
     return "\n".join(map(printable, lines))
+
+
+def _as_json(finding: Finding) -> Record:
+    fields = verdict_fields(finding.verdict, finding.cause, finding.evidence)
+    if finding.status == UNCLEAR and finding.so_far:
+        fields |= {"reason": finding.so_far.reason, "notes": finding.so_far.notes}
+    return {"name": finding.name, **fields, "status": finding.status}
 
 
 def main(arguments: list[str]) -> None:
@@ -103,20 +119,27 @@ def main(arguments: list[str]) -> None:
     logs.add_argument("--loss-column", metavar="NAME", help="the column, key or tag to judge")
     logs.add_argument("--step-column", metavar="NAME", help="'' numbers the rows")
     logs.add_argument("--run-column", metavar="NAME", help="tells the runs in one file apart")
-    logs.add_argument("--alone", action="store_true", help="never compare one log with another")
+    logs.add_argument(
+        "--pattern", metavar="REGEX", help="reads a console log by the named groups step and loss"
+    )
+    beside = logs.add_mutually_exclusive_group()
+    beside.add_argument(
+        "--compare", action="store_true", help="judge separate logs as one LR sweep"
+    )
+    beside.add_argument("--alone", action="store_true", help="do not compare even one file's runs")
     logs.add_argument("--encoding", help="if it is not UTF-8, and has no byte-order mark")
     args = parser.parse_intermixed_args(arguments)
 
-    options = LogOptions(args.step_column, args.loss_column, args.run_column, args.encoding)
-    findings = explain(args.sources, options, args.margin, args.alone)
+    options = LogOptions(
+        args.step_column, args.loss_column, args.run_column, args.encoding, args.pattern
+    )
+    findings = explain(args.sources, options, args.margin, args.alone, args.compare)
     if args.json:
-        objects = [
-            {"name": f.name, **verdict_fields(f.verdict, f.cause, f.evidence), "status": f.status}
-            for f in findings
-        ]
-        print(json.dumps(json_safe(objects), indent=1))
+        print(json.dumps(json_safe([*map(_as_json, findings)]), indent=1))
         return
     print("\n\n".join(map(describe, findings)))
     if len(findings) > 1:
         counts = Counter(f.verdict.name if f.verdict else f.status for f in findings)
-        print("\n" + ", ".join(f"{count} {name}" for name, count in counts.most_common()))
+        tally = ", ".join(f"{count} {name}" for name, count in counts.most_common())
+        at_risk = sum(bool(finding.risk) for finding in findings)
+        print(f"\n{tally}" + (f"; {at_risk} of the stable at risk" if at_risk else ""))

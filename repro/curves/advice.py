@@ -6,10 +6,14 @@ from pathlib import Path
 from repro.analysis.causes import cause_words
 from repro.analysis.runs import Run
 from repro.analysis.verdict import UNSTABLE
-from repro.curves.curve import Curve, paired_difference
+from repro.curves.choice import Choice, Gap, Option, choose, loss_gap, room_gap
+from repro.curves.curve import Curve
 from repro.curves.study import Panel, Study
 from repro.iterables import group
 from repro.text import listed
+
+MAX_NAMED = 4
+MAX_PANELS_ADVISED = 12
 
 
 def is_unstable(run: Run) -> bool:
@@ -20,51 +24,124 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def _safe_lr(curve: Curve) -> float | None:
-    return curve.best_of(sorted(curve.points.keys() - curve.worst_verdicts.keys()))
-
-
-def _trained(panel: Panel) -> dict[Curve, float]:
-    """Returns the best loss of each complete curve that has an LR at which no seed failed."""
-    return {
-        curve: curve.best_loss.mean
-        for curve in panel.curves
-        if curve.best_loss and curve.whole_seeds
-        if _safe_lr(curve)
-    }
-
-
-def _ranking(panel: Panel) -> list[Curve]:
-    """Ranks the curves, least sensitive first.
-
-    Empty if there are no rivals, or they share no grid.
-    """
-    # A model that never learns is insensitive too, so only those near the best loss compete.
-    scored = {c: c.sensitivity.mean for c in _trained(panel) if c.sensitivity}
-    scores = {curve: score for curve, score in scored.items() if curve.usable_lr(panel.ceiling)}
-    if len(scored) < 2 or len({tuple(curve.sensitivity_lrs) for curve in scores}) > 1:
-        return []
-    return sorted(scores, key=lambda curve: scores[curve])
-
-
-def choice(panel: Panel) -> Curve | None:
-    trained = _trained(panel)
-    return next(iter(_ranking(panel)), min(trained, key=lambda c: trained[c], default=None))
-
-
 def advice(study: Study) -> list[str]:
-    """Returns one recommendation, from the largest size that has one, and then its grounds."""
-    chosen = [(panel, curve) for panel in study.panels if (curve := choice(panel))]
-    if not chosen:
-        return [_no_answer(study.curves)]
-    panel, curve = chosen[-1]
-    lines = [_headline(panel, curve), _grounds(panel, curve)]
-    if len(study.panels) > 1:
-        others = [f"{c.name} in {p.title}" for p, c in chosen if c.name != curve.name]
-        agreement = " The other panels with a result agree." if len(chosen) > 1 else ""
-        rest = f" Elsewhere the choice differs: {listed(others, 4)}." if others else agreement
-        lines.append(f"This holds for {panel.title or 'the untitled panel'}.{rest}")
+    """Returns the advice for one panel and its grounds, and then a line for each other panel."""
+    main = study.panels[advised_panel(study)]
+    headline, *grounds = panel_advice(main)
+    if len(study.panels) == 1:
+        return [headline, *grounds]
+    others = [panel for panel in study.panels if panel is not main][-MAX_PANELS_ADVISED:]
+    return [
+        f"{main.title or 'Untitled panel'}: {headline}",
+        *grounds,
+        *(f"{panel.title or 'Untitled panel'}: {panel_advice(panel)[0]}" for panel in others),
+    ]
+
+
+def advised_panel(study: Study) -> int:
+    """Returns the position of the largest size at which something trained."""
+    return max((at for at, panel in enumerate(study.panels) if choose(panel)), default=0)
+
+
+def panel_advice(panel: Panel) -> list[str]:
+    """Returns a headline, and then its grounds."""
+    if (choice := choose(panel)) is None:
+        return [_no_answer(panel.curves)]
+    if winner := choice.winner:
+        name, rate = winner.curve.name, f"a learning rate of {winner.lr:g}"
+        use = f"Use {name} with {rate}." if len(panel.ranked) > 1 else f"For {name}, use {rate}."
+        return [f"{use} {_reach(winner)}", *_grounds(choice)]
+    names = listed([f"{o.curve.name} at LR {o.lr:g}" for o in choice.leaders], MAX_NAMED)
+    headline = f"Cannot tell yet which is best: {names}. {_next_runs(choice.leaders)}"
+    return [headline, *_grounds(choice)]
+
+
+def _reach(option: Option) -> str:
+    """Says how far above the advised LR training still works."""
+    curve, edge = option.curve, option.edge
+    if len(curve.lrs) == 1:
+        return "No other LR was tried."
+    if option.next_lr is None:
+        return "That is the highest that was tried, so a higher one may be better still."
+    if option.is_on_a_cliff:
+        text = f"It diverges at {option.next_lr:g}, the next that was tried"
+    elif edge is None or edge.lr == option.lr:
+        text = f"It fails at {option.next_lr:g}, the next that was tried"
+    elif edge.at_least:
+        text = f"It is still usable at {edge.lr:g}, the highest that was tried"
+    else:
+        text = f"It stays within {option.margin:g} nats of that loss up to about {edge.lr:.2g}"
+    # The mean over seeds can be usable where some of them fail.
+    if edge and (failed := [lr for lr in curve.worst_verdicts if option.lr < lr <= edge.lr]):
+        runs = [run for run in curve.runs if run.lr == min(failed)]
+        count = sum(map(is_unstable, runs))
+        text += f", but {count} of {_count(len(runs), 'seed')} failed at {min(failed):g}"
+    if option.lr == curve.lrs[0]:
+        text += ". No lower LR was tried, and one may be better"
+    return f"{text}."
+
+
+def _next_runs(leaders: list[Option]) -> str:
+    wanted = []
+    if low := [o.curve.name for o in leaders if o.fall_at_the_end and o.next_lr]:
+        wanted.append(f"lower LRs for {listed(low, MAX_NAMED)}")
+    if high := [o.curve.name for o in leaders if not o.next_lr or (o.edge and o.edge.at_least)]:
+        wanted.append(f"higher LRs for {listed(high, MAX_NAMED)}")
+    seeds = min(len(option.curve.whole_seeds) for option in leaders)
+    wanted.append(f"more seeds ({max(3, 2 * seeds)} in all)")
+    return f"Run {', and '.join(wanted)}."
+
+
+def _grounds(choice: Choice) -> list[str]:
+    first = choice.leaders[0]
+    lines = [
+        f"{_beside(other, first)}: {_why_tied(other, first)}."
+        for other in choice.leaders[1:MAX_NAMED]
+    ]
+    if choice.tight:
+        roomiest = max(choice.leaders, key=lambda option: option.room)
+        rival = max(choice.tight, key=lambda option: option.room)
+        at_least = "at least " if roomiest.edge and roomiest.edge.at_least else ""
+        lines.append(
+            f"{_beside(rival, roomiest)}, but less room: its LR can rise {10**rival.room:.2g}-fold "
+            f"before the loss is {rival.margin:g} nats worse, against {at_least}"
+            f"{10**roomiest.room:.2g}-fold (the difference in decades is "
+            f"{_with_interval(room_gap(roomiest, rival), '.2f')})."
+        )
+    if choice.worse:
+        lines.append(f"{_beside(choice.worse[0], first)}, which is higher.")
+    lines += [
+        f"{_beside(option, first)}, but diverges at {option.next_lr:g}, the next LR that was tried."
+        for option in choice.on_cliffs[:1]
+    ]
+    if choice.failed:
+        names = listed([curve.name for curve in choice.failed], MAX_NAMED)
+        lines.append(f"A run failed at every LR of {names}.")
+    for option in choice.leaders[:MAX_NAMED]:
+        if risky := [run for run in option.curve.runs if run.lr == option.lr and run.at_risk]:
+            cause = cause_words(risky[0].cause)
+            lines.append(f"At LR {option.lr:g}, {option.curve.name} is at risk: {cause}.")
     return lines
+
+
+def _why_tied(option: Option, first: Option) -> str:
+    if loss_gap(option, first).is_clear:
+        return "that is higher, but it is still falling at the end of its grid"
+    return "a tie within the noise, and neither has clearly more room above its LR"
+
+
+def _beside(option: Option, other: Option) -> str:
+    return (
+        f"{option.curve.name} has a loss of {option.loss:.3f} against {other.loss:.3f} for "
+        f"{other.curve.name} ({_with_interval(loss_gap(option, other), '.3f')})"
+    )
+
+
+def _with_interval(gap: Gap, spec: str) -> str:
+    if gap.size.interval is None:
+        return f"{gap.size:+{spec}}, from one seed"
+    seeds = f"{gap.pairs} paired seeds" if gap.pairs else "unpaired seeds"
+    return f"{gap.size:+{spec}} over {seeds}"
 
 
 def _no_answer(curves: list[Curve]) -> str:
@@ -73,47 +150,6 @@ def _no_answer(curves: list[Curve]) -> str:
     if any(curve.whole_seeds for curve in curves):
         return "Nothing can be recommended: every LR of the complete curves has a failed run."
     return "No curve is complete yet."
-
-
-def _headline(panel: Panel, curve: Curve) -> str:
-    safe = _safe_lr(curve) or 0.0
-    text = f"Use {curve.name} with a learning rate of {safe:g}."
-    if (usable := curve.usable_lr(panel.ceiling)) is None:
-        return text
-    if usable.at_least:
-        text += f" It is still usable at {usable.lr:g}, the highest that was tried"
-    else:
-        text += f" It stays usable up to about {usable.lr:.2g}"
-    # The mean over seeds can be usable where some of them fail.
-    if failed := [lr for lr in curve.worst_verdicts if safe < lr <= usable.lr]:
-        runs = [run for run in curve.runs if run.lr == min(failed)]
-        count = sum(map(is_unstable, runs))
-        text += f", but {count} of {_count(len(runs), 'seed')} failed at {min(failed):g}"
-    return f"{text}."
-
-
-def _grounds(panel: Panel, curve: Curve) -> str:
-    trained, ranking = _trained(panel), _ranking(panel)
-    best = min(trained, key=lambda other: trained[other])
-    lowest = f"Lowest loss: {best.name} at LR {best.best_lr:g} ({trained[best]:.3f})."
-    if not ranking or curve.sensitivity is None:
-        return lowest
-    text = (
-        f"Of the variants that come within {panel.margin:g} nats of the lowest loss, it is the "
-        f"least sensitive to the learning rate ({curve.sensitivity.mean:.3f})."
-    )
-    if best is not curve:
-        text += f" Its own best loss is {trained[curve]:.3f}."
-    if len(curve.whole_seeds) < 2:
-        text += " One seed cannot tell close variants apart."
-    elif ties := [other.name for other in ranking[1:] if not _clearly_above(other, curve)]:
-        text += f" The seeds do not tell it apart from {listed(ties, 4)}."
-    return f"{text} {lowest}"
-
-
-def _clearly_above(curve: Curve, baseline: Curve) -> bool:
-    difference = paired_difference(curve, baseline)
-    return bool(difference and (difference.sensitivity.low or 0) > 0)
 
 
 def budget(panel: Panel) -> str:
@@ -149,6 +185,8 @@ def tally(runs: list[Run]) -> str:
     text = f"{causes.total():,} of {_count(len(judged), 'finished run')} {were} unstable"
     if causes:
         text += f" ({'; '.join(f'{cause}: {count:,}' for cause, count in causes.most_common())})"
+    if at_risk := sum(run.at_risk for run in runs):
+        text += f", and {at_risk:,} more {'is' if at_risk == 1 else 'are'} at risk"
     crashed = sum(run.status == "failed" for run in runs)
     return f"{text}. {_count(crashed, 'run')} crashed." if crashed else f"{text}."
 
@@ -159,8 +197,8 @@ def failures(curve: Curve) -> list[tuple[str, list[Run]]]:
     def heading(run: Run) -> str:
         if is_unstable(run):
             return f"unstable, {cause_words(run.cause)}"
-        if run.cause:
-            return f"stable, but with signs of trouble ({cause_words(run.cause)})"
+        if run.at_risk:
+            return f"at risk, {cause_words(run.cause)}"
         return "crashed" if run.status == "failed" else ""
 
     return [(heading(runs[0]), runs) for runs in group(curve.runs, heading) if heading(runs[0])]

@@ -9,8 +9,14 @@ from statistics import fmean, stdev
 from typing import Any
 
 from repro.analysis.runs import Run
+from repro.iterables import group
 
 Seed = int | str
+
+# A curve with this few LRs is a pilot beside one that has twice as many.
+FEW_LRS = 3
+# So is one that covers half of another's decades. The excess allows for grids such as 1, 3, 10.
+PILOT_SPAN = 0.55
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,21 @@ class Estimate:
         from scipy.special import stdtrit
 
         half = float(stdtrit(count - 1, 0.975)) * stdev(values) / math.sqrt(count)
+        return cls(mean, mean - half, mean + half)
+
+    @classmethod
+    def unpaired(cls, first: Sequence[float], second: Sequence[float]) -> "Estimate":
+        """Returns the difference of two means, with Welch's interval if each has two values."""
+        mean = fmean(first) - fmean(second)
+        if min(len(first), len(second)) < 2:
+            return cls(mean)
+        if not (stdev(first) or stdev(second)):
+            return cls(mean, mean, mean)
+        from scipy.special import stdtrit
+
+        a, b = (stdev(values) ** 2 / len(values) for values in (first, second))
+        freedom = (a + b) ** 2 / (a**2 / (len(first) - 1) + b**2 / (len(second) - 1))
+        half = float(stdtrit(freedom, 0.975)) * math.sqrt(a + b)
         return cls(mean, mean - half, mean + half)
 
     @property
@@ -52,8 +73,10 @@ class UsableLR:
         return f"{'at least ' if self.at_least else ''}{self.lr:.2g}"
 
 
-def capped_loss(final_loss: float, init_loss: float) -> float:
-    return min(final_loss, init_loss) if math.isfinite(final_loss) else init_loss
+def capped_loss(final_loss: float, init_loss: float | None) -> float:
+    """Caps a loss at the initial one. Where that is unknown, a NaN counts as infinite."""
+    cap = math.inf if init_loss is None else init_loss
+    return min(final_loss, cap) if math.isfinite(final_loss) else cap
 
 
 def lr_sensitivity(capped_losses: Sequence[float]) -> float:
@@ -90,6 +113,18 @@ def largest_usable_lr(
     return UsableLR(lrs[-1], at_least=True)
 
 
+@dataclass(frozen=True)
+class UsableSpan:
+    """log10 of the largest over the smallest LR whose loss is near the curve's own best."""
+
+    decades: float
+    at_least: bool
+    """The range reaches an end of the grid."""
+
+    def __str__(self) -> str:
+        return f"{'at least ' if self.at_least else ''}{self.decades:.2f}"
+
+
 @dataclass(eq=False)
 class Curve:
     """The runs of one setting, over its LRs and seeds."""
@@ -97,8 +132,6 @@ class Curve:
     name: str
     labels: dict[str, Any]
     runs: list[Run]
-    shared_lrs: list[float] | None = None
-    """The LRs that its whole panel has, if there are two or more. Its sensitivity covers these."""
 
     @property
     def size(self) -> int | None:
@@ -109,16 +142,12 @@ class Curve:
     def lrs(self) -> list[float]:
         return sorted({run.lr for run in self.runs})
 
-    @property
-    def sensitivity_lrs(self) -> list[float]:
-        return self.shared_lrs or self.lrs
-
     @cached_property
     def by_seed(self) -> dict[Seed, dict[float, float]]:
         """Returns the capped losses of the finished runs."""
         table: dict[Seed, dict[float, float]] = {run.seed: {} for run in self.runs}
         for run in self.runs:
-            if run.final_loss is not None and run.init_loss is not None:
+            if run.final_loss is not None:
                 table[run.seed][run.lr] = capped_loss(run.final_loss, run.init_loss)
         return table
 
@@ -132,7 +161,7 @@ class Curve:
 
     @cached_property
     def whole_seeds(self) -> dict[Seed, list[float]]:
-        """Returns the losses of the seeds that finished every LR. Only these seeds count."""
+        """Returns the losses of the seeds that finished every LR. Only these are averaged."""
         whole = {s: done for s, done in self.by_seed.items() if len(done) == len(self.lrs)}
         return {seed: [done[lr] for lr in self.lrs] for seed, done in whole.items()}
 
@@ -144,6 +173,11 @@ class Curve:
             for lr, loss in self.by_seed[seed].items():
                 points[lr].append(loss)
         return {lr: losses for lr, losses in points.items() if losses}
+
+    @cached_property
+    def torch_versions(self) -> dict[Seed, set[str]]:
+        by_seed = group(self.runs, lambda run: run.seed)
+        return {runs[0].seed: {run.torch for run in runs if run.torch} for runs in by_seed}
 
     @cached_property
     def means(self) -> dict[float, float]:
@@ -171,10 +205,10 @@ class Curve:
 
     @property
     def all_diverged(self) -> bool:
-        return bool(self.points) and self.best_lr is None
+        return bool(self.points) and self._lost_lrs >= self.points.keys()
 
     def best_of(self, lrs: Iterable[float]) -> float | None:
-        trained = (lr for lr in lrs if lr not in self._lost_lrs)
+        trained = (lr for lr in lrs if lr not in self._lost_lrs and math.isfinite(self.means[lr]))
         return min(trained, key=lambda lr: self.means[lr], default=None)
 
     @cached_property
@@ -190,11 +224,17 @@ class Curve:
         return len(self.lrs) > 1 and self.best_lr in (self.lrs[0], self.lrs[-1])
 
     @property
-    def has_sensitivity(self) -> bool:
+    def is_swept(self) -> bool:
+        """Tells whether some seed has finished the whole grid, and that has several LRs."""
         return bool(self.whole_seeds) and len(self.lrs) > 1
 
+    @property
+    def has_sensitivity(self) -> bool:
+        """A NaN has no size without an initial loss, and a curve that never trained scores 0."""
+        return self.is_swept and not self.all_diverged and math.inf not in self.means.values()
+
     def losses(self, seed: Seed, lrs: Sequence[float] | None = None) -> list[float]:
-        return [self.by_seed[seed][lr] for lr in lrs or self.sensitivity_lrs]
+        return [self.by_seed[seed][lr] for lr in lrs or self.lrs]
 
     def sensitivities(self, lrs: list[float] | None = None) -> dict[Seed, float]:
         return {seed: lr_sensitivity(self.losses(seed, lrs)) for seed in self.whole_seeds}
@@ -204,7 +244,7 @@ class Curve:
 
     @cached_property
     def sensitivity(self) -> Estimate | None:
-        return self.sensitivity_on(self.sensitivity_lrs)
+        return self.sensitivity_on(self.lrs)
 
     def parts_on(self, lrs: list[float] | None) -> tuple[Estimate, Estimate, Estimate]:
         """Returns the sensitivity, its low side and its high side.
@@ -218,13 +258,37 @@ class Curve:
 
     @cached_property
     def sides(self) -> tuple[Estimate, Estimate] | None:
-        return self.parts_on(self.sensitivity_lrs)[1:] if self.has_sensitivity else None
+        return self.parts_on(self.lrs)[1:] if self.has_sensitivity else None
 
     def usable_lr(self, ceiling: float) -> UsableLR | None:
-        if not self.has_sensitivity:
+        if not self.is_swept:
             return None
-        means = list(self.means.values())
-        return largest_usable_lr(self.lrs, means, ceiling, self.diverged_lrs)
+        return largest_usable_lr(self.lrs, self._means_of_all_runs, ceiling, self._failed_lrs)
+
+    def usable_span(self, margin: float) -> UsableSpan | None:
+        """Measures how wide the valley is, which a shift of all LRs does not change."""
+        ceiling = self.best_loss.mean + margin if self.best_loss else -math.inf
+        if (top := self.usable_lr(ceiling)) is None:
+            return None
+        # The low end is the high end of the mirrored curve.
+        mirrored, failed = [1 / lr for lr in self.lrs[::-1]], {1 / lr for lr in self._failed_lrs}
+        bottom = largest_usable_lr(mirrored, self._means_of_all_runs[::-1], ceiling, failed)
+        assert bottom is not None
+        return UsableSpan(max(0.0, math.log10(top.lr * bottom.lr)), top.at_least or bottom.at_least)
+
+    @cached_property
+    def _means_of_all_runs(self) -> list[float]:
+        """Also counts the seeds that lack some LRs, since those are often run near the edge."""
+        return [fmean(done[lr] for done in self.by_seed.values() if lr in done) for lr in self.lrs]
+
+    @cached_property
+    def _failed_lrs(self) -> set[float]:
+        """Returns the LRs at which a seed diverged, or most seeds degraded."""
+        judged = [(run.lr, run.verdict.name) for run in self.runs if run.verdict]
+        counts, degraded = Counter(lr for lr, _ in judged), Counter(judged)
+        return self.diverged_lrs | {
+            lr for lr in counts if degraded[lr, "degraded"] > counts[lr] / 2
+        }
 
     def usable_lr_by_seed(self, ceiling: float) -> list[UsableLR | None]:
         return [
@@ -252,6 +316,38 @@ class Curve:
         }
 
 
+def without_pilots(curves: Iterable[Curve]) -> list[Curve]:
+    """Keeps the curves that can be ranked: those with a whole seed, on enough of the grid."""
+    whole = [curve for curve in curves if curve.whole_seeds]
+    extents = {(len(curve.lrs), math.log10(curve.lrs[-1] / curve.lrs[0])) for curve in whole}
+
+    def is_pilot(curve: Curve) -> bool:
+        count, span = len(curve.lrs), math.log10(curve.lrs[-1] / curve.lrs[0])
+        return any(
+            count < FEW_LRS
+            or (count == FEW_LRS and most >= 2 * count)
+            or span < PILOT_SPAN * widest
+            for most, widest in extents
+            if most > count
+        )
+
+    return [curve for curve in whole if not is_pilot(curve)]
+
+
+def paired_seeds(curve: Curve, other: Curve) -> list[Seed]:
+    """Returns the whole seeds that gave both curves the same initial weights.
+
+    Versions of torch draw different weights from one seed.
+    """
+    ours, theirs = curve.torch_versions, other.torch_versions
+    return [
+        seed
+        for seed in curve.whole_seeds
+        if seed in other.whole_seeds
+        if ours[seed] == theirs[seed] or not (ours[seed] and theirs[seed])
+    ]
+
+
 def shared_lrs(curves: Iterable[Curve]) -> list[float] | None:
     """Returns the LRs of every curve that has a sensitivity.
 
@@ -275,9 +371,8 @@ class Difference:
 
 
 def paired_difference(curve: Curve, baseline: Curve) -> Difference | None:
-    seeds = [seed for seed in curve.whole_seeds if seed in baseline.whole_seeds]
-    lrs = [lr for lr in curve.lrs if lr in baseline.points]
-    if not seeds or not lrs:
+    seeds, lrs = paired_seeds(curve, baseline), [lr for lr in curve.lrs if lr in baseline.points]
+    if not seeds or not lrs or any(math.inf in of.means.values() for of in (curve, baseline)):
         return None
 
     def sensitivity(of: Curve, seed: Seed) -> float:

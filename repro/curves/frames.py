@@ -10,6 +10,7 @@ import numpy as np
 from repro.analysis.runs import Run, read_folder
 from repro.curves.study import DEFAULT_MARGIN, make_study
 from repro.errors import UserError
+from repro.importers.results_table import LABEL_PREFIX
 from repro.store.records import Record
 from repro.store.run_folder import HEAD_MAPS, RunFolder
 
@@ -45,7 +46,8 @@ def load_runs(folder: str | os.PathLike[str], margin: float = DEFAULT_MARGIN) ->
     for curve in study.curves:
         for run in curve.runs:
             keys = dict(zip(KEYS, (run.name, curve.labels["norm"], run.lr, run.seed), strict=True))
-            runs.append({**keys, "curve": curve.name, **_outcome(run), **run.settings})
+            own = {**keys, "curve": curve.name, **_outcome(run)}
+            runs.append(own | {LABEL_PREFIX * (k in own) + k: v for k, v in run.settings.items()})
             logs = run.logs
             assert logs is not None
             steps += [{**keys, **_renamed(row)} for row in logs.metrics]
@@ -77,6 +79,7 @@ def _outcome(run: Run) -> Record:
         "size": run.facts.get("size"),
         "status": run.status,
         "verdict": run.verdict and run.verdict.name,
+        "at_risk": run.at_risk,
         "verdict_step": run.verdict and run.verdict.step,
         "cause": run.cause,
         "init_loss": run.init_loss,

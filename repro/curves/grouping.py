@@ -139,7 +139,7 @@ def _best_at_lower_lrs(curve: Sequence[Run]) -> Iterator[tuple[Run, Run]]:
 
 def _rank(run: Run) -> tuple[float, float]:
     """Orders runs by their capped loss, and then by LR. One without a result comes last."""
-    if run.final_loss is None or run.init_loss is None:
+    if run.final_loss is None:
         return math.inf, run.lr
     return capped_loss(run.final_loss, run.init_loss), run.lr
 

@@ -1,10 +1,12 @@
 """Writes the notes that a reader needs before trusting a panel's numbers."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from repro.analysis.runs import Run
-from repro.curves.curve import Curve, shared_lrs
+from repro.curves.curve import Curve
 from repro.iterables import group
 from repro.text import listed
 
@@ -26,7 +28,7 @@ def about_fallbacks(runs: Iterable[Run]) -> Iterator[str]:
         yield f"In {count} run(s): {text}"
 
 
-def about_panel(title: str, curves: Sequence[Curve]) -> Iterator[str]:
+def about_panel(title: str, curves: Sequence[Curve], ranked: Sequence[Curve]) -> Iterator[str]:
     where = f" in {title}" if title else ""
     for curve in curves:
         yield from _about_curve(f"{curve.name}{where}", curve)
@@ -47,18 +49,21 @@ def about_panel(title: str, curves: Sequence[Curve]) -> Iterator[str]:
             "from LRs below the best, so it measures under-training, not instability. Compare the "
             "high sides, or train for longer."
         )
-    scored = [curve for curve in curves if curve.has_sensitivity]
-    if len({tuple(curve.lrs) for curve in scored}) < 2:
-        return
-    if shared := shared_lrs(scored):
+    if pilots := [curve.name for curve in curves if curve.whole_seeds and curve not in ranked]:
         yield (
-            f"The LR grids differ{where}, so every sensitivity covers only the LRs that they "
-            f"share: {lr_list(shared)}. The best and the largest usable LR use each curve's own."
+            f"Too few LRs to be ranked{where}: {listed(pilots)}. Train on the others' grid: "
+            f"{lr_list(max(ranked, key=lambda curve: len(curve.lrs)).lrs)}."
         )
-    else:
+    if len({tuple(curve.lrs) for curve in ranked}) > 1:
         yield (
-            f"The LR grids differ{where}, and share fewer than two LRs. Each sensitivity covers "
-            "its own grid, so they cannot be ranked. Train the curves at the same LRs."
+            f"The LR grids differ{where}. Each sensitivity covers its own grid, so compare the "
+            "usable decades, or the paired differences, which use the LRs that a pair shares."
+        )
+    versions = {version for curve in ranked for version in chain(*curve.torch_versions.values())}
+    if len(versions) > 1:
+        yield (
+            f"The runs{where} were trained under torch {listed(sorted(versions))}, which can draw "
+            "different weights from one seed. Only seeds of one version are paired."
         )
 
 
@@ -77,6 +82,11 @@ def _about_curve(name: str, curve: Curve) -> Iterator[str]:
             f"{name} is incomplete: {curve.missing_count} run(s) at LR "
             f"{lr_list(lr for lr in curve.lrs if counts[lr] < seeds)} have no result. Its figures "
             f"{effect}."
+        )
+    if math.inf in curve.means.values() and not curve.all_diverged:
+        yield (
+            f"{name} has no sensitivity, because a NaN counts at the initial loss, which is "
+            "unknown. Pass --init-loss."
         )
     if curve.all_diverged:
         yield f"Every finished run of {name} diverged, so no LR is usable. Try lower ones."

@@ -3,13 +3,13 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from repro.analysis.runs import Run, read_folder
-from repro.curves.curve import Curve, Difference, paired_difference, shared_lrs
+from repro.curves.curve import Curve, Difference, paired_difference, shared_lrs, without_pilots
 from repro.curves.grouping import (
     PANEL_KEYS,
     SHAPE_KEYS,
@@ -45,14 +45,23 @@ class Panel:
     margin: float
 
     @cached_property
+    def ranked(self) -> list[Curve]:
+        """Returns the curves that are compared. The others change no number but their own."""
+        return without_pilots(self.curves)
+
+    @cached_property
+    def notes(self) -> list[str]:
+        return list(about_panel(self.title, self.curves, self.ranked))
+
+    @cached_property
     def ceiling(self) -> float:
         """Returns the highest loss that still counts as usable."""
-        best = [curve.best_loss.mean for curve in self.curves if curve.best_loss]
+        best = [curve.best_loss.mean for curve in self.ranked or self.curves if curve.best_loss]
         return min(best, default=0.0) + self.margin
 
     @cached_property
     def differences(self) -> list[Difference]:
-        pairs = baseline_pairs(self.curves, _swept_keys([curve.runs[0] for curve in self.curves]))
+        pairs = baseline_pairs(self.ranked, _swept_keys([curve.runs[0] for curve in self.ranked]))
         # Where all runs diverged, the sensitivity is 0 and would look like a gain.
         found = (paired_difference(a, b) for a, b in pairs if a.best_lr and b.best_lr)
         return [difference for difference in found if difference]
@@ -86,7 +95,7 @@ class Study:
 
         Empty unless some setting has several sizes.
         """
-        points = [(c.size, c) for c in self.curves if c.size and c.has_sensitivity and c.best_lr]
+        points = [(c.size, c) for c in without_pilots(self.curves) if c.size and c.has_sensitivity]
         lines = group(sorted(points, key=lambda p: p[0]), lambda p: size_free_key(p[1].runs[0]))
         return lines if any(len(dict(line)) > 1 for line in lines) else []
 
@@ -126,10 +135,10 @@ def make_study(
         panel.title = f"{panel.title} from {panel.curves[0].runs[0].source}".strip()
     # A table keeps its own order: small, medium, large.
     panels.sort(key=lambda p: (p.size or 0, p.title if p.curves[0].runs[0].folder else ""))
-    notes += [note for panel in panels for note in about_panel(panel.title, panel.curves)]
+    notes += [note for panel in panels for note in panel.notes]
     study = Study(panels, margin, notes, [r for curve in curves for r in curve if r.is_duplicate])
     notes += about_fallbacks(study.runs)
-    if len({tuple(c.sensitivity_lrs) for line in study.size_lines for _, c in line}) > 1:
+    if len({tuple(c.lrs) for line in study.size_lines for _, c in line}) > 1:
         shared = study.size_lrs
         notes.append(
             "The sizes have different LR grids, so their tables' sensitivities cannot be compared."
@@ -148,8 +157,6 @@ def _panel(
     own_keys = _swept_keys([runs[0] for runs in on_curves])
     curves = [_curve(runs, swept, own_keys) for runs in on_curves]
     curves.sort(key=lambda c: (baseline_rank(c), [*map(_order, c.labels.values())]))
-    shared = shared_lrs(curves)
-    curves = [replace(c, shared_lrs=shared) if c.has_sensitivity else c for c in curves]
     first, sizes = curves[0].runs[0], [curve.size for curve in curves if curve.size]
     if first.facts.get("own_table"):
         keys = ["panel", *(key for key in keys if key in panel_by)]

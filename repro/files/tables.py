@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -18,6 +19,7 @@ MAX_TITLE_LINES = 50
 QUOTE_HINT = "Set data.quoted=false if quotes are only text in this file, or else data.quoted=true."
 
 NOT_FINITE = {"nan", "inf", "infinity", "∞", "diverged", "#num!"}
+SUMMARY_LABELS = {"total", "totals", "grand total", "sum", "average", "mean"}
 ABSENT = {"", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "null", "none"}
 
 
@@ -29,7 +31,7 @@ class Row:
     is_short: bool
     """Whether the line had fewer cells than the header. The missing ones read as empty."""
     others: dict[str, str] = field(default_factory=dict)
-    """With `keep_others`, the remaining columns, by the header's names."""
+    """With `keep_others`, the remaining columns, by name. A name's repeats end in .1, .2..."""
 
 
 def column_key(name: str) -> str:
@@ -65,6 +67,7 @@ def read_table(
                 raise UserError(f"{path} has more than one column named {name!r}. Rename one.")
         index = {o: keys.index(column_key(n)) for o, n in columns.items() if column_key(n) in keys}
         rest = [i for i, key in enumerate(keys) if keep_others and key and i not in index.values()]
+        names = _numbered([cell.strip() for cell in header])
         # A writer that puts a space after each delimiter does so in the header too.
         parts = head[skipped].rstrip(delimiter + "\n").split(delimiter)
         reader = csv.reader(
@@ -106,7 +109,7 @@ def read_table(
                         )
                     padded = cells + [""] * (width - len(cells))
                     found = {own: padded[i] for own, i in index.items()}
-                    others = {header[i].strip(): padded[i] for i in rest}
+                    others = {names[i]: padded[i] for i in rest}
                     yield Row(line, found, len(cells) < width, others)
                 line = skipped + 2 + reader.line_num
         except csv.Error as error:
@@ -114,6 +117,19 @@ def read_table(
             raise UserError(
                 f"{path}, line {line}: {error}. Check the quotes there.{hint}"
             ) from error
+
+
+def is_summary_label(cell: str) -> bool:
+    return cell.strip(" :").lower() in SUMMARY_LABELS
+
+
+def _numbered(names: list[str]) -> list[str]:
+    seen: Counter[str] = Counter()
+    numbered = []
+    for name in names:
+        numbered.append(f"{name}.{seen[name]}" if seen[name] else name)
+        seen[name] += 1
+    return numbered
 
 
 def _width(cells: list[str]) -> int:

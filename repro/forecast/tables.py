@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from repro.curves.notes import about_panel
 from repro.curves.study import Study
 from repro.errors import UserError
 from repro.forecast.early_logit import attention_is_the_cause, forecast
@@ -15,7 +14,7 @@ SAME_BUDGET = "A forecast holds only for the same token budget, batch size and s
 
 def reading_notes(study: Study) -> list[str]:
     """Returns what was assumed about the sources, without the advice on comparing sensitivities."""
-    advice = {note for panel in study.panels for note in about_panel(panel.title, panel.curves)}
+    advice = {note for panel in study.panels for note in panel.notes}
     return [note for note in study.notes if note not in advice]
 
 

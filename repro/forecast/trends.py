@@ -110,7 +110,7 @@ def _forecast(curves: Sequence[Curve], size: int, margin: float) -> SettingForec
     if own_name := curves[0].runs[0].settings.get("curve"):
         labels["curve"] = own_name
     others = [describe(k, v) for k, v in labels.items() if k != "norm" and v is not None]
-    whole = sorted((c for c in curves if c.size and c.has_sensitivity), key=lambda c: c.size or 0)
+    whole = sorted((c for c in curves if c.size and c.is_swept), key=lambda c: c.size or 0)
     grid = {lr for curve in whole for lr in curve.lrs}
     usable, best = (
         trend([_with_seed_error(curve, measure) for curve in whole], size, grid)
@@ -127,9 +127,9 @@ def _notes(curves: Sequence[Curve], usable: Trend) -> list[str]:
     notes = []
     if unsized := sum(not curve.size for curve in curves):
         notes.append(f"{unsized} curve(s) are left out, because their size is no parameter count.")
-    if partial := sizes(lambda c: not c.has_sensitivity):
+    if partial := sizes(lambda c: not c.is_swept):
         notes.append(f"Left out, because no seed has a whole LR curve: {partial}.")
-    if edge := sizes(lambda c: c.has_sensitivity and c.best_lr == c.lrs[0]):
+    if edge := sizes(lambda c: c.is_swept and c.best_lr == c.lrs[0]):
         notes.append(
             f"The grid's lowest LR is the best at {edge}. If a lower one is better still, the "
             "usable LR there is too high."

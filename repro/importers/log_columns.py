@@ -13,11 +13,11 @@ STEP_NAMES = (
     "trainstep", "currentsteps", "iter", "iters", "iteration", "iternum", "epoch",
 )  # fmt: skip
 RUN_NAMES = ("run", "runname", "runid")
-LOSS_WORDS = {"loss", "nll", "crossentropyloss"}
+LOSS_WORDS = {"loss", "losses", "nll"}
 HELD_OUT_WORDS = {"val", "valid", "validation", "eval", "test", "dev"}
 NO_LOSS_WORDS = {"scale", "best", "final", "init", "initial", "min", "max"}
 # A name of only these is the loss itself, and no part of it such as z_loss.
-PLAIN_WORDS = LOSS_WORDS | HELD_OUT_WORDS | {"train", "training", "lm", "step"}
+PLAIN_WORDS = LOSS_WORDS | HELD_OUT_WORDS | {"train", "training", "lm", "ce", "step"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class LogOptions:
     loss_column: str | None = None
     run_column: str | None = None
     encoding: str | None = None
+    pattern: str | None = None
+    """A regular expression whose named groups are the columns of a console log."""
 
     def is_step(self, name: str) -> bool:
         if self.step_column is None:
@@ -42,7 +44,7 @@ class LogOptions:
     def role(self, name: str) -> str | None:
         """Says if a column holds the `step`, `run`, `loss`, `held_out`, `lr` or `grad_norm`."""
         metric = split_name(name)[1]
-        words, key = _words(metric), column_key(metric)
+        words, key = words_of(metric), column_key(metric)
         if self.is_step(name) or self.is_run(name):
             return "step" if self.is_step(name) else "run"
         if self.loss_column and column_key(self.loss_column) in (key, column_key(name)):
@@ -54,7 +56,9 @@ class LogOptions:
         # TensorBoard's own CSV download calls it Value.
         if words & LOSS_WORDS or key == "value":
             return None if self.loss_column else "loss"
-        return {"lr": "lr", "learningrate": "lr", "gradnorm": "grad_norm"}.get(key.split("/")[-1])
+        return {"lr": "lr", "learningrate": "lr", "gradnorm": "grad_norm"}.get(
+            key.split("/")[-1].removesuffix("s")
+        )
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -63,8 +67,11 @@ def split_name(name: str) -> tuple[str, str]:
     return run, metric
 
 
-def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z0-9]+", name.casefold()))
+def words_of(name: str) -> set[str]:
+    """Splits train_loss, trainLoss and TRAINLOSS alike."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()
+    spaced = re.sub(r"(?<=[a-z]{2})loss(?![a-z])", " loss", spaced)
+    return set(re.findall(r"[a-z0-9]+", re.sub(r"cross.?entropy", "ce", spaced)))
 
 
 def choose_step(names: Collection[str]) -> str:
@@ -73,7 +80,7 @@ def choose_step(names: Collection[str]) -> str:
 
 
 def plainest(names: Collection[str]) -> list[str]:
-    return [name for name in names if _words(split_name(name)[1]) <= PLAIN_WORDS] or list(names)
+    return [name for name in names if words_of(split_name(name)[1]) <= PLAIN_WORDS] or list(names)
 
 
 def choose_loss(names: Collection[str], where: object) -> str:

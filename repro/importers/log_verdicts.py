@@ -8,29 +8,50 @@ import numpy as np
 
 from repro.analysis.series import stays_above
 from repro.analysis.verdict import MIN_POINTS, SHORT_WINDOW, Verdict, decide, degraded_if_worse
-from repro.importers.loss_logs import LossLog
+from repro.importers.loss_logs import LossLog, ends_early
 from repro.iterables import group
+
+UNCLEAR = "unclear"
 
 
 def judge_log(log: LossLog) -> Verdict:
+    """Returns a verdict or, where the log cannot tell, UNCLEAR and the reason."""
     verdict = decide(log.points(), final_loss=log.final_loss)
     notes = [*log.notes, *verdict.notes]
     if len(log.steps) < MIN_POINTS:
         notes.append(f"with {len(log.steps)} point(s), only a gross failure can show")
+    if verdict.name == "diverged":
+        pass
+    elif log.dead_validation_step is not None:
+        verdict = Verdict("diverged", log.dead_validation_step, "the validation loss is not finite")
+    elif log.doubt or (log.is_outlasted and verdict.name == "stable"):
+        notes.append(f"up to step {log.steps[-1]}, {verdict.reason}")
+        verdict = Verdict(UNCLEAR, None, log.doubt or ends_early(log))
+    elif log.is_outlasted:
+        notes.append(ends_early(log))
     return replace(verdict, notes=tuple(notes))
 
 
-def judge_together(logs: Sequence[LossLog], margin: float) -> list[Verdict]:
-    """Judges logs as one sweep where they share their steps and the step of their peak LR."""
+def judge_together(logs: Sequence[LossLog], margin: float, across_files: bool) -> list[Verdict]:
+    """Judges logs as one sweep where they share their steps and the step of their peak LR.
+
+    A log does not say which model it is of, so separate files are compared only on request.
+    """
     verdicts = [judge_log(log) for log in logs]
     peaks = {index: log.peak_lr for index, log in enumerate(logs) if log.peak_lr}
     endings = {index: _ending(logs[index]) for index in peaks}
 
-    def sweep(index: int) -> tuple[bytes, int, bool]:
-        return logs[index].steps.tobytes(), peaks[index][0], logs[index].final_loss is None
+    def sweep(index: int) -> tuple[object, ...]:
+        log = logs[index]
+        return (
+            log.steps.tobytes(),
+            peaks[index][0],
+            log.final_loss is None,
+            across_files or log.path,
+        )
 
     for members in group(peaks, sweep):
-        sound = [index for index in members if verdicts[index].name != "diverged"]
+        sound = [index for index in members if verdicts[index].name not in ("diverged", UNCLEAR)]
         for index in sound:
             lower = [other for other in sound if peaks[other][1] < peaks[index][1]]
             if lower:

@@ -17,7 +17,7 @@ from repro.analysis.runs import Run, grid_lr
 from repro.analysis.verdict import Verdict, decide
 from repro.config.identity import curve_settings
 from repro.errors import UserError
-from repro.files.tables import Row, column_key, read_numbers, read_table
+from repro.files.tables import Row, column_key, is_summary_label, read_numbers, read_table
 from repro.files.writing import unescape_cell
 from repro.iterables import group
 from repro.text import listed, parse_size
@@ -36,11 +36,11 @@ UNFINISHED = {
     "preempted", "interrupted", "running", "pending", "waiting", "scheduled", "unfinished",
     "missing",
 }  # fmt: skip
-SUMMARY_LABELS = {"total", "totals", "grand total", "sum", "average", "mean"}
 
 # A table with all of these is taken to be ours.
 OWN_COLUMNS = ("panel", "curve", "size", "verdict", "cause")
-DETAIL_COLUMNS = ("run", "verdict_step", "max_attn_logit", "min_attn_entropy")
+DETAIL_NUMBERS = ("verdict_step", "max_attn_logit", "min_attn_entropy")
+DETAIL_COLUMNS = ("run", "at_risk", "torch", *DETAIL_NUMBERS)
 # Before a label that has the name of one of our columns.
 LABEL_PREFIX = "label."
 
@@ -66,13 +66,14 @@ def read_results(path: Path, options: TableOptions) -> tuple[list[Run], list[str
     rows = _rows(path, options, notes)
     is_own = _is_own(rows[0])
     names = ["lr", "final_loss", "init_loss"]
-    names += ["size", *DETAIL_COLUMNS[1:]] if is_own else []
+    names += ["size", *DETAIL_NUMBERS] if is_own else []
     numbers = {name: read_numbers(path, rows, name) for name in names}
     cells = [{name: _text(cell, is_own) for name, cell in row.cells.items()} for row in rows]
     if is_own:
         others = [{_text(k, True): _text(v, True) for k, v in row.others.items()} for row in rows]
         settings = _own_settings(list(zip(cells, others, strict=True)))
     else:
+        _read_thousands_points(path, cells)
         _unify_spellings(path, cells, notes)
         settings = [{"size": own["size"]} if "size" in own else {} for own in cells]
 
@@ -90,13 +91,10 @@ def read_results(path: Path, options: TableOptions) -> tuple[list[Run], list[str
 
     _number_repeats(path, runs, rows, options.repeats)
     notes += _status_notes(path, runs)
-    # The worst loss in the file may stand in for the initial one, but must not decide a verdict.
-    is_known = options.init_loss is not None or any(run.init_loss is not None for run in runs)
     notes += _fill_init_losses(path, runs, options.init_loss)
     for run in runs:
         if run.final_loss is not None and run.verdict is None:
-            init_loss = run.init_loss if is_known else None
-            run.verdict = decide(init_loss=init_loss, final_loss=run.final_loss)
+            run.verdict = decide(init_loss=run.init_loss, final_loss=run.final_loss)
     return runs, list(dict.fromkeys(notes))
 
 
@@ -141,6 +139,19 @@ def _text(cell: str, exact: bool) -> str:
 
 def _word(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
+
+
+def _read_thousands_points(path: Path, cells: list[dict[str, str]]) -> None:
+    """Reads a size of 25.000 as 25,000 in a table that has decimal commas, or else refuses it."""
+    dotted = [own for own in cells if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", own.get("size", ""))]
+    if any("," in own["lr"] + own["final_loss"] for own in cells):
+        for own in dotted:
+            own["size"] = own["size"].replace(".", ",")
+    elif whole := [own["size"] for own in dotted if own["size"].endswith(".000")]:
+        raise UserError(
+            f"{path}: the size {whole[0]} could be {whole[0][:-4]} or {whole[0][:-4]} thousand. "
+            "Write sizes without a point, or with a unit, as in 25k."
+        )
 
 
 def _unify_spellings(path: Path, cells: list[dict[str, str]], notes: list[str]) -> None:
@@ -197,8 +208,7 @@ def _status_notes(path: Path, runs: list[Run]) -> list[str]:
 def _is_summary(row: Row, rows: list[Row]) -> bool:
     column = "norm" if "norm" in row.cells else "lr"
     label = row.cells[column]
-    is_total = label.strip(" :").lower() in SUMMARY_LABELS
-    return is_total and sum(other.cells[column] == label for other in rows) == 1
+    return is_summary_label(label) and sum(other.cells[column] == label for other in rows) == 1
 
 
 def _seed(cells: dict[str, str]) -> int | str:
@@ -223,36 +233,29 @@ def _number_repeats(path: Path, runs: list[Run], rows: list[Row], allowed: bool)
 
 
 def _fill_init_losses(path: Path, runs: list[Run], given: float | None) -> list[str]:
-    lacking = [run for run in runs if run.init_loss is None and run.final_loss is not None]
-    known = [run.init_loss for run in runs if run.init_loss is not None]
-    finite = [
-        r.final_loss for r in runs if r.final_loss is not None and math.isfinite(r.final_loss)
-    ]
-    if not lacking:
-        return []
-    if given is not None:
-        assumed, basis = given, "as --init-loss says"
-    elif known:
-        assumed, basis = fmean(known), "the mean of the other rows"
-    elif finite:
-        assumed = max(finite)
-        basis = (
-            "the worst finite loss in the file. So no finite loss is capped, and a NaN counts at "
-            "that value. Pass --init-loss for the paper's definition of sensitivity"
+    """Takes a missing initial loss from `given`, or else from the same curve, never another."""
+    filled = unknown = 0
+    for curve in group(runs, lambda run: tuple(run.settings.items())):
+        known = [run.init_loss for run in curve if run.init_loss is not None]
+        assumed = given or (fmean(known) if known else None)
+        for run in curve:
+            if run.init_loss is None and run.final_loss is not None:
+                run.init_loss = assumed
+                filled, unknown = filled + (assumed is not None), unknown + (assumed is None)
+    basis = f"{given:.4g}, as --init-loss says" if given else "the mean of their curve's other rows"
+    notes = [f"{path.name}: {filled} row(s) have no init_loss. Assumed {basis}."] if filled else []
+    if unknown:
+        notes.append(
+            f"{path.name}: {unknown} row(s) have no init_loss, so their losses are not capped. "
+            "Pass --init-loss for the paper's definition of sensitivity."
         )
-    else:
-        raise UserError(f"{path} has neither a finite loss nor an init_loss. Pass --init-loss.")
-    for run in lacking:
-        run.init_loss = assumed
-    return [
-        f"{path.name}: {len(lacking)} row(s) have no init_loss. Assumed {assumed:.4g}, {basis}."
-    ]
+    return notes
 
 
 def _restore_own(run: Run, cells: Cells, numbers: Mapping[str, float | None]) -> None:
     """Gives a run the file's verdict and details, since the logs behind them are not at hand."""
     run.name = cells.get("run") or run.name
-    run.cause = cells["cause"]
+    run.cause, run.torch = cells["cause"], cells.get("torch") or None
     run.max_attn_logit, run.min_attn_entropy = (
         numbers["max_attn_logit"],
         numbers["min_attn_entropy"],

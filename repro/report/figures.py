@@ -5,6 +5,7 @@ import textwrap
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import matplotlib
@@ -20,7 +21,7 @@ from repro.curves.grouping import MAX_LRS_OF_A_GRID
 from repro.curves.study import Panel, Study
 from repro.iterables import group
 from repro.report.ownership import FIGURE_DPI
-from repro.report.style import DASHES, MARKERS, PARTS, Style, curve_styles, line_looks
+from repro.report.style import DASHES, MARKERS, PARTS, Style, curve_styles, drawn_points, line_looks
 from repro.report.traces import read_trace
 from repro.text import size_label
 
@@ -187,7 +188,9 @@ def all_sizes(study: Study, styles: Styles) -> Figure:
     marks: dict[str, Line2D] = {}
     for line, (_, style) in zip(lines, looks, strict=True):
         for size, curve in (point for point in line if point[0] in colours):
-            marks |= draw_curve(top, curve, style._replace(colour=colours[size]), band=False)
+            marks |= draw_curve(
+                top, curve, style._replace(colour=colours[size], top=styles[curve].top), band=False
+            )
     label_loss_against_lr(top, (curve for line in lines for _, curve in line))
     keys = [Line2D([], [], color=colour, linewidth=4) for colour in colours.values()]
     top.legend(keys, map(size_label, sizes), title="parameters", ncols=-(-len(sizes) // 6))
@@ -273,17 +276,19 @@ def draw_curve(axes: Axes, curve: Curve, style: Style, band: bool) -> dict[str, 
 
     The `band` is the range over seeds.
     """
-    (line,) = axes.plot(list(curve.means), list(curve.means.values()), **line_look(style))
+    points = drawn_points(curve, style)
+    means = {lr: fmean(each) for lr, each in points.items()}
+    (line,) = axes.plot(list(means), list(means.values()), **line_look(style))
     if len(curve.lrs) > MAX_LRS_OF_A_GRID:  # a random search is a cloud
         line.set(linestyle="none", markersize=2, rasterized=True)
         return {}
     if band:
-        low, high = ([end(each) for each in curve.points.values()] for end in (min, max))
+        low, high = ([end(each) for each in points.values()] for end in (min, max))
         axes.fill_between(list(curve.points), low, high, color=style.colour, alpha=0.18, lw=0)
     entries = {}
     for marked in group(curve.worst_verdicts.items(), lambda point: point[1]):
         verdict, lrs = marked[0][1], [lr for lr, _ in marked]
         look = {"linestyle": "none", **UNSTABLE_MARKS[verdict]}
-        axes.plot(lrs, [curve.means[lr] for lr in lrs], color=style.colour, **look)
+        axes.plot(lrs, [means[lr] for lr in lrs], color=style.colour, **look)
         entries[verdict] = Line2D([], [], color="0.3", **look)
     return entries

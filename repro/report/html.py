@@ -1,8 +1,10 @@
 """The report as one page that needs no network. Its text travels as JSON and never as markup."""
 
 import json
+import re
 from collections import Counter
 from importlib import resources
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from repro.curves.study import Panel, Study
 from repro.files.writing import json_safe
 from repro.report import tables
 from repro.report.cures import cure_view
-from repro.report.style import PARTS, Style, curve_styles, line_looks
+from repro.report.style import PARTS, VARIANT_WORDS, Style, curve_styles, drawn_points, line_looks
 from repro.report.traces import collapsed_heads, read_trace
 from repro.store.cure_results import read_cure_results
 from repro.text import size_label
@@ -45,13 +47,12 @@ def _page_data(study: Study) -> dict[str, Any]:
     return {
         "progress": f"{finished:,} of {len(study.runs):,} runs have finished.",
         "advice": advice.advice(study),
-        "advisedPanel": max(
-            (at for at, p in enumerate(study.panels) if advice.choice(p)), default=0
-        ),
+        "advisedPanel": advice.advised_panel(study),
         "tally": advice.tally(study.runs),
         "notes": study.notes,
         "causes": {name: cause_words(name) for name in (*CAUSES, "unknown", "")},
         "causeLetters": {name: cause.letter for name, cause in CAUSES.items()},
+        "variants": _variants(study),
         "parts": PARTS,
         "panels": [_panel(panel, styles, addresses) for panel in study.panels],
         "sizeLines": [
@@ -72,13 +73,30 @@ def _page_data(study: Study) -> dict[str, Any]:
 
 
 def _addresses(study: Study) -> dict[int, str]:
-    """Gives each run an address from its name, by id(), so that links outlast a refresh."""
+    """Gives each run an address, by id(), that outlasts a refresh or a sorting of its table."""
     seen: Counter[str] = Counter()
     addresses = {}
-    for run in study.runs:
-        seen[run.name] += 1
-        addresses[id(run)] = run.name if seen[run.name] == 1 else f"{run.name}/{seen[run.name]}"
+    for panel in study.panels:
+        for curve in panel.curves:
+            for run in curve.runs:
+                name = run.name
+                if run.origin == "table" and re.fullmatch(r"line \d+", name):
+                    seed = "" if run.seed == "" else f"seed {run.seed}"
+                    name = ", ".join(
+                        filter(None, [panel.title, curve.name, f"LR {run.lr:g}", seed])
+                    )
+                seen[name] += 1
+                addresses[id(run)] = name if seen[name] == 1 else f"{name}/{seen[name]}"
     return addresses
+
+
+def _variants(study: Study) -> dict[str, str]:
+    """Explains our own variants. In anyone else's runs, a name may mean something else."""
+    firsts = (curve.runs[0] for curve in study.curves)
+    names = (
+        r.settings["norm.name"] for r in firsts if r.origin == "trainer" or "own_table" in r.facts
+    )
+    return {name: VARIANT_WORDS[name] for name in names if name in VARIANT_WORDS}
 
 
 def _panel(panel: Panel, styles: dict[Curve, Style], addresses: dict[int, str]) -> dict[str, Any]:
@@ -106,16 +124,17 @@ def _curve(curve: Curve, style: Style, addresses: dict[int, str]) -> dict[str, A
     return {
         **_look(curve.name, style),
         "isCloud": len(curve.lrs) > MAX_LRS_OF_A_GRID,
+        "isCut": max(map(max, curve.points.values()), default=0.0) > style.top,
         "bestLr": curve.best_lr,
         "points": [
             {
                 "lr": lr,
-                "mean": curve.means[lr],
+                "mean": fmean(each),
                 "low": min(each),
                 "high": max(each),
                 "mark": worst.get(lr),
             }
-            for lr, each in curve.points.items()
+            for lr, each in drawn_points(curve, style).items()
         ],
         "runs": [{"id": addresses[id(run)], **_run(run)} for run in curve.runs],
         "failures": [
@@ -138,6 +157,7 @@ def _run(run: Run) -> dict[str, Any]:
         "notes": run.verdict.notes if run.verdict else (),
         "loss": run.final_loss,
         "cause": run.cause,
+        "risk": run.risk,
         "evidence": [
             {
                 "cause": item.cause,

@@ -1,11 +1,12 @@
 """One look for each curve, shared by the figures and the page."""
 
+import math
 import zlib
 from typing import NamedTuple
 
 from repro.curves.curve import Curve
 from repro.curves.grouping import SIZE_KEYS
-from repro.curves.study import Study, describe
+from repro.curves.study import Panel, Study, describe
 from repro.iterables import group
 
 # From the colour-blind-safe schemes of Okabe and Ito, and of Paul Tol.
@@ -22,6 +23,21 @@ VARIANT_COLOURS = {
     "layernorm_softcap": "#999933",
     "kappa": "#777777",
 }
+VARIANT_WORDS = {
+    "none": "Plain attention, with no norm on queries and keys.",
+    "layernorm": "QK-norm: LayerNorm of each head's queries and keys.",
+    "rmsnorm": "QK-norm: RMSNorm of each head's queries and keys.",
+    "l2": "QK-norm: queries and keys of unit length, times a learned scale.",
+    "softcap": "No norm. A tanh caps each attention logit.",
+    "rmsnorm_full": "QK-norm: RMSNorm of queries and keys before their split into heads.",
+    "qk_clip": "No norm. After a step, a head whose logits passed a limit is scaled down.",
+    "sigma_reparam": "Each matrix is divided by its spectral norm, times a learned scale.",
+    "qkv_norm": "LayerNorm of queries, keys and values, in place of the norm before attention.",
+    "layernorm_softcap": "LayerNorm of queries and keys, and a tanh cap on the logits.",
+    "kappa": "Not a cure: it forces large logits, to study them.",
+}
+# A uniform guess over the largest vocabularies in use.
+UNTRAINED_LOSS = 13.0
 # Titles for what Curve.parts_on returns.
 PARTS = ("LR sensitivity", "low side: under-training", "high side: instability")
 # Each as matplotlib's name and Plotly's.
@@ -39,6 +55,21 @@ class Style(NamedTuple):
     colour: str
     dash: tuple[str, str]
     marker: tuple[str, str]
+    top: float = math.inf
+    """Where a loss that no initial one caps is drawn, if it is NaN or would flatten the plot."""
+
+
+def drawn_points(curve: Curve, style: Style) -> dict[float, list[float]]:
+    return {lr: [min(loss, style.top) for loss in each] for lr, each in curve.points.items()}
+
+
+def _top(panel: Panel) -> float:
+    losses = [loss for curve in panel.curves for each in curve.points.values() for loss in each]
+    starts = [run.init_loss or 0.0 for curve in panel.curves for run in curve.runs]
+    best = min(losses, default=math.inf)
+    limit = max(UNTRAINED_LOSS, 4 * best, *starts)
+    worst = max((loss for loss in losses if loss <= limit and math.isfinite(loss)), default=None)
+    return UNTRAINED_LOSS if worst is None else worst + max(panel.margin, (worst - best) / 4)
 
 
 def curve_styles(study: Study) -> dict[Curve, Style]:
@@ -49,6 +80,7 @@ def curve_styles(study: Study) -> dict[Curve, Style]:
     free = (colour for colour in palette if colour not in colours.values())
     names: dict[str, dict[str, int]] = {}
     styles = {}
+    tops = {curve: top for p in study.panels for top in [_top(p)] for curve in p.curves}
     for curve in study.curves:
         norm = curve.labels["norm"]
         spare = palette[zlib.crc32(norm.encode()) % len(palette)]
@@ -56,7 +88,7 @@ def curve_styles(study: Study) -> dict[Curve, Style]:
         siblings = names.setdefault(norm, {})
         index = siblings.setdefault(curve.name, len(siblings))
         marker = MARKERS[(index + norms[norm]) % len(MARKERS)]
-        styles[curve] = Style(colour, DASHES[index % len(DASHES)], marker)
+        styles[curve] = Style(colour, DASHES[index % len(DASHES)], marker, tops[curve])
     return styles
 
 

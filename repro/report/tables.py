@@ -5,6 +5,8 @@ from itertools import islice
 from typing import Any
 
 from repro.analysis.verdict import UNSTABLE
+from repro.curves.advice import panel_advice
+from repro.curves.choice import choose
 from repro.curves.curve import Curve
 from repro.curves.study import Panel, Study
 from repro.importers.results_table import LABEL_PREFIX
@@ -13,7 +15,7 @@ from repro.text import printable, table
 SUMMARY_FORMAT = 1
 PANEL_HEADER = (
     "variant", "sensitivity", "low side", "high side", "best LR", "best loss", "largest usable LR",
-    "unstable runs",
+    "usable decades", "unstable runs",
 )  # fmt: skip
 MAX_MISSING_LISTED = 100
 
@@ -40,13 +42,26 @@ def summary(study: Study) -> dict[str, Any]:
             for panel in study.panels
             for difference in panel.differences
         ],
+        "advice": [_advice_summary(panel) for panel in study.panels],
         "notes": study.notes,
+    }
+
+
+def _advice_summary(panel: Panel) -> dict[str, Any]:
+    choice = choose(panel)
+    winner = choice.winner if choice else None
+    return {
+        "panel": panel.title,
+        "curve": winner and winner.curve.name,
+        "lr": winner and winner.lr,
+        "leaders": [option.curve.name for option in choice.leaders] if choice else [],
+        "text": " ".join(panel_advice(panel)),
     }
 
 
 def _curve_summary(curve: Curve, panel: Panel) -> dict[str, Any]:
     usable, sensitivity, best = curve.usable_lr(panel.ceiling), curve.sensitivity, curve.best_loss
-    own = curve.sensitivity_on(curve.lrs)
+    span = curve.usable_span(panel.margin)
     low, high = curve.sides or (None, None)
     gaps = islice(curve.gaps(), MAX_MISSING_LISTED)
     return {
@@ -64,8 +79,8 @@ def _curve_summary(curve: Curve, panel: Panel) -> dict[str, Any]:
         "sensitivity_low_interval": low and low.interval,
         "sensitivity_high": high and high.mean,
         "sensitivity_high_interval": high and high.interval,
-        "sensitivity_lrs": sensitivity and curve.sensitivity_lrs,
-        "sensitivity_own_grid": own and own.mean,
+        "sensitivity_lrs": sensitivity and curve.lrs,
+        "sensitivity_own_grid": sensitivity and sensitivity.mean,
         "best_lr": curve.best_lr,
         "best_lr_on_edge": curve.best_on_edge,
         "best_loss": best and best.mean,
@@ -73,6 +88,9 @@ def _curve_summary(curve: Curve, panel: Panel) -> dict[str, Any]:
         "max_usable_lr": usable and usable.lr,
         "max_usable_lr_at_least": usable and usable.at_least,
         "max_usable_lr_range": curve.usable_lr_range(panel.ceiling),
+        "usable_decades": span and span.decades,
+        "usable_decades_at_least": span and span.at_least,
+        "ranked": curve in panel.ranked,
         "points": [{"lr": lr, "losses": losses} for lr, losses in curve.points.items()],
     }
 
@@ -99,6 +117,8 @@ def run_rows(study: Study) -> list[dict[str, Any]]:
                     "panel": panel.title,
                     "curve": curve.name,
                     "run": run.name,
+                    "at_risk": run.at_risk,
+                    "torch": run.torch,
                 }
                 labels = {key: value for key, value in curve.labels.items() if key != "norm"}
                 rows.append(row | {LABEL_PREFIX * (k in row) + k: v for k, v in labels.items()})
@@ -108,28 +128,33 @@ def run_rows(study: Study) -> list[dict[str, Any]]:
 def panel_table(panel: Panel) -> list[list[str]]:
     """Returns a header and a row for each curve. ± is a 95% interval over seeds."""
     rows = [list(PANEL_HEADER)]
-    grids = {tuple(curve.sensitivity_lrs) for curve in panel.curves if curve.sensitivity}
+    grids = Counter(tuple(curve.lrs) for curve in panel.ranked)
     for curve in panel.curves:
         unknown = "-" if curve.whole_seeds else "incomplete"
-        usable = str(curve.usable_lr(panel.ceiling) or "none") if curve.sensitivity else unknown
+        usable = str(curve.usable_lr(panel.ceiling) or "none") if curve.is_swept else unknown
         if (spread := curve.usable_lr_range(panel.ceiling)) and spread[0] != spread[1]:
             usable += f" ({spread[0]:.2g} to {spread[1]:.2g})"
         sensitivity = f"{curve.sensitivity:.3f}" if curve.sensitivity else unknown
         sides = [f"{side.mean:.3f}" for side in curve.sides] if curve.sides else ["-", "-"]
         if curve.all_diverged:  # its 0 would look like the best
             sensitivity, sides, usable = "all diverged", ["-", "-"], "none"
-        elif curve.sensitivity and len(grids) > 1:
+        elif curve.sensitivity and grids[tuple(curve.lrs)] <= grids.total() / 2:
             sensitivity += " (own grid)"
         verdicts = [run.verdict.name for run in curve.runs if run.verdict]
+        at_risk = sum(run.at_risk for run in curve.runs)
+        is_pilot = curve.whole_seeds and curve not in panel.ranked
         rows.append(
             [
-                curve.name + (" (incomplete)" if curve.missing_count else ""),
+                curve.name
+                + (" (pilot)" if is_pilot else " (incomplete)" * bool(curve.missing_count)),
                 sensitivity,
                 *sides,
                 f"{curve.best_lr:g}" if curve.best_lr else "-",
                 f"{curve.best_loss:.3f}" if curve.best_loss else "-",
                 usable,
-                f"{sum(name in UNSTABLE for name in verdicts)} of {len(verdicts)}",
+                str(curve.usable_span(panel.margin) or "-"),
+                f"{sum(name in UNSTABLE for name in verdicts)} of {len(verdicts)}"
+                + (f", {at_risk} at risk" if at_risk else ""),
             ]
         )
     return rows
@@ -149,9 +174,10 @@ def difference_table(panel: Panel) -> list[list[str]]:
 
 
 def printed(study: Study) -> str:
-    parts = [
-        f"{printable(panel.title)}\n{table(panel_table(panel))}".strip() for panel in study.panels
-    ]
+    parts = []
+    for panel in study.panels:
+        parts.append(f"{printable(panel.title)}\n{table(panel_table(panel))}".strip())
+        parts.append("\n".join(map(printable, panel_advice(panel))))
     parts.append(legend(study))
     notes = "\n".join(f"note: {printable(note)}" for note in study.notes)
     return "\n\n".join([*parts, notes]).strip()
@@ -159,7 +185,8 @@ def printed(study: Study) -> str:
 
 def legend(study: Study) -> str:
     text = (
-        f"Usable means within {study.margin:g} nats of the table's best loss. The low and high "
+        f"Usable means within {study.margin:g} nats of the table's best loss. Usable decades "
+        "is log10 of the range of LRs that come that near the curve's own best. The low and high "
         "sides are the parts of the sensitivity from below and above the best LR."
     )
     if any(len(curve.whole_seeds) > 1 for curve in study.curves):

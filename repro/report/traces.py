@@ -40,10 +40,10 @@ def read_trace(run: Run) -> Trace | None:
     if (logs := run.logs) is None:
         return None
     steps, loss = series(logs.metrics, "loss")
-    if not len(steps):
+    probe_steps, max_logit, entropy = series(logs.probes, "max_logit", "entropy")
+    if not (len(steps) or len(probe_steps) or logs.heads is not None):
         return None
     starts, ends = _stretches(len(steps), MAX_LOSS_POINTS)
-    probe_steps, max_logit, entropy = series(logs.probes, "max_logit", "entropy")
     kept = (
         np.linspace(0, len(probe_steps) - 1, min(len(probe_steps), MAX_PROBES)).round().astype(int)
     )
@@ -60,8 +60,8 @@ def read_trace(run: Run) -> Trace | None:
 
 def _stretches(count: int, most: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns the starts and ends of at most `most` equal stretches."""
-    starts = np.arange(0, count, -(-count // most))
-    return starts, np.append(starts[1:], count)
+    starts = np.arange(0, count, -(-count // most) or 1)
+    return starts, np.append(starts, count)[1:]
 
 
 def _extremes(columns: Sequence[np.ndarray], most: int) -> tuple[np.ndarray, ...]:
@@ -78,14 +78,16 @@ def _extremes(columns: Sequence[np.ndarray], most: int) -> tuple[np.ndarray, ...
 
 
 def collapsed_heads(run: Run) -> str:
-    """Says which heads had collapsed at the probe where most had. Empty if none did."""
+    """Says which heads had collapsed where most had, and when the first did. Empty if none did."""
     steps, saturated = series(logs.probes if (logs := run.logs) else [], "saturated")
     collapsed = saturated > SATURATED_SHARE
     if not collapsed.any():
         return ""
-    at = int(collapsed.sum(axis=(1, 2)).argmax())
+    counts = collapsed.sum(axis=(1, 2))
+    at, first = int(counts.argmax()), int((counts > 0).argmax())
+    earlier = f" The first {counts[first]} had by step {steps[first]}." if first < at else ""
     heads = [f"L{layer} H{head}" for layer, head in np.argwhere(collapsed[at])]
     count = collapsed[at].size
     which = f"All {count}" if len(heads) == count else f"{len(heads)} of {count}"
     names = "" if len(heads) == count else f": {listed(heads)}"
-    return f"{which} heads had collapsed at step {steps[at]}{names}."
+    return f"{which} heads had collapsed at step {steps[at]}{names}.{earlier}"

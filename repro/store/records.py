@@ -58,6 +58,7 @@ class Result:
     status: str = "unfinished"
     """What became of the process. `unfinished` covers waiting, running and killed runs."""
     verdict: str | None = None
+    at_risk: bool = False
     verdict_step: int | None = None
     reason: str | None = None
     notes: list[str] = field(default_factory=list)

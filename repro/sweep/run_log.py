@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from repro.analysis.causes import CAUSES, AttentionLogitGrowth
+from repro.analysis.causes import CAUSES, AttentionLogitGrowth, Evidence
+from repro.analysis.diagnosis import describe_risk
 from repro.analysis.runs import make_result
 from repro.analysis.series import losses, number
 from repro.analysis.verdict import LossMonitor
@@ -79,7 +80,7 @@ class FolderLog:
     def log_probe(self, record: dict[str, Any]) -> None:
         self.folder.append(PROBES, [record])
         logs = Logs(self.header, [], [record])
-        if not self._warned and COLLAPSE.sign(logs):
+        if not self._warned and COLLAPSE.sign(logs) and not COLLAPSE.doubt(logs, False):
             self._warned = True
             sign = COLLAPSE.sign(dataclasses.replace(logs, heads=self.folder.head_maps()))
             log.warning("%s: heads are collapsing: %s.", self.folder.path.name, sign)
@@ -132,7 +133,8 @@ class FolderLog:
         if verdict != "stable":
             return f"{verdict}, {cause}"
         if cause:
-            return f"no jump, but {cause}"
+            evidence = [Evidence(**item) for item in result.evidence]
+            return f"no jump, but at risk: {describe_risk(self.folder.logs(), cause, evidence)}"
         if number(result.final_loss) >= (self.header.facts.get("bigram_loss") or math.inf):
             return "no jump, but no better than a bigram model"
         return "stable"

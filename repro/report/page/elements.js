@@ -17,6 +17,7 @@ for (const panel of data.panels) {
 }
 const isProbed = (run) => Boolean(run.trace?.probe_steps.length);
 const hasEachStep = (run) => Boolean(run.trace?.batch_steps.length);
+const verdictOf = (run) => (run.risk ? `${run.verdict}, at risk` : run.verdict);
 const seedOf = (run) => (run.seed === "" ? "" : `, seed ${run.seed}`);
 const runTitle = (run) => `${run.curve.name}, LR ${run.lr}${seedOf(run)}`;
 const address = (run, other) => `#${new URLSearchParams({ run: run.id, ...(other && { vs: other.id }) })}`;

@@ -158,13 +158,13 @@ function attentionOverTraining(lines, shapes = {}) {
       })),
       ...lines().map(([{ trace }, look]) => ({
         ...lineLook(look), mode: "lines", x: trace.probe_steps,
-        y: trace[key].map((probe) => (probe.flat().includes(null) ? null : choose(...probe.flat()))),
+        y: trace[key].map((probe) => (probe.flat().includes(null) ? null : choose(...probe.flat().map(Math.abs)))),
       })),
     ],
     { xaxis: axis("step"), yaxis: { ...yaxis }, ...shapes },
   ], "short");
   return element("div", { className: "row attention" },
-    extreme("max_logit", "batch_max_logit", Math.max, axis("largest attention logit", { type: "log", exponentformat: "power" })),
+    extreme("max_logit", "batch_max_logit", Math.max, axis("largest attention logit", { type: "log", tickformat: ",~g" })),
     extreme("entropy", "batch_min_entropy", Math.min, axis("lowest head entropy (nats)", { rangemode: "tozero" })));
 }
 
@@ -179,10 +179,11 @@ const headsOf = ({ trace }) => (trace?.map_steps.length
 // Every run has the same colour scales, so that two maps can be compared by eye.
 const TOP_ENTROPY = [...runs.values()]
   .reduce((top, run) => Math.max(top, ...headsOf(run).entropy.map((map) => Math.max(...map.flat()))), 0);
+// A logit of -1000 has grown as much as one of 1000.
 const HEAD_MAPS = {
   entropy: { title: "Attention entropy (nats)", scale: (value) => value, zmax: TOP_ENTROPY, colorbar: {} },
   max_logit: {
-    title: "Max attention logit", scale: (value) => Math.log10(Math.max(value, 1)), zmax: 6, reversescale: true,
+    title: "Max attention logit, in size", scale: (value) => Math.log10(Math.max(Math.abs(value), 1)), zmax: 6, reversescale: true,
     colorbar: { tickvals: [0, 2, 4, 6], ticktext: ["1", "100", "1e4", "1e6+"] },
   },
 };

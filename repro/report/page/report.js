@@ -5,8 +5,8 @@ const SYMBOLS = { stable: "·", spiked: "^", degraded: "↓", diverged: "×" };
 function verdictGrid(panel) {
   const lrs = sortedUnique(pick(panel.runs, "lr"));
   const chip = (run) => {
-    const title = `${runTitle(run)}: ${run.verdict}${run.cause ? `, ${causeOf(run)}` : ""}`;
-    const className = `chip ${run.finished ? run.verdict : ""}`;
+    const title = `${runTitle(run)}: ${verdictOf(run)}${run.cause ? `, ${causeOf(run)}` : ""}`;
+    const className = `chip ${run.finished ? run.verdict : ""}${run.risk ? " at-risk" : ""}`;
     const symbol = run.finished ? (data.causeLetters[run.cause] ?? SYMBOLS[run.verdict]) : "?";
     return element("button", { className, title, ariaLabel: title, onclick: () => { location.hash = address(run); } }, symbol);
   };
@@ -21,6 +21,7 @@ function gridKey(panel) {
   const causes = new Set(pick(panel.runs, "cause"));
   const entries = [
     ...Object.entries(SYMBOLS).map(([verdict, symbol]) => [verdict, symbol, verdict]),
+    ...(panel.runs.some((run) => run.risk) ? [["at-risk", "·", "at risk"]] : []),
     ["", "?", "no result"],
     ...Object.entries(data.causeLetters).filter(([cause]) => causes.has(cause)).map(([cause, letter]) => ["", letter, data.causes[cause]]),
   ];
@@ -54,7 +55,8 @@ function panelSection(panel, index) {
     quiet(panel.budget),
     lossAgainstLr(panel),
     legend(panel.curves),
-    quiet("Lines are means and bands are ranges over seeds. A ring marks a degraded run, and a cross a diverged one. Click a point to open its run."),
+    quiet("Lines are means and bands are ranges over seeds. A ring marks a degraded run, and a cross a diverged one. Click a point to open its run.",
+      panel.curves.some((curve) => curve.isCut) && " A loss that is NaN, or far above the rest, is drawn just over the others."),
     table(panel.table, "numbers"),
     panel.differences.length > 1 && [element("h3", {}, "Paired differences"), table(panel.differences, "numbers", 2)],
     element("h3", { id: `failures-${index + 1}` }, "What went wrong"),
@@ -85,6 +87,7 @@ function answer() {
 
 byId("progress").textContent = data.progress;
 byId("answer").append(answer());
+for (const [name, words] of Object.entries(data.variants)) byId("variants").append(element("dt", {}, name), element("dd", {}, words));
 for (const note of data.notes) byId("notes").append(element("li", {}, note));
 data.panels.forEach((panel, index) => byId("panels").append(panelSection(panel, index)));
 if (data.sizeLines.length) {

@@ -18,6 +18,7 @@ function outcome(run) {
   const isUnexplained = !run.evidence.some((item) => item.cure) && (run.cause || run.verdict !== "stable");
   return [
     element("p", {}, element("strong", {}, run.verdict), `${when}: ${run.reason}. Final loss: ${loss}.`),
+    run.risk && element("p", {}, element("strong", {}, "At risk"), `: ${run.risk}.`),
     run.notes.map((note) => element("p", {}, `Note: ${note}.`)),
     signs.length > 0 && element("ol", {}, signs),
     isUnexplained && element("p", {}, `Diagnosis: ${causeOf(run)}.`),
@@ -27,6 +28,7 @@ function outcome(run) {
 function missingLogs(run) {
   if (run.inTable) return "This run has no logs: it is a row of a table.";
   if (!run.trace) return `This run has no logs${run.finished ? ": they are missing from its folder" : ""}.`;
+  if (!run.trace.loss_steps.length) return "This run has no log of its training loss.";
   return isProbed(run) || hasEachStep(run) ? "" : "This run has no attention logs: its probes were off, or their file is missing.";
 }
 
@@ -49,7 +51,7 @@ function story(run) {
 
 function neighbours(run) {
   const line = (label, others, name, href = address) => others.length > 0 && element("div", {}, label,
-    joined(others.slice(0, MAX_LINES).map((other) => link(href(other), `${name(other)} (${other.verdict})`))));
+    joined(others.slice(0, MAX_LINES).map((other) => link(href(other), `${name(other)} (${verdictOf(other)})`))));
   const here = run.panel.runs.filter((other) => other.lr === run.lr && other !== run);
   const rivals = here.filter((other) => other.curve !== run.curve && other.seed === run.seed);
   const best = run.curve.runs.filter((other) => other !== run && other.seed === run.seed && other.lr === run.curve.bestLr);
@@ -59,10 +61,11 @@ function neighbours(run) {
 }
 
 function offerComparisons(run, chosen) {
-  const all = new Set([...(chosen ? [chosen] : []), ...run.panel.runs, ...runs.values()]);
-  const choices = [...all].filter((other) => other !== run).slice(0, MAX_CHOICES);
+  // The order must not depend on the choice, or the arrow keys would go back and forth.
+  const all = new Set([...run.panel.runs, ...runs.values()]);
+  const choices = [...all].filter((other, index) => other !== run && (index < MAX_CHOICES || other === chosen));
   const option = (other) => element("option", { value: other.id, selected: other === chosen },
-    `${shortened(runTitle(other), 80)}: ${other.verdict}`);
+    `${shortened(runTitle(other), 80)}: ${verdictOf(other)}`);
   const groups = [...new Set(pick(choices, "panel"))].map((panel) =>
     element("optgroup", { label: shortened(panel.title, 80) || "Runs" }, choices.filter((other) => other.panel === panel).map(option)));
   byId("compare").replaceChildren(element("option", { value: "" }, "no other run"), ...groups);
@@ -86,6 +89,15 @@ function stepMarks(lines) {
   };
 }
 
+// A loss that explodes leaves the plot, rather than flatten the rest.
+function lossAxis(traces) {
+  const all = traces.flatMap((trace) => [...trace.loss_mean, ...trace.loss_max]).filter((loss) => loss !== null);
+  const start = Math.min(...traces.map((trace) => trace.loss_mean[0] ?? Infinity));
+  const peak = Math.max(...all);
+  if (!(start > 0 && peak > 5 * start)) return axis("training loss (nats)");
+  return axis(`training loss (nats)<br>cut off: it reaches ${peak.toPrecision(2)}`, { range: [Math.min(0, ...all), 2 * start] });
+}
+
 function runPlots(shown) {
   const letter = (run) => (shown.length > 1 ? `${"AB"[shown.indexOf(run)]}: ` : "");
   const lines = shown.filter((run) => run.trace).map((run) => {
@@ -103,7 +115,7 @@ function runPlots(shown) {
   const maps = (key) => element("div", { className: "row" }, mapped.map((run) => headMap(run, key, letter(run))));
   return [
     shown.length > 1 && legend(pick(lines, 1)),
-    plot(() => [lines.flatMap(losses), { xaxis: axis("step"), yaxis: axis("training loss (nats)"), ...stepMarks(lines) }], "short training-loss"),
+    plot(() => [lines.flatMap(losses), { xaxis: axis("step"), yaxis: lossAxis(pick(pick(lines, 0), "trace")), ...stepMarks(lines) }], "short training-loss"),
     probed.length > 0 && [attentionOverTraining(() => probed, stepMarks(probed)), eachStepKey(shown), Object.keys(HEAD_MAPS).map(maps)],
   ];
 }
@@ -112,6 +124,7 @@ function followAddress() {
   const wanted = new URLSearchParams(location.hash.slice(1));
   const [run, other] = ["run", "vs"].map((key) => runs.get(wanted.get(key)));
   const dialog = byId("run");
+  const focused = dialog.contains(document.activeElement) && document.activeElement;
   for (const node of dialog.querySelectorAll(".plot")) Plotly.purge(node);
   for (const id of ["diagnosis", "siblings", "other", "run-plots"]) byId(id).replaceChildren();
   if (!wanted.has("run")) return dialog.close();
@@ -127,6 +140,10 @@ function followAddress() {
   if (other) byId("other").append(element("h2", {}, `B: ${runTitle(other)}`), story(other));
   byId("run-plots").append(element("section", {}, runPlots(other ? [run, other] : [run])));
   drawAll(dialog);
+  // The link that led here has been rebuilt.
+  if (focused && !focused.isConnected) {
+    ([...dialog.querySelectorAll("a")].find((each) => each.href === focused.href) ?? byId("run-title")).focus();
+  }
 }
 
 addEventListener("hashchange", followAddress);
