@@ -1,3 +1,5 @@
+import copy
+import io
 import math
 import subprocess
 import sys
@@ -348,3 +350,52 @@ def test_selective_checkpointing_gets_back_its_own_products():
         actual = gradients()
     assert len(seen.names) == 2
     assert all(map(torch.equal, actual, gradients()))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_compiled_block_is_recomputed_as_it_ran_when_backward_comes_after_the_block(reentrant):
+    def with_other_dropout(graph, inputs):
+        """Stands in for Inductor, which draws other masks than eager code does."""
+        return lambda *args: (torch.rand(1), graph(*args))[1]
+
+    torch.manual_seed(0)
+    block, x = nn.Sequential(Layer(causal), nn.Dropout()), torch.randn(2, 6, 8, requires_grad=True)
+    compiled = torch.compile(block, backend=with_other_dropout if reentrant else "aot_eager")
+
+    def forward(function):
+        torch.manual_seed(1)
+        x.grad = None
+        inner = lambda x: checkpoint(function, x, use_reentrant=reentrant)  # noqa: E731
+        return checkpoint(inner, x, use_reentrant=reentrant).square().sum()
+
+    forward(block).backward()
+    expected = x.grad
+    with repro.watch(block) as seen:
+        loss = forward(compiled)
+    loss.backward()
+    assert torch.equal(x.grad, expected)
+    assert seen.names == ["0"]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called")
+def test_checkpointed_flex_attention_is_recomputed_as_it_ran(monkeypatch):
+    from torch.nn.attention import flex_attention as flex
+
+    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
+    q, bias = torch.randn(2, 2, 8, 16, requires_grad=True), torch.randn(8, 8)
+    (expected,) = torch.autograd.grad(((q @ q.mT / 4 + bias).softmax(-1) @ q).square().sum(), q)
+    with repro.watch(nn.Identity()):
+        out = checkpoint(
+            flex.flex_attention, q, q, q, lambda s, b, h, i, j: s + bias[i, j], use_reentrant=False
+        )
+    out.square().sum().backward()
+    torch.testing.assert_close(q.grad, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_a_model_can_be_copied_and_saved_while_it_is_watched():
+    model, x, saved = Layer(causal), torch.randn(2, 6, 8), io.BytesIO()
+    with repro.watch(model) as seen:
+        out, copied = model(x), copy.deepcopy(model)
+        torch.save((model, seen), saved)
+    loaded, _ = torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
+    assert torch.equal(copied(x), out) and torch.equal(loaded(x), out)

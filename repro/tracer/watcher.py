@@ -16,6 +16,7 @@ from repro.errors import UserError
 from repro.tracer.calls import Call, flex_call, is_flex, run_flex, sdpa_call
 from repro.tracer.eager import PRODUCTS, SOFTMAXES, Trails, over_last_axis
 from repro.tracer.layers import Layers, Place
+from repro.tracer.recompute import keep_checkpoints_eager
 
 QK_NORM_NAMES = ("q_norm", "k_norm", "qk_norm", "q_layernorm", "k_layernorm", "query_norm")
 
@@ -77,6 +78,7 @@ class Watcher(TorchFunctionMode):
         # Activation checkpointing repeats the forward pass during the backward one.
         if not self._tracker.is_bw:
             try:
+                keep_checkpoints_eager()
                 with _hidden_from_dispatch_modes():
                     self._observe(func, args, kwargs, result)
             except UserError:
