@@ -1,8 +1,17 @@
+import argparse
+import copy
+import enum
 import math
+import pickle
+import resource
+import subprocess
 import sys
 import types
-from contextlib import nullcontext
+import warnings
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +19,7 @@ from helpers import results
 from torch import nn
 
 import repro
+from repro.config.identity import folder_name
 from repro.errors import UserError
 from repro.store.run_folder import METRICS, PROBES, RunFolder
 
@@ -175,7 +185,7 @@ def test_other_optimisers_record_what_they_can(tmp_path, kind):
         "adafactor": [torch.optim.Adafactor(model.parameters())],
         "transformers": [Adafactor(model.parameters())],
     }[kind]
-    with nullcontext() if kind == "muon" else pytest.warns(UserWarning, match="no Adam state"):
+    with nullcontext() if kind == "muon" else pytest.warns(UserWarning, match="not torch's Adam"):
         row = record(tmp_path, model, optimizers).read(METRICS)[-1]
     grads = torch.cat([p.grad.flatten() for p in model.parameters()])
     assert row["grad_rms"] == pytest.approx(grads.square().mean().sqrt().item(), rel=1e-5)
@@ -227,3 +237,184 @@ def test_a_jump_after_a_stale_step_is_blamed_on_its_matrix_as_it_happens(tmp_pat
             run.step(step, 3 + 4 * (step > 155), optimizer)
     (alert,) = run.alerts
     assert (alert.kind, alert.evidence.tensor) == ("loss_jump", "0.weight")
+
+
+@contextmanager
+def full_disk(size=0):
+    """Lets no file grow beyond `size` bytes, so that a write across it is torn."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.filterwarnings("ignore:.*loss jumped", "ignore:repro.Recorder")
+@pytest.mark.parametrize("full", [range(20, 23), range(1, 3), range(31, 34), range(35, 101)])
+def test_a_disk_that_is_full_for_a_while_loses_nothing(tmp_path, full):
+    expected = attempt(tmp_path / "expected", range(1, 101))
+    if full.start == 31:  # just as a restart has lines to set aside
+        attempt(tmp_path, range(1, 41))
+    with repro.Recorder(tmp_path, norm="a", lr=0.01) as run:
+        run.probe(0)
+        for step in range(31 if full.start == 31 else 1, 101):
+            size = 10 + run.folder.log_state(METRICS)[0] * (full.start != 31)
+            with full_disk(size) if step in full else nullcontext():
+                run.step(step, spiking(step))
+                if step % 50 == 0:
+                    run.probe(step)
+        assert run.finish(3.0)["verdict"] == run.folder.result().verdict == "spiked"
+    for log in (METRICS, PROBES):
+        assert (run.folder.path / log).read_bytes() == (expected.folder.path / log).read_bytes()
+    assert run.folder.header() == expected.folder.header()
+    assert len(list(run.folder.path.glob("superseded-*"))) == (full.start == 31)
+
+
+@pytest.mark.filterwarnings("ignore:.*loss jumped")
+def test_a_disk_that_is_full_at_the_end_still_gives_the_verdict_of_all_steps(tmp_path):
+    with repro.Recorder(tmp_path, norm="a", lr=0.01) as run:
+        with pytest.warns(UserWarning, match="could not store its result"), full_disk():
+            for step in range(1, 101):
+                run.step(step, spiking(step))
+            assert run.finish(3.0)["verdict"] == "spiked"
+        assert run.folder.result().status == "unfinished"
+    assert (run.folder.result().verdict, len(steps_in(run.folder))) == ("spiked", 100)
+
+
+@pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt])
+def test_the_users_exception_outlives_a_full_disk_and_strict_warnings(tmp_path, error):
+    run = repro.Recorder(tmp_path, norm="a", lr=1)
+    run.step(1, 5.0)
+    with pytest.raises(error), warnings.catch_warnings(action="error"), full_disk(), run:
+        raise error
+
+
+def test_a_log_that_something_else_damaged_gets_no_verdict(tmp_path):
+    run = repro.Recorder(tmp_path, norm="a", lr=1)
+    for step in range(1, 11):
+        run.step(step, 3.0)
+    log = run.folder.path / METRICS
+    log.write_bytes(log.read_bytes().replace(b'{"step":5', b"\0" * 9))
+    with pytest.warns(UserWarning, match="no verdict.*after step 4"):
+        assert run.finish(3.0)["verdict"] is None
+
+
+def test_a_folder_has_one_writer(tmp_path):
+    first = repro.Recorder(tmp_path, norm="a", lr=1)
+    with pytest.raises(UserError, match="Another Recorder"):
+        repro.Recorder(tmp_path, norm="a", lr=1, overwrite=True)
+    first.step(1, 5.0)
+    code = (
+        "import sys, pathlib; from repro.store.run_writer import RunFolder, RunWriter; "
+        "RunWriter(RunFolder(pathlib.Path(sys.argv[1]))).lock()"
+    )
+    other = subprocess.run([sys.executable, "-c", code, first.folder.path], capture_output=True)
+    assert b"Another Recorder" in other.stderr
+    assert pickle.loads(pickle.dumps(first)).folder == copy.deepcopy(first).folder
+    first.step(2, 4.0)
+    assert steps_in(first.folder) == [1, 2]
+
+
+def test_a_recorder_that_is_dropped_frees_its_folder(tmp_path):
+    repro.Recorder(tmp_path, norm="a", lr=0.01)
+    assert steps_in(attempt(tmp_path, range(1, 3)).folder) == [1, 2]
+
+
+def test_a_roll_back_in_one_process_takes_the_folder_over(tmp_path):
+    with repro.Recorder(tmp_path, norm="a", lr=1) as first:
+        for step in (1, 2, 3):
+            first.step(step, 5.0)
+        second = repro.Recorder(tmp_path, norm="a", lr=1)
+        with pytest.warns(UserWarning, match="after step 1"):
+            second.step(2, 4.0)
+        with pytest.raises(UserError, match="taken over"):
+            first.step(4, 5.0)
+        second.finish(4.0)
+    assert [row["loss"] for row in second.folder.read(METRICS)] == [5.0, 4.0]
+    assert second.folder.result().final_loss == 4.0
+
+
+@pytest.mark.parametrize(("option", "step"), [("reopen", 11), ("overwrite", 1)])
+def test_a_result_is_never_deleted(tmp_path, option, step):
+    run = attempt(tmp_path, range(1, 11))
+    run.finish(2.345)
+
+    def files():
+        return {path: path.read_bytes() for path in run.folder.path.glob("[!.]*")}
+
+    before, again = files(), {"norm": "a", "lr": 0.01, option: True}
+    with pytest.raises(KeyError), repro.Recorder(tmp_path, **again) as second:
+        second.probe(0, logits=torch.ones(2, 3))
+        raise KeyError
+    assert files() == before
+    with pytest.raises(KeyError), repro.Recorder(tmp_path, **again) as third:
+        third.step(step, 3.0)
+        raise KeyError
+    aside = RunFolder(run.folder.path / "superseded-1")
+    assert (run.folder.result().status, aside.result().final_loss) == ("failed", 2.345)
+    assert len(steps_in(run.folder) + steps_in(aside)) == 11
+
+
+class Kind(enum.StrEnum):
+    COSINE = "cosine"
+
+
+def test_settings_take_ordinary_values_and_name_the_folder_as_their_plain_forms_do(tmp_path):
+    pairs = [
+        (np.int64(8), 8), (np.float32(0.1), 0.1), (np.float64(0.3), 0.3), (np.bool_(True), True),
+        (np.str_("a"), "a"), (np.eye(1), [[1.0]]), (torch.tensor([0.1], requires_grad=True), [0.1]),
+        (torch.tensor(2, dtype=torch.bfloat16), 2.0), (torch.bfloat16, "torch.bfloat16"),
+        (torch.device("cpu"), "cpu"), (Path("data"), "data"), (Kind.COSINE, "cosine"),
+        ({"b", "a"}, ["a", "b"]), (argparse.Namespace(n=np.int8(1)), {"n": 1}),
+        (torch.optim.SGD, "torch.optim.sgd.SGD"),
+        # These were always accepted, and hashed as they are.
+        *((same, same) for same in [(0.9, 0.95), {2: "a", 10: "b"}, None, 50.0, {"x": {"y": 1}}]),
+    ]  # fmt: skip
+    given, plain = ({f"k{i}": pair[side] for i, pair in enumerate(pairs)} for side in (0, 1))
+    baselines = {"unigram_loss": torch.tensor(3.3), "bigram_loss": np.float32(2.5)}
+    run = attempt(tmp_path, range(1, 3), settings=given, **baselines)
+    assert run.folder.path.name == folder_name(
+        plain | {"norm.name": "a", "optim.lr": 0.01, "seed": 0}
+    )
+    assert run.folder.header().facts["unigram_loss"] == 3.3
+    assert run.finish(2.0)["verdict"] == repro.load_runs(tmp_path).runs.verdict[0]
+    with pytest.raises(UserError, match="another folder in each process"):
+        repro.Recorder(tmp_path, norm="a", lr=1, settings={"schedule": lambda step: 1})
+
+
+class Doubled(torch.optim.Adam):
+    def step(self):
+        for _ in range(2):
+            super().step()
+
+
+class Renamed(torch.optim.AdamW):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore:repro.Recorder")
+@pytest.mark.parametrize(
+    ("kind", "options", "is_known"),
+    [
+        (torch.optim.Adam, {"amsgrad": True, "betas": (0.5, 0.5)}, True),
+        (torch.optim.Adam, {"weight_decay": 0.5, "maximize": True}, True),
+        (Renamed, {"weight_decay": 0, "fused": True}, True),
+        (torch.optim.NAdam, {}, False),
+        (torch.optim.RAdam, {}, False),
+        (Doubled, {}, False),
+    ],
+)
+def test_the_update_rms_is_how_far_the_weights_moved_or_is_left_out(
+    tmp_path, kind, options, is_known
+):
+    weight = torch.zeros(8, 8, requires_grad=True)
+    optimizer = kind([weight], 0.1, **options)
+    with repro.Recorder(tmp_path, norm="a", lr=0.1) as run:
+        for step in range(1, 5):
+            weight.grad, before = torch.randn(8, 8) / step**2, weight.detach().clone()
+            optimizer.step()
+            run.step(step, 1.0, optimizer)
+    moved = (weight - before).square().mean().sqrt().item() / 0.1
+    recorded = run.folder.read(METRICS)[-1].get("update_rms")
+    assert recorded == (pytest.approx(moved, rel=1e-4) if is_known else None)

@@ -1,5 +1,6 @@
 """Reads what it can from anyone's optimisers, and changes nothing."""
 
+import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,9 @@ from repro.probes.weights import adam_step, relative_step
 from repro.store.records import Record
 
 Optimizers = Optimizer | Sequence[Optimizer]
+
+# Their wrappers pass a step on as it is. Others, such as Lookahead, change it.
+WRAPPING_PACKAGES = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
 
 
 @dataclass
@@ -31,19 +35,19 @@ def read_optimizers(given: Optimizers, names: Mapping[int, str], per_matrix: boo
 
     `names` are by a parameter's id. Waits for the device once.
     """
-    optimizers = list(given) if isinstance(given, Sequence) else [given]
-    # Accelerate and others wrap the real one.
-    about: Record = {"names": [type(getattr(o, "optimizer", o)).__name__ for o in optimizers]}
+    optimizers = [unwrapped(o) for o in (given if isinstance(given, Sequence) else [given])]
+    about: Record = {"names": [type(optimizer).__name__ for optimizer in optimizers]}
     tensors, sums = [], []
     for name, parameter, group, state in _with_gradients(optimizers, names):
         grad = _local(parameter.grad)
-        is_adam = {"exp_avg", "exp_avg_sq"} <= state.keys() and {"betas", "eps"} <= group.keys()
+        is_adam = bool(state)
         values = [_square_sum(grad), *grad.new_zeros(3)]
         if is_adam:
-            (beta1, beta2), step = group["betas"][:2], state.get("step", group.get("step"))
+            (beta1, beta2), step = group["betas"], state["step"]
+            second_moment = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]
             about |= {"beta1": float(beta1), "beta2": float(beta2), "eps": group["eps"]}
             update, ratio = adam_step(
-                grad, _local(state["exp_avg"]), _local(state["exp_avg_sq"]),
+                grad, _local(state["exp_avg"]), _local(second_moment),
                 1 - beta1**step, 1 - beta2**step, group["eps"],
             )  # fmt: skip
             values[1:3] = _square_sum(update), ratio.sum()
@@ -71,7 +75,7 @@ def read_optimizers(given: Optimizers, names: Mapping[int, str], per_matrix: boo
             if is_matrix:
                 stale[name], steps[name] = ratio_sum / size, moved
     if not count:
-        signals.lacks = "it has no Adam state, so only the size of the gradient is recorded"
+        signals.lacks = "it is not torch's Adam or AdamW, so only the gradient's size is recorded"
         return signals
     update_rms = math.sqrt(updates / count)
     signals.row |= {"update_rms": update_rms, "grad_over_v": ratios / count}
@@ -83,17 +87,33 @@ def read_optimizers(given: Optimizers, names: Mapping[int, str], per_matrix: boo
     return signals
 
 
+def unwrapped(optimizer: Any) -> Any:
+    """Returns the optimiser that a training framework has wrapped, or the one given."""
+    while any(c.__module__.split(".")[0] in WRAPPING_PACKAGES for c in type(optimizer).__mro__):
+        if not hasattr(optimizer, "optimizer"):
+            break
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def _steps_as_adam(optimizer: Optimizer) -> bool:
+    """Goes by the code, since NAdam, RAdam, LAMB and AdEMAMix name their state as Adam does."""
+    return inspect.unwrap(type(optimizer).step) is inspect.unwrap(torch.optim.Adam.step)
+
+
 def _with_gradients(
     optimizers: Sequence[Optimizer], names: Mapping[int, str]
 ) -> Iterator[tuple[str, Any, Record, Record]]:
+    """Yields each parameter with its name, its group and Adam's state, if Adam trains it."""
     groups = [(optimizer, group) for optimizer in optimizers for group in optimizer.param_groups]
     for number, (optimizer, group) in enumerate(groups):
+        states = optimizer.state if _steps_as_adam(optimizer) else {}
         for index, parameter in enumerate(group["params"]):
             grad = parameter.grad
             if grad is not None and not grad.is_sparse and _shard(grad).numel():
                 given = group["param_names"][index] if "param_names" in group else None
                 name = names.get(id(parameter), given or f"group{number}.{index}")
-                yield name, parameter, group, optimizer.state.get(parameter, {})
+                yield name, parameter, group, states.get(parameter, {})
 
 
 def _shard(tensor: Any) -> Tensor:

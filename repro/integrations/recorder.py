@@ -5,7 +5,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
@@ -19,13 +19,14 @@ from repro.config.identity import folder_name
 from repro.errors import UserError
 from repro.files.writing import ensure_writable, write_text
 from repro.integrations.optimizers import Optimizers, Signals, read_optimizers
+from repro.integrations.settings import plain, run_settings
 from repro.integrations.watch import Seen
 from repro.probes.activations import measure_output
 from repro.probes.attention import MAX_LOGITS_AT_ONCE
 from repro.store.provenance import provenance
 from repro.store.records import Header, Record, Ties
-from repro.store.run_folder import METRICS, PROBES, RunFolder
-from repro.store.wandb_files import forget_wandb
+from repro.store.run_folder import LOGS, METRICS, PROBES, RunFolder
+from repro.store.run_writer import RunWriter
 
 
 class Recorder:
@@ -37,7 +38,7 @@ class Recorder:
     `init_loss` is the validation loss before training; without it, the first finite training loss
     stands in. `unigram_loss` and `bigram_loss` let the verdict tell a real recovery from a fall to
     counting tokens. `model` gives its matrices their names. An unfinished run's log is continued,
-    and with `reopen` a finished one's.
+    and with `reopen` a finished one's. What a run replaces moves to a subfolder at its first step.
 
     An alert is warned of, returned, passed to `on_alert`, and sent to `wandb_run` or `wandb.run`.
     """
@@ -50,11 +51,11 @@ class Recorder:
         lr: float,
         seed: int = 0,
         init_loss: SupportsFloat | None = None,
-        unigram_loss: float | None = None,
+        unigram_loss: SupportsFloat | None = None,
         size: int | None = None,
-        settings: dict[str, Any] | None = None,
+        settings: Mapping[str, Any] | None = None,
         overwrite: bool = False,
-        bigram_loss: float | None = None,
+        bigram_loss: SupportsFloat | None = None,
         model: nn.Module | None = None,
         qk_normed: bool | None = None,
         on_alert: Callable[[Alert], object] | None = None,
@@ -64,35 +65,29 @@ class Recorder:
     ) -> None:
         if not 0 < lr < math.inf:
             raise UserError(f"lr must be a number above 0, but is {lr!r}.")
-        for key in (tied_to_lr or {}).keys() - (settings or {}).keys():
+        values = run_settings(norm, lr, seed, size, settings)
+        for key in (tied_to_lr or {}).keys() - values.keys():
             raise UserError(f"tied_to_lr names {key!r}, which is not in `settings`. Add it there.")
-        values = {
-            **(settings or {}),
-            "norm.name": str(norm),
-            "optim.lr": float(lr),
-            "seed": int(seed),
-        }
-        if size is not None:
-            values["model.size"] = int(size)
         self.folder = RunFolder(Path(out_dir, "runs", folder_name(values)))
-        if self.folder.result().is_finished and not (overwrite or reopen):
-            raise UserError(
-                f"{self.folder.path} holds a finished run with these settings. Tell the two apart "
-                "with `seed` or `settings`, or pass overwrite=True, or reopen=True to train it on."
-            )
-        ensure_writable(self.folder.path, "Choose another out_dir.")
-        if overwrite:
-            self.folder.rewind({})
-            forget_wandb(self.folder.path)
         self.alerts: list[Alert] = []
         self.result: Record | None = None
-        self._on_alert, self._wandb_run = on_alert, wandb_run
+        self._on_alert, self._wandb_run, self._overwrite = on_alert, wandb_run, overwrite
         self._names = {} if model is None else {id(p): n for n, p in model.named_parameters()}
         self._warned: set[str] = set()
         self._given_init_loss = None if init_loss is None else _number(init_loss)
         given = {"unigram_loss": unigram_loss, "bigram_loss": bigram_loss, "qk_normed": qk_normed}
-        self._given_facts = {key: value for key, value in given.items() if value is not None}
+        self._given_facts = plain({key: value for key, value in given.items() if value is not None})
 
+        ensure_writable(self.folder.path, "Choose another out_dir.")
+        self._writer = RunWriter(self.folder)
+        self._writer.lock()
+        is_finished = self.folder.result().is_finished
+        if is_finished and not (overwrite or reopen):
+            self._writer.unlock()
+            raise UserError(
+                f"{self.folder.path} holds a finished run with these settings. Tell the two apart "
+                "with `seed` or `settings`, or pass overwrite=True, or reopen=True to train it on."
+            )
         earlier = None if overwrite else self.folder.header()
         facts = {"size": values.get("model.size"), "unigram_loss": None, "external": True}
         facts |= (earlier.facts if earlier else {}) | self._given_facts
@@ -102,16 +97,11 @@ class Recorder:
         self._header = Header(
             "recorder", values, facts, earlier.init_loss if earlier else None, ties
         )
-        self._step, self._alarm = -1, Alarm(self._header)
+        self._step, self._alarm = -1, Alarm(self._header, self.folder.head_maps)
         # Only the first step shows where the loop has resumed, so probes before it wait.
-        self._early_probes: list[Record] | None = []
-        if target := self.folder.set_aside():
-            self._warn(f"the log has a damaged line. What followed it is now in {target}")
-        if not self.folder.read(METRICS) and not self.folder.read(PROBES):
-            self._early_probes, self._header.init_loss = None, self._given_init_loss
-            self._alarm = Alarm(self._header)
-        self.folder.write_config(values)
-        self.folder.write_header(self._header)
+        self._early_probes: list[Record] = []
+        if not is_finished and not any(map(self.folder.read, LOGS)):
+            self._begin(-math.inf)
 
     def step(
         self, step: int, loss: SupportsFloat, optimizer: Optimizers | None = None
@@ -122,16 +112,18 @@ class Recorder:
                 f"Steps must rise, but {step} came after {self._step}. To go back to a checkpoint, "
                 "open a new Recorder with the same arguments."
             )
+        self._writer.lock()
+        row: Record = {"step": int(step), "loss": _number(loss)}
         self._step = int(step)
-        row: Record = {"step": self._step, "loss": _number(loss)}
-        self._resume(self._step)
+        if not self._writer.has_begun:
+            self._begin(self._step)
         row |= self._signals(optimizer, per_matrix=False).row
+        if self._header.init_loss is None and math.isfinite(row["loss"]):
+            self._header.init_loss = row["loss"]
+            self._writer.set_header(self._header)
+        self._writer.add(METRICS, [row])
+        self._save()
         alert = None
-        with self._surviving("write the log"):
-            if self._header.init_loss is None and math.isfinite(row["loss"]):
-                self._header.init_loss = row["loss"]
-                self.folder.write_header(self._header)
-            self.folder.append(METRICS, [row])
         with self._surviving("look for trouble"):
             alert = self._alarm.on_step(row)
         return self._announce(alert)
@@ -144,6 +136,7 @@ class Recorder:
         optimizer: Optimizers | None = None,
     ) -> Alert | None:
         """Records a probe. Call it now and then: each argument makes one more cause detectable."""
+        self._writer.lock()
         record: Record = {"step": int(step)}
         if seen is not None:
             with self._surviving("record the attention"):
@@ -158,43 +151,89 @@ class Recorder:
                 self.note(vocab_size=vocab_size)
         record |= self._signals(optimizer, per_matrix=True).probe
         alert = None
-        if self._early_probes is not None:
-            self._early_probes.append(record)
+        if self._writer.has_begun:
+            self._writer.add(PROBES, [record])
+            self._save()
         else:
-            with self._surviving("write the log"):
-                self.folder.append(PROBES, [record])
+            self._early_probes.append(record)
         with self._surviving("look for trouble"):
             alert = self._alarm.on_probe(record)
         return self._announce(alert)
 
     def note(self, **facts: Any) -> None:
         """Adds to the `facts` of run.json."""
-        merged = self._header.facts | facts | self._given_facts
+        merged = self._header.facts | plain(facts) | self._given_facts
         if merged != self._header.facts:
+            self._writer.lock()
             self._header.facts = merged
-            self.folder.write_header(self._header)
+            self._writer.set_header(self._header)
+            self._save()
+
+    def relabel(self, settings: Mapping[str, Any]) -> None:
+        """Corrects settings that turned out otherwise than planned. The folder keeps its name."""
+        self._writer.lock()
+        self._header.settings |= plain(settings)
+        self._writer.set_header(self._header)
+        self._save()
+
+    def branch_from(self, source: RunFolder, step: int) -> None:
+        """Starts the log as a copy of another run's, up to the checkpoint that this run loaded."""
+        logs = source.logs()
+        self._given_init_loss = logs.header.init_loss
+        self._begin(-math.inf)
+        rows, probes = (
+            [r for r in log if r["step"] <= step] for log in (logs.metrics, logs.probes)
+        )
+        self._writer.add(METRICS, rows)
+        self._writer.add(PROBES, probes)
+        self._alarm.after(rows, probes)
+        self._save()
 
     def finish(self, final_loss: SupportsFloat) -> Record:
         """Takes the final validation loss, and returns the contents of result.json."""
-        if self._step < 0 and not self.folder.read(METRICS):
+        if self._step < 0 and (self._overwrite or not self.folder.read(METRICS)):
             raise UserError("No loss was recorded. Call step() at every training step.")
         return self._end("finished", _number(final_loss))
 
-    def _resume(self, first_step: float) -> None:
-        early, self._early_probes = self._early_probes, None
-        if early is None:
+    def close(self, error: BaseException | None = None) -> None:
+        """Frees the folder, as the end of a `with` block does. `error` is what ended the run."""
+        if self._writer.is_replaced or (self.result is not None and self._writer.is_saved):
+            self._writer.unlock()
             return
-        rows = [row for row in self.folder.read(METRICS) if row["step"] < first_step]
-        if target := self.folder.set_aside(first_step if rows else -math.inf):
-            how = f"resumes at step {first_step}" if rows else "starts again"
-            self._warn(f"the run {how}. The records that this replaces are now in {target}")
+        # Nothing of ours may take the place of the user's exception, not even a warning.
+        with nullcontext() if error is None else suppress(Exception):
+            try:
+                self._writer.lock()
+                if self.result is not None:
+                    self._save()
+                elif self._writer.has_begun or not self.folder.result().is_finished:
+                    self._end("failed" if isinstance(error, Exception) else "interrupted")
+                    if isinstance(error, Exception):
+                        report = "".join(traceback.format_exception(error))
+                        write_text(self.folder.traceback_path, report)
+            finally:
+                self._writer.unlock()
+
+    def _begin(self, first_step: float) -> None:
+        """Keeps the earlier records before the first step, and has the rest set aside."""
+        rows = [] if self._overwrite else self.folder.read(METRICS)
+        rows = [row for row in rows if row["step"] < first_step]
+        self._writer.begin(first_step if rows else -math.inf)
         if not rows or self._header.init_loss is None:
             self._header.init_loss = self._given_init_loss
-            self.folder.write_header(self._header)
-        probes = self.folder.read(PROBES)
-        early = [probe for probe in early if not probes or probe["step"] > probes[-1]["step"]]
-        self.folder.append(PROBES, early)
-        self._alarm = Alarm(self._header).after(rows, probes + early)
+        self._writer.set_header(self._header)
+        probes = self._writer.logs(self._header).probes
+        early = [p for p in self._early_probes if not probes or p["step"] > probes[-1]["step"]]
+        self._writer.add(PROBES, early)
+        self._alarm = Alarm(self._header, self.folder.head_maps).after(rows, [*probes, *early])
+        self._save()
+        if self._writer.superseded and not self._overwrite:
+            how = f"goes on after step {rows[-1]['step']}" if rows else "starts again"
+            self._warn(f"the run {how}. The log's later lines are now in {self._writer.superseded}")
+
+    def _save(self, task: str = "write its folder for now") -> None:
+        with self._surviving(task):
+            self._writer.save()
 
     def _signals(self, optimizer: Optimizers | None, per_matrix: bool) -> Signals:
         signals = Signals()
@@ -234,15 +273,22 @@ class Recorder:
         warnings.warn(f"repro.Recorder: {message}", stacklevel=2)
 
     def _end(self, status: str, final_loss: float | None = None) -> Record:
-        self._resume(math.inf)
-        self.folder.sync_logs()
-        result = replace(
-            make_result(self.folder.logs(), status, final_loss), provenance=provenance()
-        )
+        self._writer.lock()
+        if not self._writer.has_begun:
+            self._begin(math.inf)
+        result = make_result(self._writer.logs(self._header), status, final_loss)
+        if status == "finished" and result.steps_done < self._step:
+            self._warn(
+                "gives no verdict, since its log was cut or damaged after step "
+                f"{result.steps_done} by something else"
+            )
+            result = make_result(self._writer.logs(self._header), "interrupted", final_loss)
+        result = replace(result, provenance=provenance())
         self.result = vars(result)
-        if result.steps_done < self._step:
-            self._warn(f"the log ends at step {result.steps_done}, and so does the verdict")
-        self.folder.write_result(result)
+        self._writer.set_result(result)
+        self._save("store its result, which is still in `recorder.result`")
+        if self._writer.is_saved:
+            self._writer.unlock()
         return self.result
 
     def __enter__(self) -> "Recorder":
@@ -251,11 +297,7 @@ class Recorder:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if self.result is not None:
-            return
-        if isinstance(error, Exception):
-            write_text(self.folder.traceback_path, "".join(traceback.format_exception(error)))
-        self._end("failed" if isinstance(error, Exception) else "interrupted")
+        self.close(error)
 
 
 def _number(value: SupportsFloat) -> float:

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -92,10 +93,15 @@ class RunFolder:
     def traceback_path(self) -> Path:
         return self.path / "traceback.txt"
 
-    def append(self, log: str, records: Iterable[Record]) -> None:
+    def append(self, log: str, records: Iterable[Record], after: int | None = None) -> int:
+        """Returns the log's new size. Pass it as `after` to drop what a failed write left since."""
         lines = [json.dumps(_shorten(json_safe(r)), separators=(",", ":")) + "\n" for r in records]
-        with (self.path / log).open("a", encoding="utf-8", newline="\n") as stream:
-            stream.writelines(lines)
+        with (self.path / log).open("ab") as stream:
+            if after is not None and stream.tell() > after:
+                stream.truncate(after)
+                stream.seek(after)
+            stream.write("".join(lines).encode())
+            return stream.tell()
 
     def read(self, log: str) -> list[Record]:
         return self.read_from(log, 0)[0]
@@ -159,7 +165,7 @@ class RunFolder:
     def set_aside(self, from_step: float = math.inf) -> Path | None:
         """Moves the records from that step on, and any after a damaged line, into a new subfolder.
 
-        Returns the subfolder, or None if no whole line had to move.
+        A finished run's result moves too. Returns the subfolder, or None if no whole line moved.
         """
         sizes, tails = {}, {}
         for log in LOGS:
@@ -167,17 +173,24 @@ class RunFolder:
             kept = list(takewhile(lambda record: record["step"] < from_step, records))
             sizes[log], path = ends[len(kept)], self.path / log
             tails[log] = path.read_bytes()[sizes[log] :] if path.exists() else b""
-        target = None
-        if any(b"\n" in tail for tail in tails.values()):
-            paths = (self.path / f"superseded-{number}" for number in count(1))
-            target = next(path for path in paths if not path.exists())
+        has_lines, is_finished = b"\n" in b"".join(tails.values()), self.result().is_finished
+        paths = (self.path / f"superseded-{number}" for number in count(1))
+        target = next(path for path in paths if not path.exists())
+        if has_lines or is_finished:
             target.mkdir()
-            for log, tail in tails.items():
-                with replacing(target / log) as stream:
-                    stream.write(tail)
+            try:
+                for log, tail in tails.items():
+                    with replacing(target / log) as stream:
+                        stream.write(tail)
+                if is_finished:
+                    (self.path / RESULT).rename(target / RESULT)
+            except OSError:
+                shutil.rmtree(target)  # only copies so far
+                raise
+        if has_lines:
             forget_wandb(self.path)
         self.rewind(sizes)
-        return target
+        return target if has_lines else None
 
 
 def find_runs(source: Path) -> list[RunFolder]:
