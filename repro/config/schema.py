@@ -75,6 +75,7 @@ class DataConfig:
     json_key: str | None = None
     quoted: bool | None = None
     token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
+    val_path: str | None = None
 
 
 @dataclass(frozen=True)
