@@ -14,6 +14,7 @@ from repro.config.schema import Config
 
 PATH_KEYS = (
     "data.path",
+    "data.val_path",
     "data.tokenizer",
     "data.column",
     "data.json_key",
@@ -22,7 +23,7 @@ PATH_KEYS = (
     "run.stack_file",
 )
 
-UNPARSED_KEYS = ("data.path", "run.cache_dir")
+UNPARSED_KEYS = ("data.path", "data.val_path", "run.cache_dir")
 
 
 def quote_path(argument: str) -> str:

@@ -161,3 +161,5 @@ def check_data(data: DataConfig) -> None:
     if is_built_in and data.path is not None:
         corpus = "the default corpus" if data.source == "stdlib" else "data=packages"
         raise UserError(f"data.path is set, but {corpus} ignores it. Add data=files.")
+    if data.val_path is not None and data.source != "files":
+        raise UserError(f"data.val_path goes with data=files, and data={data.source} ignores it.")
