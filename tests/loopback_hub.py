@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlparse
 
 NAME, COMMIT = "someone/c4", "c4" * 20
 CARD = "---\nconfigs:\n- config_name: en\n  data_files:\n  - {split: train, path: en/*.gz}\n---\n"
+GATED = {"X-Error-Code": "GatedRepo", "X-Error-Message": "Access is restricted. Please log in."}
 
 
 def c4_files(shards):
@@ -17,6 +18,19 @@ def c4_files(shards):
         lines = "\n".join(map(json.dumps, records))
         files[f"en/c4-train.{number:05}.json.gz"] = gzip.compress(lines.encode(), 1, mtime=0)
     return files
+
+
+def split_files(**subsets):
+    """Takes each subset's splits, and each split's shards as lists of rows."""
+    files, configs = {}, []
+    for subset, splits in subsets.items():
+        paths = [{"split": split, "path": f"en/{subset}-{split}-*"} for split in splits]
+        configs.append({"config_name": subset, "data_files": paths})
+        for split, shards in splits.items():
+            for number, rows in enumerate(shards):
+                lines = "\n".join(json.dumps({"text": row}) for row in rows)
+                files[f"en/{subset}-{split}-{number}.jsonl"] = lines.encode()
+    return files | {"README.md": f"---\n{json.dumps({'configs': configs})}\n---\n".encode()}
 
 
 class LoopbackHub(ThreadingHTTPServer):
@@ -43,7 +57,7 @@ class Handler(BaseHTTPRequestHandler):
         self.fate = hub.fault(path, int(first))
         after_revision = "/".join(path.partition(NAME)[2].split("/")[3:])
         if isinstance(self.fate, int):
-            self.reply(self.fate, b"")
+            self.reply(self.fate, b"", GATED if self.fate == 401 else None)
         elif NAME not in path:
             self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
         elif "/resolve/" in path and after_revision in hub.files:

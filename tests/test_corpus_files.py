@@ -5,6 +5,7 @@ import json
 import logging
 import shutil
 import site
+import struct
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,9 +13,11 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from repro.cli.main import run
+from repro.config.parse import check_data
 from repro.config.schema import DataConfig
 from repro.data.cache import prepare_corpus
-from repro.data.discovery import split_files
+from repro.data.splits import split_files
 from repro.errors import UserError
 
 HERE = DataConfig("files", ".")
@@ -49,6 +52,24 @@ def documents(*sides):
         ("test_corpus_train.bin", "test_corpus_val.bin", ""),
         ("contest.txt interval.txt test-driven-design.md dev/setup.md tests/a.md", "", ""),
         ("test/a.txt test/b.txt", "", ""),
+        ("strength-training.md dev-setup.md unit-testing-guide.md", "", ""),
+        ("the-train-journey.txt dev-diary.txt test-match.txt", "", ""),
+        ("turing.txt turing-test.txt form-validation.txt val-kilmer.txt web.dev.txt", "", ""),
+        ("model-training.md model-validation.md model-testing.md", "", ""),
+        ("training.txt testing.txt cooking.txt dev.txt forms/validation.txt", "", ""),
+        ("index.md modes/train.md modes/val.md testing/a.md test.md", "", ""),
+        ("train.py eval.py model.py test_model.py test/a.py", "", ""),
+        ("strength-training.jsonl dev-blogs.jsonl test-scores.csv", "", ""),
+        ("train/test-match.md train/test.md README.md", "val/strength-training.md", "test/a.md"),
+        ("training/a.txt", "validation/b.txt", "testing/c.txt"),
+        ("train.txt dev-notes.txt README.md", "dev.txt", "test.txt"),
+        ("a.txt b.txt", "val.txt", ""),
+        ("train.en", "valid.en", "test.en"),
+        ("owt_train.txt", "wiki_valid.txt", "ptb_test.txt"),
+        ("owt_train.bin", "", "wiki_test.bin"),
+        ("c4-train.00000-of-01024.json.gz", "c4-validation.00000-of-00008.json.gz", ""),
+        ("train-00000-of-00001-9a8b7c6d.parquet a.csv", "", "test-00000-of-00001-f1e2d3c4.parquet"),
+        ("pile/00.jsonl.zst pile/01.jsonl.zst", "val.jsonl.zst", "test.jsonl.zst"),
         ("test_0.jsonl test_1.jsonl", "", ""),
     ],
 )
@@ -69,6 +90,49 @@ def test_held_out_text_is_neither_trained_on_nor_learnt_by_bpe(caplog):
     Path("train.txt").unlink()
     with pytest.raises(UserError, match="only validation and test files"):
         prepare_corpus(HERE, Path("cache"))
+
+
+@pytest.mark.parametrize("val_path", ["d/held/b.txt", "d/held", "d/*/b.*", "d/../d/held"])
+def test_val_path_alone_validates_and_never_trains(val_path):
+    put({"d/a.txt": "trains", "d/held/b.txt": "validates", "d/val.txt": "no", "d/test.txt": "no"})
+    data = DataConfig("files", "d", val_path=val_path)
+    corpus = prepare_corpus(data, Path("cache"))
+    assert (documents(corpus.train), documents(corpus.val)) == (["trains"], ["validates"])
+    corpus = prepare_corpus(replace(data, held_out=False), Path("cache"))
+    assert documents(corpus.train) == ["no", "no", "trains"]
+
+
+def test_val_path_from_the_command_line_follows_its_files(capsys):
+    put({"a.txt": "words " * 99, "my [v2] set.txt": "other", "a.bin": TOKENS})
+    command = ["prepare", "data=files", "data.path=a.txt", "run.cache_dir=cache"]
+    for text in ("other", "other words"):
+        put({"my [v2] set.txt": text})
+        assert run([*command, "data.val_path=my [v2] set.txt"]) == 0
+        assert f"594 training and {len(text) + 1} validation" in capsys.readouterr().out
+    for val_path, cause in [
+        ("*.txt", "names every training file"),
+        ("b.txt", "val_path=b.txt matches no"),
+        ("a.bin", "both text and .bin"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            prepare_corpus(DataConfig("files", "a.txt", val_path=val_path), Path("cache"))
+    with pytest.raises(UserError, match="goes with data=files"):
+        check_data(DataConfig(val_path="a.txt"))
+
+
+def test_rows_of_a_file_that_are_lines_stay_lines():
+    articles = [f"= Title {i} = \n\n Text {i} . \n = = Part = = \n More ." for i in range(99)]
+    rows = [row and f"{row}\n" for text in articles for row in f"\n {text} ".split("\n")]
+    put({"wiki.json": json.dumps(rows), "posts.json": json.dumps([f"{x}\n" for x in LINES])})
+    for name, expected in (("wiki.json", articles), ("posts.json", LINES)):
+        corpus = prepare_corpus(replace(HERE, path=name), Path("cache"))
+        assert documents(corpus.train, corpus.val) == sorted(expected)
+
+
+def test_a_bad_row_beyond_max_tokens_is_never_reached():
+    put({"a.jsonl": "".join(f'"{line}"\n' for line in LINES) + '"cut sho'})
+    corpus = prepare_corpus(replace(HERE, max_tokens=1000), Path("cache"))
+    assert documents(corpus.train, corpus.val) == sorted(LINES[:49])  # 10 x 20 + 39 x 21 bytes
 
 
 @pytest.mark.parametrize("path", [".", "**/*.*"])
@@ -109,7 +173,10 @@ def test_folders_from_save_to_disk():
     shutil.copy(next(Path("saved/test").glob("*.arrow")), "saved/train/cache-1.arrow")
     corpus = prepare_corpus(replace(HERE, path="saved"), Path("cache"))
     assert (documents(corpus.train), documents(corpus.val)) == (sorted(LINES[:80]), LINES[80:90])
-    for data in (DataConfig("files", "saved/train"), DataConfig("hub", "saved")):
+    assert (
+        prepare_corpus(DataConfig("hub", "saved"), Path("cache")).fingerprint == corpus.fingerprint
+    )
+    for data in (DataConfig("files", "saved/train"), DataConfig("hub", "saved", held_out=False)):
         corpus = prepare_corpus(data, Path("cache"))
         assert documents(corpus.train, corpus.val) == sorted(LINES[:80])
 
@@ -133,8 +200,11 @@ def test_packages_are_sampled_alike_wherever_they_are_installed(monkeypatch):
     assert documents(whole.train, whole.val) == sorted(modules.values())
 
 
-def first_release_cache(files, tokenizer="bytes"):
-    """Nine tokens a side, under the key and in the layout that repro 0.1.0 gave these files."""
+def first_release_cache(files, tokenizer="bytes", sides=None):
+    """Nine tokens a side, under the key and in the layout that repro 0.1.0 gave these files.
+
+    With `sides`, which may be empty, they are as 0.2.0 left them.
+    """
     put(files)
     contents = hashlib.sha256()
     for path in [*sorted(files), *([tokenizer] if tokenizer != "bytes" else [])]:
@@ -142,6 +212,7 @@ def first_release_cache(files, tokenizer="bytes"):
     settings = {"source": "files", "path": "d", "split": "train", "column": "text"}
     settings |= dict.fromkeys(["subset", "revision", "encoding", "vocab_size", "max_tokens"])
     settings |= {"tokenizer": tokenizer, "val_fraction": 0.05}
+    settings |= {"sides": sides} if sides else {}
     key = json.dumps([1, settings, contents.hexdigest()], sort_keys=True)
     folder = f"cache/tokens/{hashlib.sha256(key.encode()).hexdigest()[:12]}"
     meta = {"format": 1, "fingerprint": "old", "vocab_size": 256, "dtype": "uint8"}
@@ -149,6 +220,8 @@ def first_release_cache(files, tokenizer="bytes"):
     meta |= {"unigram_loss": 1.0, "bigram_loss": 1.0}
     put({f"{folder}/{name}": b"123456789" for name in ("train.bin", "val.bin")})
     put({f"{folder}/meta.json": json.dumps(meta)})
+    if sides is not None:
+        put({f"{folder}/checked.json": '{"format": 1, "misread": null}'})
     if tokenizer != "bytes":
         shutil.copy(tokenizer, f"{folder}/tokenizer.json")
     return lambda: prepare_corpus(DataConfig("files", "d", tokenizer=tokenizer), Path("cache"))
@@ -172,6 +245,45 @@ WIDE = np.array([20240801, 7, 300, *[0] * 253, *range(300)], "<u4").tobytes()
 def test_an_old_cache_is_reused_unless_it_holds_a_misreading(files, is_reused):
     prepare = first_release_cache(files)
     assert [prepare().fingerprint == "old" for _ in range(2)] == [is_reused] * 2
+
+
+TRAINS, VALIDATES, LEFT_OUT = (False, False), (True, False), (False, True)
+TEXT = "words " * 99
+
+
+@pytest.mark.parametrize(
+    ("files", "sides", "misread"),
+    [
+        ({"d/train.txt": TEXT, "d/val.txt": TEXT}, [TRAINS, VALIDATES], None),
+        ({"d/a.jsonl": f'"{TEXT}"', "d/test.jsonl": '"a"'}, [TRAINS, LEFT_OUT], None),
+        ({"d/dev-setup.md": TEXT, "d/strength-training.md": TEXT}, [VALIDATES, TRAINS], "the name"),
+        ({"d/a.json": json.dumps(["", " = A = \n", *LINES])}, [], "the lines of d/a.json"),
+    ],
+)
+def test_a_cache_of_0_2_is_reused_or_its_misreading_is_told_once(files, sides, misread, caplog):
+    prepare = first_release_cache(files, sides=sides)
+    assert [prepare().fingerprint == "old" for _ in range(2)] == [misread is None] * 2
+    assert caplog.text.count(f"misread {misread or ''}") == (misread is not None)
+
+
+@pytest.mark.parametrize("sides", [None, []])
+@pytest.mark.parametrize(("code", "count", "is_reused"), [(8, 300, True), (1, 600, False)])
+def test_an_old_cache_is_reused_if_its_guess_agrees_with_the_idx(sides, code, count, is_reused):
+    prepare = first_release_cache({"d/a.bin": TOKENS}, sides=sides)
+    put({"d/a.idx": b"MMIDIDX\0\0" + struct.pack("<QBQQiqqq", 1, code, 1, 2, count, 0, 0, 1)})
+    assert (prepare().fingerprint == "old") == is_reused
+
+
+def test_an_old_cache_stands_only_while_it_has_the_tokenizers_end_token(caplog):
+    backend = Tokenizer(models.WordLevel({"<unk>": 0, "</s>": 1, "<eos>": 2}, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.save("tokenizer.json")
+    prepare = first_release_cache({"d/a.txt": TEXT}, "tokenizer.json", sides=[])
+    put({"tokenizer_config.json": '{"eos_token": "</s>"}'})
+    assert prepare().fingerprint == "old"
+    put({"tokenizer_config.json": '{"eos_token": "<eos>"}'})
+    assert prepare().val[-1] == 2
+    assert "misread </s> as the end token, which is <eos>" in caplog.text
 
 
 def test_an_old_cache_does_not_hide_an_ambiguous_file():

@@ -20,7 +20,7 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from repro.config.schema import DataConfig
 from repro.data.batches import training_batch, validation_windows
@@ -355,6 +355,44 @@ def test_hub_tokenizers_match_transformers_across_the_cuts_in_a_long_document(pr
     corpus, theirs = prepare("a.txt", text, tokenizer=name), AutoTokenizer.from_pretrained(name)
     expected = [*theirs(text, add_special_tokens=False)["input_ids"], theirs.eos_token_id]
     assert [*corpus.train.tolist(), *corpus.val.tolist()] == expected
+
+
+VOCABULARY = ["<unk>", "</s>", "<eos>", "<|endoftext|>", "<|im_end|>", "[EOS]", "[SEP]"]
+
+
+def word_tokenizer(folder, special, settings):
+    backend = Tokenizer(models.WordLevel({t: i for i, t in enumerate(VOCABULARY)}, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(special)
+    backend.save(str(folder / "tokenizer.json"))
+    for name, token in settings.items():
+        (folder / f"{name}.json").write_text(json.dumps({"eos_token": token}))
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("special", "settings", "end"),
+    [
+        (["<eos>"], {}, "<eos>"),
+        (["[EOS]", "[SEP]"], {}, "[EOS]"),
+        (["[SEP]"], {}, "[SEP]"),
+        (VOCABULARY, {"tokenizer_config": "<|im_end|>"}, "<|im_end|>"),
+        (
+            VOCABULARY,
+            {"tokenizer_config": None, "special_tokens_map": {"content": "<eos>"}},
+            "<eos>",
+        ),
+    ],
+)
+def test_the_end_token_is_the_tokenizers_own(prepare, tmp_path, special, settings, end):
+    corpus = prepare("a.txt", "word " * 99, tokenizer=word_tokenizer(tmp_path, special, settings))
+    assert (VOCABULARY[corpus.val[-1]], corpus.vocab_size) == (end, len(VOCABULARY))
+    assert prepare("a.txt", tokenizer=str(corpus.folder)).fingerprint == corpus.fingerprint
+
+
+def test_a_choice_of_end_tokens_is_not_guessed(prepare, tmp_path):
+    with pytest.raises(UserError, match=r"which of </s>, <eos> ends.*tokenizer_config\.json"):
+        prepare("a.txt", "word " * 99, tokenizer=word_tokenizer(tmp_path, ["</s>", "<eos>"], {}))
 
 
 def test_a_literal_end_token_is_text_under_t5(prepare):

@@ -1,5 +1,6 @@
 import gzip
 import io
+import struct
 
 import numpy as np
 import pytest
@@ -23,16 +24,27 @@ def npy(array):
     return stream.getvalue()
 
 
+def idx(lengths, code, documents=True):
+    """An index as Megatron writes it or, without its list of documents, as fairseq does."""
+    n = len(lengths)
+    counts = struct.pack("<QQ", n, n + 1) if documents else struct.pack("<Q", n)
+    offsets = np.cumsum([0, *lengths[:-1]]) * (2 if code == 8 else 4)
+    arrays = [np.array(lengths, "<i4"), offsets.astype("<i8"), np.arange((n + 1) * documents)]
+    return b"MMIDIDX\0\0" + struct.pack("<QB", 1, code) + counts + b"".join(map(bytes, arrays))
+
+
 def raw(dtype):
     return lambda tokens: tokens.astype(dtype).tobytes()
 
 
 @pytest.fixture
 def prepare(tmp_path):
-    def prepare(files, **settings):
+    def prepare(files, path="", **settings):
         for name, content in files.items():
             (tmp_path / name).write_bytes(content)
-        return prepare_corpus(DataConfig("files", str(tmp_path), **settings), tmp_path / "cache")
+        return prepare_corpus(
+            DataConfig("files", str(tmp_path / path), **settings), tmp_path / "cache"
+        )
 
     return prepare
 
@@ -85,7 +97,46 @@ def test_arrays_beside_nanogpt_files_are_left_out(prepare):
     assert (corpus.train.tolist(), corpus.val.tolist()) == (TRAIN.tolist(), VAL.tolist())
 
 
+def test_nanogpts_folder_is_read_without_its_text(prepare):
+    files = {"train.bin": raw("<u2")(TRAIN), "val.bin": raw("<u2")(VAL)}
+    others = ["input.txt", "readme.md", "prepare.py", "meta.pkl"]
+    corpus = prepare(files | dict.fromkeys(others, b"First Citizen:"))
+    assert (corpus.train.tolist(), corpus.val.tolist()) == (TRAIN.tolist(), VAL.tolist())
+
+
+def test_text_beside_an_unknown_bin_is_refused(prepare):
+    with pytest.raises(UserError, match=r"both text and \.bin"):
+        prepare({"model.bin": raw("<u2")(TRAIN), "book.txt": b"words"})
+
+
+@pytest.mark.parametrize("path", ["", "c_text", "c_text*", "c_text.bin", "c_text.idx"])
+@pytest.mark.parametrize(
+    ("dtype", "code", "documents"), [("<u2", 8, True), ("<i4", 4, True), ("<u2", 8, False)]
+)
+def test_an_idx_gives_the_width(prepare, path, dtype, code, documents):
+    tokens = TRAIN * (1 if code == 8 else 9001)
+    files = {"c_text.bin": raw(dtype)(tokens), "c_text.idx": idx([1000, 2000], code, documents)}
+    corpus = prepare(files | {"c.jsonl": b'"its source"', "merges.txt": b"a b"}, path)
+    assert [*corpus.train, *corpus.val] == tokens.tolist()
+
+
+@pytest.mark.parametrize(
+    ("index", "cause"),
+    [
+        (idx([1000, 2001], 8), r"3,000 tokens, but its \.idx says 3,001"),
+        (idx([3000], 7), "no index of integer tokens"),
+        (idx([1] * 3000, 8)[:99], "cut short"),
+        (idx([3000], 8)[:20], "cut short"),
+    ],
+    ids=["count", "floats", "lengths", "header"],
+)
+def test_a_pair_that_does_not_fit_is_refused(prepare, index, cause):
+    with pytest.raises(UserError, match=cause):
+        prepare({"a.bin": raw("<u2")(TRAIN), "a.idx": index})
+
+
 BROKEN = [
+    ("a.bin", raw("<i4")(TRAIN * 1200), "does not seem to hold"),
     ("a.bin", raw("u1")(TRAIN % 90), "16-bit.*data.token_dtype"),
     ("a.bin", "Слова и word, 字. ".encode() * 200, "does not seem"),
     ("a.bin", raw("<i8")(TRAIN), "data.token_dtype"),

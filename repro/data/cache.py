@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import os
-import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import fields, replace
@@ -16,23 +15,21 @@ from filelock import FileLock, Timeout
 from repro.config.identity import digest
 from repro.config.schema import Config, DataConfig
 from repro.data.corpus import CACHE_FORMAT, Corpus, baseline_losses
-from repro.data.discovery import Split, is_saved_data_set, split_files
-from repro.data.hub import PROGRESS_FILE, Progress, write_hub
-from repro.data.old_caches import is_misread, mark_checked
-from repro.data.sources import content_digest, read_pieces, source_files
-from repro.data.token_files import TOKEN_SUFFIXES
-from repro.data.tokenizer import load_tokenizer, tokenizer_file
+from repro.data.discovery import is_saved_data_set
+from repro.data.hub import PROGRESS_FILE, VALIDATION_NAMES, Progress, write_hub
+from repro.data.old_caches import find_old_cache
+from repro.data.sources import content_digest, read_pieces, source_files, validation_files
+from repro.data.splits import Split, split_files
+from repro.data.token_files import TOKEN_SUFFIXES, index_of
+from repro.data.tokenizer import declared_end_token, load_tokenizer, tokenizer_file
 from repro.data.writing import SIDE_FILES, Written, write_text, write_tokens
 from repro.errors import UserError
 from repro.files.reading import format_suffix
 
 log = logging.getLogger(__name__)
 
-# Any other setting enters a cache's key only when it is off its default.
-FIRST_SETTINGS = {
-    "source", "path", "subset", "split", "revision", "column", "encoding", "tokenizer",
-    "vocab_size", "max_tokens", "val_fraction",
-}  # fmt: skip
+# Raise this whenever the same settings and files would give other tokens.
+READER_VERSION = 2
 
 
 def cache_root(config: Config) -> Path:
@@ -45,14 +42,16 @@ def prepare_corpus(data: DataConfig, root: Path, out_dirs: Sequence[Path] = ()) 
 
     `out_dirs` are left out of a folder of text, as the cache and any sweep's folder are.
     """
-    data = _saved_as_files(data)
-    files = source_files(data, [root, *out_dirs])
-    split = split_files(files, data)
-    _announce(split)
-    folder = root.absolute() / "tokens" / _key(data, files, split)
-    if (corpus := Corpus.open(folder)) and is_misread(corpus, data, files):
-        # Beside the old tokens, which a running sweep may still be reading.
-        folder = folder.with_name(f"{folder.name}-2")
+    named_val, data, outputs = data.val_path, _saved_as_files(data), [root, *out_dirs]
+    files = source_files(data, outputs)
+    val_files = validation_files(data, outputs)
+    split = split_files(files, data, val_files)
+    _announce(split, data)
+    local_tokenizer = tokenizer_file(data.tokenizer)
+    contents = content_digest(files + ([local_tokenizer] if local_tokenizer else []))
+    folder = root.absolute() / "tokens" / _key(data, files, val_files, split, contents)
+    if not (named_val or Corpus.open(folder)):
+        folder = find_old_cache(replace(data, val_path=None), files, contents, folder) or folder
     if corpus := Corpus.open(folder):
         return corpus
     try:
@@ -64,7 +63,7 @@ def prepare_corpus(data: DataConfig, root: Path, out_dirs: Sequence[Path] = ()) 
             log.info("Another command is tokenising this corpus. Waiting for it.")
             lock.acquire()
         try:
-            return Corpus.open(folder) or _build(data, files, folder)
+            return Corpus.open(folder) or _build(data, split, folder)
         finally:
             lock.release()
     except OSError as error:
@@ -79,12 +78,16 @@ def _saved_as_files(data: DataConfig) -> DataConfig:
     path = Path(str(data.path)).expanduser()
     for folder in (path / data.split, path):
         if data.source == "hub" and is_saved_data_set(folder):
-            return replace(data, source="files", path=str(folder))
+            offered = [path / name for name in VALIDATION_NAMES if is_saved_data_set(path / name)]
+            has_val = offered and data.held_out and folder == path / "train"
+            val_path = str(offered[0]) if has_val else None
+            return replace(data, source="files", path=str(folder), val_path=val_path)
     return data
 
 
-def _announce(split: Split) -> None:
-    for files, fate in ((split.val, "validate"), (split.test, "are left out")):
+def _announce(split: Split, data: DataConfig) -> None:
+    by_name = [] if data.val_path else split.val
+    for files, fate in ((by_name, "validate"), (split.test, "are left out")):
         if files:
             log.info(
                 "By their names, %d file(s) %s, such as %s. data.held_out=false trains on all.",
@@ -92,33 +95,25 @@ def _announce(split: Split) -> None:
             )  # fmt: skip
 
 
-def _key(data: DataConfig, files: list[Path], split: Split) -> str:
-    """Names the cache's folder as 0.1.0 did, unless something newer changes the tokens."""
-    settings = {
-        field.name: getattr(data, field.name)
-        for field in fields(data)
-        if field.name in FIRST_SETTINGS or getattr(data, field.name) != field.default
-    }
-    local_tokenizer = tokenizer_file(data.tokenizer)
-    contents = content_digest(files + ([local_tokenizer] if local_tokenizer else []))
-    first_val = [
-        path
-        for path in files
-        if format_suffix(path) == ".bin" and "val" in re.split("[_.]", path.name.lower())
-    ]
-    if split.test or split.val != (first_val if len(first_val) < len(files) else []):
-        val, test = set(split.val), set(split.test)
-        settings["sides"] = [(path in val, path in test) for path in files]
-    return digest([CACHE_FORMAT, settings, contents])
+def _key(
+    data: DataConfig, files: list[Path], val_files: list[Path], split: Split, contents: str
+) -> str:
+    """Hashes all that decides the tokens. Defaults are left out, so new settings keep keys."""
+    settings = {f.name: v for f in fields(data) if (v := getattr(data, f.name)) != f.default}
+    side_of = {path: side for side, paths in split._asdict().items() for path in paths}
+    indices = [index for path in (*files, *val_files) if (index := index_of(path))]
+    end_token = declared_end_token(data.tokenizer) if tokenizer_file(data.tokenizer) else None
+    others = content_digest(val_files + indices)
+    sides = [side_of.get(path) for path in files]
+    return digest([READER_VERSION, settings, contents, others, sides, end_token])
 
 
-def _build(data: DataConfig, files: list[Path], folder: Path) -> Corpus:
+def _build(data: DataConfig, split: Split, folder: Path) -> Corpus:
     if Progress.read(folder) is None:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
     try:
-        written = _write(data, files, folder)
-        mark_checked(folder)
+        written = _write(data, split, folder)
         _write_meta(data, written, folder)
     except BaseException:
         if (folder / PROGRESS_FILE).exists():
@@ -132,18 +127,20 @@ def _build(data: DataConfig, files: list[Path], folder: Path) -> Corpus:
     return corpus
 
 
-def _write(data: DataConfig, files: list[Path], folder: Path) -> Written:
+def _write(data: DataConfig, split: Split, folder: Path) -> Written:
     if data.source == "hub":
         return write_hub(data, folder)
+    train, val, _ = split
+    files = train + val
     token_files = [path for path in files if format_suffix(path) in TOKEN_SUFFIXES]
     if len(token_files) == len(files):
-        return write_tokens(files, data, folder)
+        return write_tokens(split, data, folder)
     if token_files:
+        named = f"data.path={data.path}" + (f" with {data.val_path}" if data.val_path else "")
         raise UserError(
-            f"data.path={data.path} holds both text and {format_suffix(token_files[0])} token "
-            f"files. Name one kind with a glob, such as '*{format_suffix(token_files[0])}'."
+            f"{named} holds both text and {format_suffix(token_files[0])} token files. Name one "
+            f"kind with a glob, such as '*{format_suffix(token_files[0])}'."
         )
-    train, val, _ = split_files(files, data)
     tokenizer = load_tokenizer(data, lambda: read_pieces(data, train), folder)
     val_pieces = read_pieces(data, val) if val else None
     return write_text(read_pieces(data, train), tokenizer, data, folder, val_pieces)

@@ -1,20 +1,18 @@
-"""Finds the files that a path, a folder or a glob names, and tells which of them are held out."""
+"""Finds the files that a path, a folder or a glob names."""
 
 import glob
 import json
 import logging
 import os
-import re
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
-from repro.config.schema import DataConfig
 from repro.data.documents import RECORD_READERS
-from repro.data.token_files import TOKEN_SUFFIXES
+from repro.data.splits import NOTES, words
+from repro.data.token_files import TOKEN_SUFFIXES, index_of
 from repro.errors import UserError
-from repro.files.reading import COMPRESSION_SUFFIXES, format_suffix
+from repro.files.reading import format_suffix
 
 log = logging.getLogger(__name__)
 
@@ -31,29 +29,25 @@ OUTPUT_MARKS = [
 ]
 SWEEP_FOLDERS = ("runs", "report", "hydra", "wandb")
 
-SIDES = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "val"),
-    **dict.fromkeys(["test", "testing", "heldout", "holdout"], "test"),
-}
-FILLERS = {"", "of", "set", "data", "split", "part", "shard", "raw"}
-
 
 def find_files(path: Path, outputs: Sequence[Path]) -> list[Path]:
     """Lists the files in reading order, without `outputs` or any other folder that repro wrote."""
     if path.is_file():
-        return [path]
+        return _without_indices([path])
     if not path.is_dir():
+        if index_of(pair := Path(f"{path}.bin")):  # Megatron names a pair by its prefix
+            return [pair]
         base = next(parent for parent in path.parents if parent.is_dir())
-        return _without_outputs(_glob(base, path.relative_to(base)), base, outputs)
-    found = _without_outputs(walk(path), path, outputs)
+        matches = _glob(base, path.relative_to(base))
+        return _without_indices(_without_outputs(matches, base, outputs))
+    found = _without_indices(_without_outputs(walk(path), path, outputs))
     saved = set(filter(is_saved_data_set, {file.parent for file in found}))
     shards = {shard for folder in saved for shard in _shards(folder)}
     # The rest of such a folder is metadata, and caches of other columns.
     loose = [f for f in found if f.parent not in saved and f.name != "dataset_dict.json"]
     known = [file for file in loose if format_suffix(file) in FOLDER_SUFFIXES]
     main = [file for file in known if format_suffix(file) not in SIDECAR_SUFFIXES]
-    files = ordered([*shards, *main]) or known
+    files = _prepared_tokens(ordered([*shards, *main])) or known
     if (train := _named_train(known, path)) and not _named_train(files, path):
         raise UserError(
             f"{path} holds both {train.name} and {files[0].name}, and either may be the corpus. "
@@ -65,6 +59,26 @@ def find_files(path: Path, outputs: Sequence[Path]) -> list[Path]:
             "a glob.", len(others), path, others[0].name,
         )  # fmt: skip
     return files
+
+
+def _without_indices(files: list[Path]) -> list[Path]:
+    """Replaces each of Megatron's .idx files by the .bin that it describes."""
+    pairs = {path: path.with_suffix(".bin") for path in files if path.suffix == ".idx"}
+    bins = {index: path for index, path in pairs.items() if index_of(path)}
+    return list(dict.fromkeys(bins.get(path, path) for path in files))
+
+
+def _prepared_tokens(files: list[Path]) -> list[Path]:
+    """Keeps only the tokens of a folder that nanoGPT or Megatron prepared.
+
+    The text beside them is a readme, a vocabulary, or what they were made from.
+    """
+    tokens = [path for path in files if format_suffix(path) == ".bin"]
+    are_notes = all(NOTES & {*words(path.name)} for path in set(files) - set(tokens))
+    is_prepared = any("train" in words(path.name) or index_of(path) for path in tokens)
+    # Sets in several folders may each have their own vocabulary.
+    is_one_set = len({path.parent for path in tokens}) == 1
+    return tokens if is_one_set and (are_notes or is_prepared) else files
 
 
 def _named_train(files: list[Path], base: Path) -> Path | None:
@@ -125,46 +139,3 @@ def _glob(base: Path, pattern: Path) -> list[Path]:
 
 def ordered(files: list[Path]) -> list[Path]:
     return sorted(files, key=lambda path: (str(path).casefold(), str(path)))
-
-
-class Split(NamedTuple):
-    train: list[Path]
-    val: list[Path]
-    test: list[Path]
-
-
-def split_files(files: list[Path], data: DataConfig) -> Split:
-    """Tells from their names which files train, which validate, and which are never read."""
-    if data.source != "files" or not data.held_out or len(files) < 2:
-        return Split(files, [], [])
-    root = os.path.commonpath(files)
-    names = [[_words(part) for part in _bare(path).relative_to(root).parts] for path in files]
-    has_train = any(SIDES.get(word) == "train" for name in names for part in name for word in part)
-    sides = []
-    for path, name in zip(files, names, strict=True):
-        if has_train or format_suffix(path) in {*RECORD_READERS, *TOKEN_SUFFIXES}:
-            words = [word for part in name for word in part]
-        else:  # prose, with titles such as "test-driven design" and "dev/setup"
-            words = [word for part in name for word in part[-1:] if word not in ("dev", "eval")]
-        sides.append(next((SIDES[word] for word in reversed(words) if word in SIDES), "train"))
-    if len(set(sides)) == 1:  # they are what the user asked for
-        return Split(files, [], [])
-    if "train" not in sides:
-        raise UserError(
-            f"data.path={data.path} holds only validation and test files. Add the training "
-            "files, or train on these with data.held_out=false."
-        )
-    pairs = list(zip(files, sides, strict=True))
-    return Split(*([path for path, side in pairs if side == wanted] for wanted in Split._fields))
-
-
-def _bare(path: Path) -> Path:
-    """Drops the extensions, unless one names a split, as in corpus.test."""
-    if path.suffix.lower() in COMPRESSION_SUFFIXES:
-        path = path.with_suffix("")
-    return path if path.suffix[1:].lower() in SIDES else path.with_suffix("")
-
-
-def _words(name: str) -> list[str]:
-    words = (word.rstrip("0123456789") for word in re.split(r"[\W_]", name.lower()))
-    return [word for word in words if word not in FILLERS]

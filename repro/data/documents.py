@@ -2,10 +2,12 @@
 
 import reprlib
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from repro.config.schema import DataConfig
+from repro.data.lines import are_lines, group_lines, sample_rows
 from repro.errors import UserError
 from repro.files.reading import (
     bounded_lines,
@@ -37,11 +39,52 @@ class Piece(NamedTuple):
 def read_file(path: Path, data: DataConfig) -> Iterator[Piece]:
     reader = RECORD_READERS.get(format_suffix(path))
     if reader is not None:
-        for text in reader(path, data):
-            yield from document(text)
+        rows = reader(path, data)
+        sample, failure = _sample(rows)
+        if are_lines(sample):
+            for group in group_lines(chain(sample, rows), str):
+                yield from document_of_lines(group)
+        else:
+            for text in chain(sample, rows):
+                yield from document(text)
+        if failure:
+            raise failure
         return
     with open_text(path, data.encoding, ENCODING_OPTION) as stream:
         yield from _pieces(iter(lambda: stream.read(PIECE_CHARACTERS), ""), path)
+
+
+def holds_lines(path: Path, data: DataConfig) -> bool:
+    reader = RECORD_READERS.get(format_suffix(path))
+    return reader is not None and are_lines(_sample(reader(path, data))[0])
+
+
+def _sample(rows: Iterator[str]) -> tuple[list[str], UserError | None]:
+    """Holds back a bad row's error, since `data.max_tokens` may end the reading before it."""
+    failure = None
+
+    def until_failure() -> Iterator[str]:
+        nonlocal failure
+        try:
+            for row in rows:  # noqa: UP028 (`yield from` would close `rows` with this generator)
+                yield row
+        except UserError as error:
+            failure = error
+
+    return sample_rows(until_failure()), failure
+
+
+def document_of_lines(lines: Iterable[str]) -> Iterator[Piece]:
+    def chunks() -> Iterator[str]:
+        held, size = [], 0
+        for line in lines:
+            held.append(line.rstrip("\r\n") + "\n")
+            if (size := size + len(held[-1])) >= PIECE_CHARACTERS:
+                yield "".join(held)
+                held, size = [], 0
+        yield "".join(held)
+
+    return _pieces(chunks(), "A document")
 
 
 def document(text: str) -> Iterator[Piece]:

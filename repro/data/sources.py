@@ -1,4 +1,4 @@
-"""Lists and reads the sources of documents: Python's own code, the user's files, or the Hub."""
+"""Lists and reads the local sources of documents: Python's own code, or the user's files."""
 
 import hashlib
 import logging
@@ -14,7 +14,6 @@ from pathlib import Path
 from repro.config.schema import DataConfig
 from repro.data.discovery import find_files, walk
 from repro.data.documents import Piece, document, read_file
-from repro.data.hub import HubReader
 from repro.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -31,8 +30,16 @@ def source_files(data: DataConfig, outputs: Sequence[Path] = ()) -> list[Path]:
     path = Path(str(data.path)).expanduser()
     if data.source == "hub":
         return walk(path) if path.is_dir() else []
-    if not (files := find_files(path, outputs)):
-        raise UserError(f"data.path={data.path} matches no text file. Check the path.")
+    return _find("data.path", str(data.path), outputs)
+
+
+def validation_files(data: DataConfig, outputs: Sequence[Path] = ()) -> list[Path]:
+    return _find("data.val_path", data.val_path, outputs) if data.val_path else []
+
+
+def _find(key: str, path: str, outputs: Sequence[Path]) -> list[Path]:
+    if not (files := find_files(Path(path).expanduser(), outputs)):
+        raise UserError(f"{key}={path} matches no text file. Check the path.")
     return files
 
 
@@ -52,8 +59,6 @@ def content_digest(files: list[Path]) -> str:
 def read_pieces(data: DataConfig, files: list[Path]) -> Iterator[Piece]:
     if data.source == "files":
         return _read_files(data, files)
-    if data.source == "hub":
-        return (piece for _, text in HubReader(data).records() for piece in document(text))
     return (piece for text in read_python(files) for piece in document(text))
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from tqdm import tqdm
 
 from repro.config.schema import DataConfig
-from repro.data.discovery import split_files
 from repro.data.documents import Piece
+from repro.data.splits import Split
 from repro.data.token_files import CHUNK_BYTES, read_tokens
 from repro.data.tokenizer import Tokenizer
 from repro.errors import UserError
@@ -43,7 +43,12 @@ def write_text(
         return split_text(tokenizer, data, folder)
     append_text(pieces, tokenizer, data, folder, only="train.bin")
     append_text(val_pieces, tokenizer, data, folder, only="val.bin")
-    return Written(tokenizer.vocab_size, _dtype(tokenizer).name, "file")
+    return written_apart(tokenizer, "file")
+
+
+def written_apart(tokenizer: Tokenizer, split_by: str) -> Written:
+    """Describes tokens whose two sides came from different sources."""
+    return Written(tokenizer.vocab_size, _dtype(tokenizer).name, split_by)
 
 
 def append_text(
@@ -64,7 +69,8 @@ def append_text(
     end = np.array([tokenizer.end_token], dtype).tobytes()
     limit = data.max_tokens or np.inf
     with (folder / "train.bin").open("ab") as train, (folder / "val.bin").open("ab") as val:
-        side, written = None, 0 if only else (train.tell() + val.tell()) // dtype.itemsize
+        size = (folder / only).stat().st_size if only else train.tell() + val.tell()
+        side, written = None, size // dtype.itemsize
         if written >= limit:
             return
         with tqdm(
@@ -91,10 +97,12 @@ def is_well_split(folder: Path, data: DataConfig) -> bool:
     return data.val_fraction / 3 <= val / max(1, train + val) <= min(3 * data.val_fraction, 0.6)
 
 
-def split_text(tokenizer: Tokenizer, data: DataConfig, folder: Path) -> Written:
+def split_text(
+    tokenizer: Tokenizer, data: DataConfig, folder: Path, *, keep_whole: bool = False
+) -> Written:
     dtype, split_by = _dtype(tokenizer), "document"
     if not is_well_split(folder, data):
-        split_by = _split_tail(folder, dtype, data.val_fraction, tokenizer.end_token)
+        split_by = _split_tail(folder, dtype, data.val_fraction, tokenizer.end_token, keep_whole)
     return Written(tokenizer.vocab_size, dtype.name, split_by)
 
 
@@ -126,9 +134,7 @@ def _encoded(pieces: Iterator[Piece], tokenizer: Tokenizer) -> Iterator[tuple[Pi
                 return
 
 
-def write_tokens(files: list[Path], data: DataConfig, folder: Path) -> Written:
-    split = split_files(files, data)
-
+def write_tokens(split: Split, data: DataConfig, folder: Path) -> Written:
     def chunks(paths: list[Path], budget: int | None) -> Iterator[np.ndarray]:
         for path in paths:
             for tokens in read_tokens(path, data):
@@ -142,23 +148,29 @@ def write_tokens(files: list[Path], data: DataConfig, folder: Path) -> Written:
     for name, side in zip(SIDE_FILES, sides, strict=True):
         with (folder / name).open("wb") as stream:
             stream.writelines(tokens.astype(dtype).tobytes() for tokens in chunks(*side))
-    has_both = all((folder / name).stat().st_size for name in SIDE_FILES)
+    has_both = data.val_path or all((folder / name).stat().st_size for name in SIDE_FILES)
     split_by = "file" if has_both else _split_tail(folder, dtype, data.val_fraction, None)
     return Written(data.vocab_size or largest + 1, dtype.name, split_by)
 
 
-def _split_tail(folder: Path, dtype: np.dtype, fraction: float, end_token: int | None) -> str:
-    """Moves the last tokens to validation, from a document's start if one is near."""
+def _split_tail(
+    folder: Path, dtype: np.dtype, fraction: float, end_token: int | None, keep_whole: bool = False
+) -> str:
+    """Moves the last tokens to validation, from a document's start if one is near.
+
+    With `keep_whole`, that start may be as far as a quarter of the corpus away.
+    """
     width = dtype.itemsize
     with (folder / "train.bin").open("r+b") as train, (folder / "val.bin").open("r+b") as val:
         train.seek(0, 2)
         shutil.copyfileobj(val, train)
         total = train.tell() // width
         cut = total - round(fraction * total)
-        reach = min((total - cut) // 2, CHUNK_BYTES)
+        reach = min(total // 4 if keep_whole else (total - cut) // 2, CHUNK_BYTES)
         train.seek((cut - reach) * width)
         nearby = np.frombuffer(train.read(2 * reach * width), dtype)
         starts = np.flatnonzero(nearby == end_token) + 1 + cut - reach
+        starts = starts[starts < total]
         if len(starts):
             cut = int(starts[np.abs(starts - cut).argmin()])
         train.seek(cut * width)
