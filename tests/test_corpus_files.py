@@ -103,7 +103,7 @@ def test_val_path_alone_validates_and_never_trains(val_path):
 
 
 def test_val_path_from_the_command_line_follows_its_files(capsys):
-    put({"a.txt": "words " * 99, "my [v2] set.txt": "other", "a.bin": TOKENS})
+    put({"a.txt": "words " * 99, "my [v2] set.txt": "other", "a.bin": TOKENS, "empty.txt": ""})
     command = ["prepare", "data=files", "data.path=a.txt", "run.cache_dir=cache"]
     for text in ("other", "other words"):
         put({"my [v2] set.txt": text})
@@ -112,6 +112,7 @@ def test_val_path_from_the_command_line_follows_its_files(capsys):
     for val_path, cause in [
         ("*.txt", "names every training file"),
         ("b.txt", "val_path=b.txt matches no"),
+        ("empty.txt", "empty.txt is too small"),
         ("a.bin", "both text and .bin"),
     ]:
         with pytest.raises(UserError, match=cause):
@@ -123,8 +124,10 @@ def test_val_path_from_the_command_line_follows_its_files(capsys):
 def test_rows_of_a_file_that_are_lines_stay_lines():
     articles = [f"= Title {i} = \n\n Text {i} . \n = = Part = = \n More ." for i in range(99)]
     rows = [row and f"{row}\n" for text in articles for row in f"\n {text} ".split("\n")]
-    put({"wiki.json": json.dumps(rows), "posts.json": json.dumps([f"{x}\n" for x in LINES])})
-    for name, expected in (("wiki.json", articles), ("posts.json", LINES)):
+    rows[3:5] = [rows[3] + rows[4]]  # one odd row decides nothing, in either file
+    posts = ["= A post =", *LINES]
+    put({"wiki.json": json.dumps(rows), "posts.json": json.dumps([f"{x}\n" for x in posts])})
+    for name, expected in (("wiki.json", articles), ("posts.json", posts)):
         corpus = prepare_corpus(replace(HERE, path=name), Path("cache"))
         assert documents(corpus.train, corpus.val) == sorted(expected)
 
@@ -242,9 +245,10 @@ WIDE = np.array([20240801, 7, 300, *[0] * 253, *range(300)], "<u4").tobytes()
         ({"d/a.bin": WIDE}, False),
     ],
 )
-def test_an_old_cache_is_reused_unless_it_holds_a_misreading(files, is_reused):
+def test_an_old_cache_is_reused_unless_it_holds_a_misreading(files, is_reused, caplog):
     prepare = first_release_cache(files)
     assert [prepare().fingerprint == "old" for _ in range(2)] == [is_reused] * 2
+    assert caplog.text.count("An older repro misread") == (not is_reused)
 
 
 TRAINS, VALIDATES, LEFT_OUT = (False, False), (True, False), (False, True)
@@ -257,7 +261,7 @@ TEXT = "words " * 99
         ({"d/train.txt": TEXT, "d/val.txt": TEXT}, [TRAINS, VALIDATES], None),
         ({"d/a.jsonl": f'"{TEXT}"', "d/test.jsonl": '"a"'}, [TRAINS, LEFT_OUT], None),
         ({"d/dev-setup.md": TEXT, "d/strength-training.md": TEXT}, [VALIDATES, TRAINS], "the name"),
-        ({"d/a.json": json.dumps(["", " = A = \n", *LINES])}, [], "the lines of d/a.json"),
+        ({"d/a.json": json.dumps(["", " = A = \n", *LINES] * 2)}, [], "the lines of d/a.json"),
     ],
 )
 def test_a_cache_of_0_2_is_reused_or_its_misreading_is_told_once(files, sides, misread, caplog):

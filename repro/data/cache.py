@@ -151,8 +151,9 @@ def _write_meta(data: DataConfig, written: Written, folder: Path) -> None:
     paths = [folder / name for name in SIDE_FILES]
     counts = [path.stat().st_size // np.dtype(written.dtype).itemsize for path in paths]
     if min(counts) < 3:
+        name = data.val_path if data.val_path and counts[1] < 3 else data.path
         raise UserError(
-            f"{data.path or 'The corpus'} is too small: it holds {counts[0]} training and "
+            f"{name or 'The corpus'} is too small: it holds {counts[0]} training and "
             f"{counts[1]} validation tokens. Add more text."
         )
     hashes = []

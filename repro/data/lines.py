@@ -8,17 +8,19 @@ from typing import TypeVar
 Row = TypeVar("Row")
 
 SAMPLE_ROWS, SAMPLE_CHARACTERS = 1000, 2**20
+# The share of rows that may break a pattern, so that one edited row does not change all others.
+STRAYS = 0.02
 # WikiText starts an article with " = Title = ", and a section with " = = Title = = ".
 TITLE = re.compile(r"\s*= [^=].* =\s*")
 
 
 def sample_rows(rows: Iterator[str]) -> list[str]:
-    """Takes the first rows, and stops at one of several lines, which settles the question."""
-    sample, size = [], 0
+    """Takes the first rows, and stops early if too many of them hold several lines."""
+    sample, size, long = [], 0, 0
     for row in rows:
         sample.append(row)
-        size += len(row)
-        if len(sample) == SAMPLE_ROWS or size > SAMPLE_CHARACTERS or _has_several_lines(row):
+        size, long = size + len(row), long + _has_several_lines(row)
+        if len(sample) == SAMPLE_ROWS or size > SAMPLE_CHARACTERS or long > STRAYS * SAMPLE_ROWS:
             break
     return sample
 
@@ -29,11 +31,14 @@ def are_lines(sample: Sequence[str], *, on_one_sign: bool = False) -> bool:
     With `on_one_sign`, either of those is enough.
     """
     filled = [row for row in sample if row.strip()]
-    if len(filled) < 2 or any(map(_has_several_lines, filled)):
+    strays = STRAYS * len(filled)
+    if len(filled) < 2 or sum(map(_has_several_lines, filled)) > strays:
         return False
-    if any(not last.strip() and TITLE.fullmatch(row) for last, row in pairwise(["", *sample])):
+    after_blank = (row for last, row in pairwise(["", *sample]) if not last.strip())
+    if len([*filter(TITLE.fullmatch, after_blank)]) > 1:
         return True
-    signs = all(row.endswith("\n") for row in filled), len(filled) <= 0.95 * len(sample)
+    keep_ends = sum(not row.endswith("\n") for row in filled) <= strays
+    signs = keep_ends, len(filled) <= 0.95 * len(sample)
     return any(signs) if on_one_sign else all(signs)
 
 

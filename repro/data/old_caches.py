@@ -51,17 +51,17 @@ class CannotCheck(Exception):
 
 def find_old_cache(data: DataConfig, files: list[Path], contents: str, new: Path) -> Path | None:
     """Returns an older folder that can stand for `new`. It may hold an unfinished Hub read."""
-    split, old_split = split_files(files, data), _split_of_0_2(files, data)
+    split = split_files(files, data)
     for name in (key := _key(data, files, split, contents), f"{key}-2"):
         folder = new.with_name(name)
         if _holds_tokens(folder) and _is_sound(folder, data, files, new.name):
             return folder
-    folder = new.with_name(_key(data, files, old_split, contents))
-    if old_split != split and _holds_tokens(folder):
-        moved = [
-            path for old, now in zip(old_split, split, strict=True) for path in {*old} - {*now}
-        ]
-        _warn(f"the name of {min(moved)} (data.val_path names validation files)", folder)
+    for old in (_split_of_0_2(files, data), _split_of_0_1(files)):
+        folder = new.with_name(_key(data, files, old, contents))
+        if old != split and _holds_tokens(folder):
+            sides = zip(old, split, strict=True)
+            moved = min(path for was, now in sides for path in {*was} - {*now})
+            _warn(f"the name of {moved} (data.val_path names validation files)", folder)
     return None
 
 
@@ -82,15 +82,18 @@ def _key(data: DataConfig, files: list[Path], split: Split, contents: str) -> st
         for field in fields(data)
         if field.name in FIRST_SETTINGS or getattr(data, field.name) != field.default
     }
-    first_val = [
-        path
-        for path in files
-        if format_suffix(path) == ".bin" and "val" in re.split("[_.]", path.name.lower())
-    ]
-    if split.test or split.val != (first_val if len(first_val) < len(files) else []):
+    if split != _split_of_0_1(files):
         val, test = set(split.val), set(split.test)
         settings["sides"] = [(path in val, path in test) for path in files]
     return digest([1, settings, contents])
+
+
+def _split_of_0_1(files: list[Path]) -> Split:
+    """0.1.0 held out only a .bin with "val" in its name."""
+    bins = [path for path in files if format_suffix(path) == ".bin"]
+    val = {path for path in bins if "val" in re.split("[_.]", path.name.lower())}
+    sides = ["val" if path in val else "train" for path in files]
+    return group_by_side(files, sides) if "train" in sides else Split(files, [], [])
 
 
 def _split_of_0_2(files: list[Path], data: DataConfig) -> Split:
