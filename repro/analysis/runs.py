@@ -57,8 +57,11 @@ class Run:
     @classmethod
     def from_header(cls, folder: RunFolder, header: Header, source: str = "") -> "Run":
         """Returns the run without its outcome, which is enough to tell its curve."""
+        settings = curve_settings(header.settings)
+        if header.facts.get("final_loss_is") == "training":  # it must not compete with validations
+            settings["train.eval_tokens"] = 0
         return cls(
-            folder.path.name, source, curve_settings(header.settings), grid_lr(header.lr),
+            folder.path.name, source, settings, grid_lr(header.lr),
             header.seed, "unfinished", header.init_loss, facts=header.facts, folder=folder,
             origin=header.origin, lr_ties=header.lr_ties,
         )  # fmt: skip

@@ -21,7 +21,16 @@ from repro.curves.grouping import MAX_LRS_OF_A_GRID
 from repro.curves.study import Panel, Study
 from repro.iterables import group
 from repro.report.ownership import FIGURE_DPI
-from repro.report.style import DASHES, MARKERS, PARTS, Style, curve_styles, drawn_points, line_looks
+from repro.report.style import (
+    DASHES,
+    MARKERS,
+    PARTS,
+    Style,
+    curve_styles,
+    drawn_points,
+    line_looks,
+    loss_label,
+)
 from repro.report.traces import read_trace
 from repro.text import size_label
 
@@ -191,7 +200,7 @@ def all_sizes(study: Study, styles: Styles) -> Figure:
             marks |= draw_curve(
                 top, curve, style._replace(colour=colours[size], top=styles[curve].top), band=False
             )
-    label_loss_against_lr(top, (curve for line in lines for _, curve in line))
+    label_loss_against_lr(top, [curve for line in lines for _, curve in line])
     keys = [Line2D([], [], color=colour, linewidth=4) for colour in colours.values()]
     top.legend(keys, map(size_label, sizes), title="parameters", ncols=-(-len(sizes) // 6))
     _draw_parts([bottom], study, [style for _, style in looks])
@@ -263,10 +272,10 @@ def log_x(axes: Axes, ticks: list[float], labels: list[str]) -> None:
     axes.tick_params(axis="x", which="minor", length=0)
 
 
-def label_loss_against_lr(axes: Axes, curves: Iterable[Curve]) -> None:
+def label_loss_against_lr(axes: Axes, curves: Sequence[Curve]) -> None:
     lrs = sorted({lr for curve in curves for lr in curve.lrs})
     log_x(axes, lrs, [f"{lr:.3g}" for lr in lrs])
-    axes.set(xlabel="peak learning rate", ylabel="final validation loss (nats)")
+    axes.set(xlabel="peak learning rate", ylabel=loss_label(curves))
 
 
 def draw_curve(axes: Axes, curve: Curve, style: Style, band: bool) -> dict[str, Line2D]:

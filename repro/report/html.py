@@ -18,7 +18,15 @@ from repro.curves.study import Panel, Study
 from repro.files.writing import json_safe
 from repro.report import tables
 from repro.report.cures import cure_view
-from repro.report.style import PARTS, VARIANT_WORDS, Style, curve_styles, drawn_points, line_looks
+from repro.report.style import (
+    PARTS,
+    VARIANT_WORDS,
+    Style,
+    curve_styles,
+    drawn_points,
+    line_looks,
+    loss_label,
+)
 from repro.report.traces import collapsed_heads, read_trace
 from repro.store.cure_results import read_cure_results
 from repro.text import size_label
@@ -102,6 +110,7 @@ def _variants(study: Study) -> dict[str, str]:
 def _panel(panel: Panel, styles: dict[Curve, Style], addresses: dict[int, str]) -> dict[str, Any]:
     return {
         "title": panel.title,
+        "lossLabel": loss_label(panel.curves),
         "budget": advice.budget(panel),
         "tally": advice.tally([run for curve in panel.curves for run in curve.runs]),
         "table": tables.panel_table(panel),

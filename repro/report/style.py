@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from repro.curves.curve import Curve
@@ -104,3 +105,8 @@ def line_looks(study: Study, styles: dict[Curve, Style]) -> list[tuple[str, Styl
             name = ", ".join([curve.name, *(describe(key, curve.labels[key]) for key in keys)])
             looks[curve] = name, style._replace(dash=dash)
     return [looks[curve] for curve in firsts]
+
+
+def loss_label(curves: Iterable[Curve]) -> str:
+    kinds = {run.facts.get("final_loss_is", "validation") for c in curves for run in c.runs}
+    return f"final {' or '.join(sorted(kinds))} loss (nats)"

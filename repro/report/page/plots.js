@@ -127,7 +127,7 @@ function lossAgainstLr(panel) {
   };
   return plot(() => [curves.flatMap(traces), {
     xaxis: logAxis("peak learning rate", lrs, lrs.map(String)),
-    yaxis: axis("final validation loss (nats)"),
+    yaxis: axis(panel.lossLabel),
   }], "loss-plot", open);
 }
 
