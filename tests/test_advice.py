@@ -113,6 +113,9 @@ def test_every_finished_run_counts_toward_the_edge():
     partial = [None, 2.0, 2.6]
     runs = curve("a", [2.5, 2.0, 2.0, 3.0], partial, partial)
     assert numbers(runs)["a"]["max_usable_lr"] == pytest.approx(0.01 * 10**0.5)
+    barely = [None, 2.0, 2.25]
+    one_is_lucky = curve("a", [2.5, 2.0, 2.0, 3.0], barely, barely)
+    assert numbers(one_is_lucky)["a"]["max_usable_lr"] == pytest.approx(0.01 * 10**0.8)
 
 
 def test_an_lr_at_which_a_seed_failed_is_not_advised_and_is_owned_up_to():

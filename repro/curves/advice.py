@@ -93,7 +93,7 @@ def _next_runs(leaders: list[Option]) -> str:
 
 
 def _grounds(choice: Choice) -> list[str]:
-    first = choice.leaders[0]
+    first, named = choice.leaders[0], choice.worse[:1]
     lines = [
         f"{_beside(other, first)}: {_why_tied(other, first)}."
         for other in choice.leaders[1:MAX_NAMED]
@@ -101,15 +101,18 @@ def _grounds(choice: Choice) -> list[str]:
     if choice.tight:
         roomiest = max(choice.leaders, key=lambda option: option.room)
         rival = max(choice.tight, key=lambda option: option.room)
+        named.append(rival)
         at_least = "at least " if roomiest.edge and roomiest.edge.at_least else ""
         lines.append(
-            f"{_beside(rival, roomiest)}, but less room: its LR can rise {10**rival.room:.2g}-fold "
+            f"{_beside(rival, roomiest)}, but less room: its LR can rise {_fold(rival)} "
             f"before the loss is {rival.margin:g} nats worse, against {at_least}"
-            f"{10**roomiest.room:.2g}-fold (the difference in decades is "
+            f"{_fold(roomiest)} (the difference in decades is "
             f"{_with_interval(room_gap(roomiest, rival), '.2f')})."
         )
     if choice.worse:
         lines.append(f"{_beside(choice.worse[0], first)}, which is higher.")
+    if rest := [o.curve.name for o in (*choice.tight, *choice.worse) if o not in named]:
+        lines.append(f"Also behind: {listed(rest)}.")
     lines += [
         f"{_beside(option, first)}, but diverges at {option.next_lr:g}, the next LR that was tried."
         for option in choice.on_cliffs[:1]
@@ -122,6 +125,10 @@ def _grounds(choice: Choice) -> list[str]:
             cause = cause_words(risky[0].cause)
             lines.append(f"At LR {option.lr:g}, {option.curve.name} is at risk: {cause}.")
     return lines
+
+
+def _fold(option: Option) -> str:
+    return f"{10**option.room:.{int(option.room < 1)}f}-fold"
 
 
 def _why_tied(option: Option, first: Option) -> str:

@@ -263,7 +263,7 @@ class Curve:
     def usable_lr(self, ceiling: float) -> UsableLR | None:
         if not self.is_swept:
             return None
-        return largest_usable_lr(self.lrs, self._means_of_all_runs, ceiling, self._failed_lrs)
+        return largest_usable_lr(self.lrs, self._edge_losses(ceiling), ceiling, self.diverged_lrs)
 
     def usable_span(self, margin: float) -> UsableSpan | None:
         """Measures how wide the valley is, which a shift of all LRs does not change."""
@@ -271,24 +271,24 @@ class Curve:
         if (top := self.usable_lr(ceiling)) is None:
             return None
         # The low end is the high end of the mirrored curve.
-        mirrored, failed = [1 / lr for lr in self.lrs[::-1]], {1 / lr for lr in self._failed_lrs}
-        bottom = largest_usable_lr(mirrored, self._means_of_all_runs[::-1], ceiling, failed)
+        mirrored, failed = [1 / lr for lr in self.lrs[::-1]], {1 / lr for lr in self.diverged_lrs}
+        bottom = largest_usable_lr(mirrored, self._edge_losses(ceiling)[::-1], ceiling, failed)
         assert bottom is not None
         return UsableSpan(max(0.0, math.log10(top.lr * bottom.lr)), top.at_least or bottom.at_least)
 
-    @cached_property
-    def _means_of_all_runs(self) -> list[float]:
-        """Also counts the seeds that lack some LRs, since those are often run near the edge."""
-        return [fmean(done[lr] for done in self.by_seed.values() if lr in done) for lr in self.lrs]
+    def _edge_losses(self, ceiling: float) -> list[float]:
+        """Averages every finished run, since seeds that lack some LRs are often run near the edge.
 
-    @cached_property
-    def _failed_lrs(self) -> set[float]:
-        """Returns the LRs at which a seed diverged, or most seeds degraded."""
-        judged = [(run.lr, run.verdict.name) for run in self.runs if run.verdict]
-        counts, degraded = Counter(lr for lr, _ in judged), Counter(judged)
-        return self.diverged_lrs | {
-            lr for lr in counts if degraded[lr, "degraded"] > counts[lr] / 2
-        }
+        Where most runs degraded, a lucky one must not pull the mean under the ceiling.
+        """
+        failed = Counter(r.lr for r in self.runs if r.verdict and r.verdict.name == "degraded")
+        each = [[done[lr] for done in self.by_seed.values() if lr in done] for lr in self.lrs]
+        return [
+            max(losses)
+            if failed[lr] > len(losses) / 2 and fmean(losses) <= ceiling
+            else fmean(losses)
+            for lr, losses in zip(self.lrs, each, strict=True)
+        ]
 
     def usable_lr_by_seed(self, ceiling: float) -> list[UsableLR | None]:
         return [
