@@ -36,7 +36,7 @@ def folder(written, tmp_path):
 @pytest.mark.parametrize("has_manifest", [True, False])
 def test_a_refresh_removes_stale_files_and_keeps_the_users(folder, has_manifest):
     assert "sensitivity_vs_size.png" in contents(folder)
-    if not has_manifest:  # as the first release left it
+    if not has_manifest:  # as `cp report/*` leaves it
         (folder / MANIFEST).unlink()
     for name in ("attention_1.png", "attention_1.pdf"):
         Figure((1, 1)).savefig(folder / name)
@@ -46,9 +46,12 @@ def test_a_refresh_removes_stale_files_and_keeps_the_users(folder, has_manifest)
     assert contents(folder) == {**mine, "summary.json": b"new", "index.html": b"new"}
 
 
+@pytest.mark.parametrize("has_manifest", [True, False])
 @pytest.mark.parametrize("name", ["index.html", "runs.csv", "lr_sensitivity.pdf", "summary.json"])
-def test_a_file_that_is_foreign_or_edited_stops_the_report(folder, tmp_path, name):
+def test_a_file_that_is_foreign_or_edited_stops_the_report(folder, tmp_path, name, has_manifest):
     files = contents(folder)
+    if not has_manifest:
+        (folder / MANIFEST).unlink()
     (tmp_path / "other").mkdir()
     for place, content in ((folder, files[name] + b"\na remark"), (tmp_path / "other", b"{}")):
         (place / name).write_bytes(content)
@@ -70,3 +73,21 @@ def test_a_report_that_was_cut_short_can_be_refreshed(folder, monkeypatch):
         replace_files(folder, {"summary.json": b"1", "runs.csv": b"1"})
     replace_files(folder, {"summary.json": b"2", "runs.csv": b"2"})
     assert (folder / "summary.json").read_bytes() == (folder / "runs.csv").read_bytes() == b"2"
+
+
+def test_a_report_with_no_digests_is_kept_beside_the_new_one(folder):
+    (folder / MANIFEST).unlink()
+    page, table = folder / "index.html", folder / "runs.csv"
+    page.write_bytes(ownership.DIGESTS_IN_PAGE.sub(b"", page.read_bytes()))  # as 0.1.0 wrote it
+    table.write_bytes(edited := table.read_bytes() + b"my note\n")
+    replace_files(folder, {"summary.json": b"new", "runs.csv": b"new"})
+    assert table.read_bytes() == b"new"
+    assert (folder / "superseded-1/runs.csv").read_bytes() == edited
+
+
+def test_the_lock_is_not_taken_through_a_link(tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/.report.lock").symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(UserError, match="is a link"):
+        replace_files(tmp_path / "out", {"summary.json": b"new"})
+    assert not (tmp_path / "elsewhere").exists()

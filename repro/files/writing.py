@@ -88,6 +88,26 @@ def ensure_writable(folder: Path, fix: str) -> None:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. {fix}") from error
 
 
+def refuse_links_out(root: Path, *paths: Path) -> None:
+    """Refuses a symlink, at or under these paths, through which a write would leave `root`.
+
+    A folder from someone else can hold links to anywhere.
+    """
+    inside, left, followed = os.path.realpath(root), list(paths), set()
+    while left:
+        if os.path.islink(path := left.pop()):
+            if not (target := Path(os.path.realpath(path))).is_relative_to(inside):
+                raise UserError(
+                    f"{path} is a link to {target}, and repro writes nothing outside {root}. "
+                    "Remove the link, or put a copy of its target in its place."
+                )
+            if target not in followed:
+                followed.add(target)
+                left.append(target)
+        elif os.path.isdir(path) and os.access(path, os.R_OK | os.X_OK):
+            left += children(path)
+
+
 def escape_cell(value: Any) -> Any:
     """Puts a quote before text that a spreadsheet would run as a formula."""
     is_formula = isinstance(value, str) and value.lstrip("'").startswith(FORMULA_STARTS)

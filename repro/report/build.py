@@ -6,9 +6,9 @@ from pathlib import Path
 
 from repro.curves.study import Study
 from repro.errors import UserError
-from repro.files.writing import csv_text, ensure_writable, json_safe
+from repro.files.writing import csv_text, ensure_writable, json_safe, refuse_links_out
 from repro.report import tables
-from repro.report.ownership import replace_files
+from repro.report.ownership import replace_files, with_digests
 from repro.report.tables import printed
 
 log = logging.getLogger(__name__)
@@ -18,6 +18,8 @@ FIX = "Choose another folder with `repro report --out DIR`."
 
 def write_report(study: Study, folder: Path, with_page: bool = True) -> Path:
     """Returns the file to open. A machine without the plotting libraries still gets the tables."""
+    if folder.name == "report" and folder.is_symlink():  # the default, which no user named
+        refuse_links_out(folder.parent, folder)
     ensure_writable(folder, FIX)
     texts = {
         "summary.json": json.dumps(json_safe(tables.summary(study)), indent=1) + "\n",
@@ -35,7 +37,7 @@ def write_report(study: Study, folder: Path, with_page: bool = True) -> Path:
         log.warning("%s is not installed, so the report lacks its figures or page.", error.name)
     files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()} | figures
     try:
-        replace_files(folder, files)
+        replace_files(folder, with_digests(files))
     except OSError as error:
         raise UserError(f"Cannot write the report in {folder}: {error.strerror}. {FIX}") from error
     return folder / ("index.html" if "index.html" in files else "summary.json")

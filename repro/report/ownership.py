@@ -1,18 +1,25 @@
 """Puts a report's files in a folder, and replaces nothing there that a report did not write."""
 
 import hashlib
+import json
+import logging
 import os
 import re
 from collections.abc import Mapping
+from itertools import count
 from pathlib import Path
 
 from filelock import FileLock
 
 from repro.errors import UserError
-from repro.files.writing import read_json, replacing, write_json
+from repro.files.writing import read_json, refuse_links_out, replacing, write_json
 from repro.report.tables import SUMMARY_FORMAT
 
+log = logging.getLogger(__name__)
+
 MANIFEST, MANIFEST_FORMAT = ".report.json", 1
+PAGE = "index.html"
+DIGESTS_IN_PAGE = re.compile(rb"<!-- repro-files 1 (\{[^<>]*\}) -->\n")
 FIGURE_DPI = 160
 FIGURE = re.compile(
     r"(lr_sensitivity|all_sizes|sensitivity_(vs_size|sides)|attention(_\d+)?)\.(png|pdf)"
@@ -23,10 +30,22 @@ RUNS_HEADER = b"norm,lr,seed,status,verdict,cause,final_loss,init_loss,max_attn_
 PNG_RESOLUTION = b"pHYs" + round(FIGURE_DPI / 0.0254).to_bytes(4, "big")
 
 
+def with_digests(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Ends the page with every file's digest, since `cp report/*` leaves the manifest behind."""
+    if PAGE not in files:
+        return dict(files)
+    digests = json.dumps({name: _digest(content) for name, content in files.items()})
+    return {**files, PAGE: files[PAGE] + f"<!-- repro-files 1 {digests} -->\n".encode()}
+
+
 def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
     """Writes `files`, and removes an earlier report's other files, which would pass for new."""
-    with FileLock(folder / ".report.lock"):
-        ours = _written_by_a_report(folder)
+    refuse_links_out(folder, lock := folder / ".report.lock")
+    with FileLock(lock):
+        found = _read_files(folder)
+        unchanged = _unchanged(folder, found)
+        unproven = _recognised(folder, found) if unchanged is None else []
+        ours = {name: _digest(found[name]) for name in unchanged or unproven}
         taken = [n for n in files if n not in ours and os.path.lexists(folder / n)]
         if taken:
             raise UserError(
@@ -34,6 +53,7 @@ def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
                 "Nothing was replaced. Move them, or choose another folder with `repro report "
                 "--out DIR`."
             )
+        _set_aside(folder, {n: found[n] for n in unproven if found[n] != files.get(n)})
         new = {name: _digest(content) for name, content in files.items()}
         # Both versions are listed first, so that a kill half way leaves no file disowned.
         _write_manifest(folder, ours, new)
@@ -55,20 +75,37 @@ def _write_manifest(folder: Path, *versions: Mapping[str, str]) -> None:
     write_json(folder / MANIFEST, {"format": MANIFEST_FORMAT, "files": files})
 
 
-def _written_by_a_report(folder: Path) -> dict[str, str]:
-    """Returns the digests, by name, of the files that are still as a report left them."""
+def _read_files(folder: Path) -> dict[str, bytes]:
     paths = [path for path in folder.iterdir() if ANY_FILE.fullmatch(path.name)]
-    found = {
-        path.name: path.read_bytes() for path in paths if path.is_file() and not path.is_symlink()
-    }
-    digests = {name: _digest(content) for name, content in found.items()}
+    return {p.name: p.read_bytes() for p in paths if p.is_file() and not p.is_symlink()}
+
+
+def _unchanged(folder: Path, found: Mapping[str, bytes]) -> list[str] | None:
+    """Names the files that are still as a report left them. None if no digests were kept."""
     if manifest := read_json(folder / MANIFEST, MANIFEST_FORMAT):
-        return {n: d for n, d in digests.items() if d in manifest.get("files", {}).get(n, ())}
-    return {name: digests[name] for name in _recognised(folder, found)}
+        listed = manifest.get("files", {})
+        return [name for name, content in found.items() if _digest(content) in listed.get(name, ())]
+    if comment := DIGESTS_IN_PAGE.search(found.get(PAGE, b"")):
+        found = {**found, PAGE: found[PAGE].replace(comment[0], b"")}
+        return [n for n, x in found.items() if f'"{n}": "{_digest(x)}"'.encode() in comment[1]]
+    return None
+
+
+def _set_aside(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Keeps a copy of files that a report wrote, but that someone may have edited since."""
+    if not files:
+        return
+    paths = (folder / f"superseded-{number}" for number in count(1))
+    target = next(path for path in paths if not os.path.lexists(path))
+    target.mkdir()
+    for name, content in files.items():
+        with replacing(target / name) as stream:
+            stream.write(content)
+    log.warning("The earlier report may hold edits of yours, so it is kept in %s.", target)
 
 
 def _recognised(folder: Path, found: Mapping[str, bytes]) -> list[str]:
-    """Tells a report's files by their content, for a folder that has no manifest."""
+    """Tells a report's files by their content, for a folder that has no digests."""
     if not all(b'"%s":' % key in found.get("summary.json", b"") for key in SUMMARY_KEYS):
         return []
     summary = read_json(folder / "summary.json", SUMMARY_FORMAT) or {}
