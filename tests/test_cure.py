@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import results, tiny_config
+from helpers import ROOT, results, tiny_config
 
 import repro
 from repro.analysis.causes import AttentionLogitGrowth
@@ -81,7 +81,7 @@ def made_up(folder, losses, final_loss):
 def case_of(out_dir, config):
     (cell,) = make_cells([replace(config, out_dir=str(out_dir))], this_machine())
     register([cell])
-    return read_case(made_up(cell.folder, [4.0] * 16, 4.0).path, 0.2)
+    return read_case(made_up(cell.folder, [4.0] * 16, 4.0).path, 0.2, [], ROOT / "tests")
 
 
 def test_trials_resume_can_be_copied_and_leave_the_sweep_alone(sweep, capsys, caplog):
@@ -304,3 +304,20 @@ def test_trials_in_other_processes_are_as_quiet(caplog):
         logging.getLogger("repro.quiet").setLevel(level)
         pool._relay(record)
         assert len(caplog.records) == count
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda text: text.replace("  steps: 16", "  steps: 8"), "train.steps"),
+        (lambda text: text.replace("val_fraction: 0.05", "val_fraction: 0.1"), "were edited"),
+        (lambda text: text[: text.index("wandb:")], "cut short"),
+    ],
+)
+def test_an_edited_config_is_refused_by_name(sweep, capsys, edit, words):
+    path = at(sweep, 1).path / "config.yaml"
+    path.write_text(edit(path.read_text()))
+    assert run(["cure", str(path.parent)]) == 2
+    message = capsys.readouterr().err
+    assert words in message and "config.yaml" in message
+    assert not (path.parent / "cures").exists()

@@ -205,3 +205,31 @@ def test_a_variants_frozen_parameter_neither_trains_nor_decays(corpus):
 def test_a_combination_that_makes_no_sense_is_refused_by_name(overrides, message):
     with pytest.raises(UserError, match=message):
         make_cells([tiny_config(*overrides.split())], this_machine())
+
+
+class WithTorchLinear(Block):
+    def __init__(self, config, *rest):
+        super().__init__(config, *rest)
+        self.extra = torch.nn.Linear(config.width, config.width, bias=False)
+        self.scale = torch.nn.Parameter(torch.ones(1, config.width))
+
+    def forward(self, x, rope, kernel):
+        x, max_logit = super().forward(x, rope, kernel)
+        return x + self.scale * self.extra(x), max_logit
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_torch_linear_in_a_block_counts_like_any_matrix(corpus, precision):
+    config = tiny_config(
+        "arch.block=test_designs.WithTorchLinear", "optim.mup_base_width=2", "optim.warmup=0",
+        "optim.weight_decay=0", "optim.schedule=constant", f"train.precision={precision}",
+    )  # fmt: skip
+    assert count(config, VOCAB).size == 2 * (12 + 1) * 16 * 16
+    stack = Stack([config], corpus)
+    before = {name: weight.clone() for name, weight in stack.weights().items()}
+    stack.train_step()
+    # Adam's first step is the LR.
+    for name, factor in (("up.weight", 2 / 16), ("extra.weight", 2 / 16), ("scale", 1)):
+        step = stack.weights()[f"blocks.0.{name}"] - before[f"blocks.0.{name}"]
+        assert step.abs().max().item() == pytest.approx(factor * config.optim.lr, rel=1e-3)
+    assert "blocks.1.extra.weight" in stack.probe_all()[0]["relative_step"]

@@ -15,6 +15,7 @@ from repro.config.identity import settings
 from repro.data.batches import training_batch, validation_windows
 from repro.errors import UserError
 from repro.sweep.cells import make_cells
+from repro.sweep.costs import kept_bytes
 from repro.sweep.machine import this_machine
 from repro.training.schedule import learning_rate
 from repro.training.stack import Stack
@@ -84,12 +85,14 @@ def test_a_stack_of_a_users_model_equals_torch_adamw_on_it(corpus):
 
 
 def test_a_model_with_dropout_trains_alone_resumes_exactly_and_loads(tmp_path, corpus, caplog):
-    overrides = (*CUSTOM, "arch.dropout=0.5", "run.keep_checkpoints=true", "run.workers=1")
+    overrides = (*CUSTOM, "arch.dropout=0.5", "run.workers=1")
     assert run(["train", "-m", *TINY, *overrides, "seed=0,1", f"out_dir={tmp_path}"]) == 0
     assert "train one at a time" in caplog.text
     name, result = next(iter(results(tmp_path).items()))
     assert result["provenance"]["stack_size"] == 1
-    model = repro.load_model(tmp_path / "runs" / name)
+    with pytest.raises(UserError, match=r"runs no code.*config_dir"):
+        repro.load_model(tmp_path / "runs" / name)
+    model = repro.load_model(tmp_path / "runs" / name, config_dir=ROOT / "tests")
     assert type(model) is Tiny
     assert validation_loss(model, corpus) == pytest.approx(result["final_loss"], rel=1e-5)
 
@@ -115,11 +118,6 @@ def test_a_bad_factory_gets_one_message(overrides, message):
         make_cells([tiny_config(*CUSTOM, overrides)], this_machine())
 
 
-def test_a_model_that_sees_the_future_is_named(caplog):
-    make_cells([tiny_config(*CUSTOM, "arch.causal=false")], this_machine())
-    assert "depend on later tokens" in caplog.text
-
-
 def test_editing_the_factory_or_a_file_that_it_imports_makes_new_runs(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     config = tiny_config("arch=custom", "arch.factory=edited.build")
@@ -133,7 +131,7 @@ def test_editing_the_factory_or_a_file_that_it_imports_makes_new_runs(tmp_path, 
 
 def test_our_own_runs_load_as_frames_and_as_a_model(tmp_path, corpus):
     sweep = ["train", "-m", *TINY, "arch=wortsman,gpt2", "norm=sigma_reparam", "run.workers=1"]
-    assert run([*sweep, "run.keep_checkpoints=true", f"out_dir={tmp_path}"]) == 0
+    assert run([*sweep, f"out_dir={tmp_path}"]) == 0
     runs, steps, heads = repro.load_runs(tmp_path)
     assert sorted(runs.curve) == ["sigma_reparam, arch=gpt2", "sigma_reparam, arch=wortsman"]
     assert (len(steps), len(heads)) == (2 * 12, 2 * 2 * 2 * 2)
@@ -142,9 +140,47 @@ def test_our_own_runs_load_as_frames_and_as_a_model(tmp_path, corpus):
         assert last.max_logit.max() == results(tmp_path)[row.run]["max_attn_logit"]
         loss = validation_loss(repro.load_model(row.path), corpus)
         assert loss == pytest.approx(row.final_loss, rel=1e-5)
-    next((tmp_path / "runs" / row.run).glob("checkpoint-*")).unlink()
-    with pytest.raises(UserError, match=r"run\.keep_checkpoints=true"):
-        repro.load_model(row.path)
+    assert not list(tmp_path.glob("runs/*/checkpoint-*"))
+
+
+def test_final_weights_take_what_plan_counts_and_a_setting_drops_them(tmp_path):
+    def train(name, *overrides):
+        assert (
+            run(["train", *TINY, "model.width=128", *overrides, f"out_dir={tmp_path / name}"]) == 0
+        )
+        return next((tmp_path / name).glob("runs/*"))
+
+    kept = train("kept")
+    model = repro.load_model(kept)
+    size = (kept / "weights.npz").stat().st_size
+    assert size == pytest.approx(4 * sum(w.numel() for w in model.parameters()), rel=0.01)
+    assert kept_bytes(tiny_config("model.width=128"), 256) == pytest.approx(size, rel=0.01)
+    assert kept_bytes(tiny_config("run.keep_weights=false"), 256) == 0
+    with pytest.raises(UserError, match=r"run\.keep_weights=true"):
+        repro.load_model(train("dropped", "run.keep_weights=false"))
+    # As earlier releases kept them.
+    in_checkpoint = train("old", "run.keep_weights=false", "run.keep_checkpoints=true")
+    assert torch.equal(repro.load_model(in_checkpoint).embedding, model.embedding)
+    (kept / "weights.npz").write_bytes(b"PK")
+    with pytest.raises(UserError, match=r"weights\.npz is damaged"):
+        repro.load_model(kept)
+
+
+def test_a_config_that_is_cut_anywhere_or_edited_is_refused_or_loads_the_same_model(tmp_path):
+    assert run(["train", *TINY, "arch=llama", "loss.output_cap=5", f"out_dir={tmp_path}"]) == 0
+    (path,) = tmp_path.glob("runs/*/config.yaml")
+    whole, tokens = path.read_text(), torch.arange(8)[None]
+    logits = repro.load_model(path.parent)(tokens)
+    for length in range(0, len(whole), 13):
+        path.write_text(whole[:length])
+        try:
+            assert torch.equal(repro.load_model(path.parent)(tokens), logits)
+            assert length > whole.index("swiglu")
+        except UserError as error:
+            assert "config.yaml" in str(error)
+    path.write_text(whole.replace("output_cap: 5", "output_cap: 6"))
+    with pytest.raises(UserError, match=r"config\.yaml was edited.* loss\.output_cap"):
+        repro.load_model(path.parent)
 
 
 def test_the_example_shows_qwen3_as_the_less_sensitive_and_survives_a_kill(tmp_path):

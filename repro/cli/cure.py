@@ -1,23 +1,28 @@
 """Trains a failed run again, with the same seed and batches, under each plausible remedy."""
 
 import argparse
+import atexit
 import json
 import logging
+import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 
 from repro.cli.options import add_margin
-from repro.errors import UserError
 from repro.files.writing import json_safe
 from repro.report.cures import cure_view
 from repro.store.cure_results import write_cure_result
 from repro.store.records import Record
+from repro.sweep.cells import Cell
 from repro.text import table
 
 log = logging.getLogger(__name__)
 
 UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600}
+STDOUT, STDERR = 1, 2
 
 
 def seconds(text: str) -> float:
@@ -44,49 +49,62 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--dry-run", action="store_true", help="list the runs and their cost, and train none")
     add("--rescue", action="store_true", help="change things in mid-run, to see how late they help")
     add("--at", type=count, action="append", default=[], metavar="STEP", help="rescue from here")
-    add("--config-dir", "-cd", type=Path, help="as for `repro train`, if the run needed it")
+    add("--config-dir", "-cd", type=Path, help="lets the run's own code run, from here")
     add_margin(parser)
     return parser.parse_intermixed_args(arguments)
 
 
 def main(arguments: list[str]) -> None:
     args = parse(arguments)
-    from repro.cure import budget, experiment, trials
-    from repro.cure.case import read_case
     from repro.sweep.conclusion import raise_failures
 
-    if args.config_dir:
-        if not args.config_dir.is_dir():
-            raise UserError(f"--config-dir {args.config_dir} is not a folder.")
-        sys.path.append(str(args.config_dir.absolute()))
-    case = read_case(args.run.expanduser(), args.margin, args.overrides)
+    with _stdout_to_stderr() if args.json else nullcontext():
+        result, trained = _cure(args)
+    if args.json:
+        print(json.dumps(json_safe(result), indent=1), flush=True)
+        atexit.register(os.dup2, STDERR, STDOUT)  # for what the user's code prints at exit
+    elif not args.dry_run or "untried" not in result:  # a healthy run has no trials to list
+        print(describe(result))
+    raise_failures([cell for cell in trained if cell.folder.result().status == "failed"])
+
+
+def _cure(args: argparse.Namespace) -> tuple[Record, list[Cell]]:
+    """Returns the result, and the cells that were trained for it."""
+    from repro.cure import budget, experiment, trials
+    from repro.cure.case import read_case
+
+    case = read_case(args.run.expanduser(), args.margin, args.overrides, args.config_dir)
     kind = "rescue" if args.rescue or args.at else "cure"
     if case.is_healthy:
-        _print(experiment.nothing_to_cure(case, kind), args.json)
-        return
+        return experiment.nothing_to_cure(case, kind), []
     plan = trials.plan_rescue(case, args.at) if kind == "rescue" else trials.plan_cure(case)
     chosen = budget.choose_trials(plan, args.budget, args.max_runs)
     if args.dry_run:
         for trial in chosen:
             change = " ".join(trial.remedy.overrides)
             log.info("from step %d, %s  %s", trial.from_step, trial.remedy.purpose, change)
-    else:
-        with budget.stopping_after(args.budget):
-            experiment.train_trials(chosen)
+        return experiment.summarise(case, kind, plan), []
+    with budget.stopping_after(args.budget):
+        experiment.train_trials(chosen)
     result = experiment.summarise(case, kind, plan)
-    if not args.dry_run:
-        write_cure_result(case.folder, result)
-        log.info("`repro report` on the sweep will show this on the run.")
-    if args.json or not args.dry_run:
-        _print(result, args.json)
-    if not args.dry_run:
-        raise_failures(
-            [trial.cell for trial in chosen if trial.cell.folder.result().status == "failed"]
-        )
+    write_cure_result(case.folder, result)
+    log.info("`repro report` on the sweep will show this on the run.")
+    return result, [trial.cell for trial in chosen]
 
 
-def _print(result: Record, as_json: bool) -> None:
-    print(json.dumps(json_safe(result), indent=1) if as_json else describe(result))
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Keeps what the user's code prints out of the JSON. By descriptor too, for the workers."""
+    saved = os.dup(STDOUT)
+    os.dup2(STDERR, STDOUT)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        for stream in filter(None, (sys.stdout, sys.__stdout__)):
+            stream.flush()
+        os.dup2(saved, STDOUT)
+        os.close(saved)
 
 
 def describe(result: Record) -> str:

@@ -38,8 +38,12 @@ def main(arguments: list[str]) -> None:
 
     memory = at_once(costs.run_bytes) + (busy + 0.5) * costs.PROCESS_BYTES
     logs = sum(costs.log_bytes(cell.config) for cell in cells) / 2**20
+    kept = sum(costs.kept_bytes(cell.config, cell.corpus.vocab_size) for cell in cells) / 2**20
     saved = at_once(costs.checkpoint_bytes) / 2**20
     print(f"memory   {memory / 2**30:.1f} GB")
-    print(f"disk     {logs:.1f} MB of logs, and up to {saved:.1f} MB of checkpoints")
+    print(
+        f"disk     {logs:.1f} MB of logs, {kept:.1f} MB of final weights, and up to {saved:.1f} MB "
+        "of checkpoints"
+    )
     seconds, compiling = estimate_seconds(left, workers)
     print(f"time     {duration(seconds)} on this machine, of which {duration(compiling)} compiling")

@@ -14,6 +14,12 @@ from repro.config.user_code import source_digest
 # Raise this whenever the same settings would train differently, so old runs are not reused.
 RECIPE_VERSION = 1
 
+# What a run's settings hold beside its config's own values.
+SOURCE_KEYS = ("arch.source", "optim.source", "optim.schedule_source", "norm.source")
+REVISION_KEYS = ("arch.revision", "norm.revision")
+ALL_MATRICES = "arch.all_matrices"
+DERIVED_KEYS = (*SOURCE_KEYS, *REVISION_KEYS, ALL_MATRICES, "corpus", "recipe")
+
 # Version 1 of the run folder hashed these even at their defaults. Nothing is ever added here.
 _ALWAYS_HASHED = frozenset({
     "norm.name", "norm._target_", "seed",
@@ -77,14 +83,27 @@ def settings(config: Config, corpus_fingerprint: str) -> dict[str, Any]:
 
     Newer settings are left out at their default.
     """
-    implied = _implied()
-    kept = {k: v for k, v in _hashed(config).items() if k not in implied or v != implied[k]}
     return {
-        **kept,
+        **_stored_values(config),
         **_source_digests(config),
         "corpus": corpus_fingerprint,
         "recipe": RECIPE_VERSION,
     }
+
+
+def _stored_values(config: Config) -> dict[str, Any]:
+    implied = _implied()
+    return {k: v for k, v in _hashed(config).items() if k not in implied or v != implied[k]}
+
+
+def changed_settings(config: Config, stored: Mapping[str, Any]) -> list[str]:
+    """Returns the keys in which a config differs from the `settings` of a run's header."""
+    own = _stored_values(config)
+    keys = sorted({*own, *stored} - {*DERIVED_KEYS})
+    # By digest, since a tuple comes back from JSON as a list.
+    return [
+        k for k in keys if (k in own, digest(own.get(k))) != (k in stored, digest(stored.get(k)))
+    ]
 
 
 def curve_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -123,14 +142,28 @@ def _by_value(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def user_targets(config: Config) -> dict[str, str]:
+    """Returns the user's classes and functions that the config names, by their SOURCE_KEYS."""
+    arch, optim = config.arch, config.optim
+    names = arch.factory or arch.block or "", optim.name, optim.schedule, config.norm["_target_"]
+    targets = dict(zip(SOURCE_KEYS, map(str, names), strict=True))
+    if targets["norm.source"].rpartition(".")[0] == "repro.model.variants":
+        del targets["norm.source"]
+    return {key: target for key, target in targets.items() if "." in target}
+
+
+def model_targets(config: Config) -> list[str]:
+    """Returns the user's factory, block and variant, as far as the config names any."""
+    return [name for key, name in user_targets(config).items() if not key.startswith("optim.")]
+
+
 def _source_digests(config: Config) -> dict[str, str]:
     """Hashes the user's code that the config names, so that editing it makes new runs."""
-    arch, optim = config.arch, config.optim
-    targets = {"arch.source": arch.factory or arch.block, "optim.source": optim.name}
-    targets["optim.schedule_source"] = optim.schedule
-    digests = {key: source_digest(target or "") for key, target in targets.items()}
-    # Version 1 hashed a variant's own file alone.
-    digests["norm.source"] = source_digest(str(config.norm["_target_"]), with_imports=False)
+    # Version 1 hashed a variant's own file alone. Its revision covers the rest.
+    digests = {
+        key: source_digest(target, with_imports=key != "norm.source")
+        for key, target in user_targets(config).items()
+    }
     return {key: found for key, found in digests.items() if found}
 
 

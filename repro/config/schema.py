@@ -178,6 +178,7 @@ class RunConfig:
     stack_size: Count | None = None
     workers: Count | None = None
     checkpoint_seconds: NonNegative = 60.0
+    keep_weights: bool = True
     keep_checkpoints: bool = False
     cache_dir: str | None = None
     stack_file: str | None = None

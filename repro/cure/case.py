@@ -1,5 +1,6 @@
 """Reads the failed run, and what its sweep says about it."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,18 +8,24 @@ from pathlib import Path
 
 from repro.analysis.runs import Run
 from repro.analysis.series import number
-from repro.config.identity import panel_keys, settings
+from repro.config.identity import ALL_MATRICES, SOURCE_KEYS, model_targets, panel_keys, settings
 from repro.config.overrides import with_overrides
-from repro.config.parse import parse_config
 from repro.config.schema import Config, WandbConfig
 from repro.curves.grouping import CurveIndex
 from repro.errors import UserError
+from repro.files.writing import refuse_links_out
+from repro.model.fingerprint import what_changed
 from repro.store.cure_results import TRIALS
+from repro.store.fingerprints import known_of_model
 from repro.store.records import Logs, Record
-from repro.store.run_folder import RunFolder, find_runs
+from repro.store.run_folder import CONFIG, RunFolder, find_runs
+from repro.store.stored_config import allow_code, read_config
 from repro.sweep.cells import Cell, make_cells
 from repro.sweep.machine import this_machine
 from repro.sweep.near_matches import UNSEEN_CHANGES
+from repro.sweep.revisions import missed_matrices
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -74,10 +81,13 @@ def stored_settings(folder: RunFolder) -> Record:
     return header.settings if (header := folder.header()) else {}
 
 
-def read_case(path: Path, margin: float, overrides: Sequence[str] = ()) -> Case:
+def read_case(
+    path: Path, margin: float, overrides: Sequence[str] = (), config_dir: Path | None = None
+) -> Case:
     """Reads a finished run of our trainer.
 
-    `overrides` say how the trials execute, or where the data has moved.
+    `overrides` say how the trials execute, or where the data has moved. A run with code of the
+    user's needs `config_dir`.
     """
     folder = _finished_run(path)
     own, siblings, logs = stored_settings(folder), folder.siblings(), folder.logs()
@@ -96,7 +106,9 @@ def read_case(path: Path, margin: float, overrides: Sequence[str] = ()) -> Case:
             f"{advice} To test remedies here, train the model with arch=custom."
         )
     on_curve = [other for other in index.neighbours(folder) if other in peers]
-    return Case(run, logs, _cell(folder, overrides), peers, on_curve, margin)
+    config = read_config(folder, logs.header)
+    allow_code(config, config_dir, "--config-dir")
+    return Case(run, logs, _cell(folder, config, overrides), peers, on_curve, margin)
 
 
 def _competes(other: Record, own: Record) -> bool:
@@ -106,7 +118,7 @@ def _competes(other: Record, own: Record) -> bool:
 def _finished_run(path: Path) -> RunFolder:
     if not path.exists():
         raise UserError(f"{path} does not exist.")
-    folders = find_runs(path.resolve())
+    folders = find_runs(path.absolute())
     if not folders:
         raise UserError(f"{path} is no run. Name a folder in OUT_DIR/runs.")
     if len(folders) > 1:
@@ -119,29 +131,47 @@ def _finished_run(path: Path) -> RunFolder:
             f"{path} has not finished, or has lost its run.json, so there is no result to improve "
             "on. The command that began it resumes it."
         )
-    return folders[0]
+    run = folders[0].path
+    if run.parent.name == "runs":
+        refuse_links_out(run.parents[1], *filter(Path.is_symlink, (run.parent, run)))
+    refuse_links_out(run.resolve(), run.resolve())
+    return RunFolder(run.resolve())
 
 
-def _cell(folder: RunFolder, overrides: Sequence[str]) -> Cell:
+def _cell(folder: RunFolder, config: Config, overrides: Sequence[str]) -> Cell:
     for override in overrides:
         if "=" not in override or not override.startswith(("run.", "data.path=")):
             raise UserError(
                 f"{override} cannot be set here, since trials must compare with the run. Only "
                 "run.KEY=VALUE and data.path=PATH can."
             )
-    config = parse_config(folder.config())
+    # A stored path may be anywhere, and a cache holds compiled code, which would be run.
+    if (cache := config.run.cache_dir) and not any("run.cache_dir=" in o for o in overrides):
+        log.info("Trials use your default cache. To use the run's, add run.cache_dir=%s", cache)
     run = replace(
         config.run, stack_size=None, stack_file=None, keep_checkpoints=False, keep_snapshot=False,
-        snapshot_steps=(),
+        snapshot_steps=(), keep_weights=False, cache_dir=None,
     )  # fmt: skip
     config = replace(config, run=run, wandb=WandbConfig(), out_dir=str(folder.path / TRIALS))
     (cell,) = make_cells([with_overrides(config, overrides)], this_machine())
-    then, now = stored_settings(folder), settings(cell.config, cell.corpus.fingerprint)
-    for key, reason in UNSEEN_CHANGES.items():
-        if then.get(key) != now.get(key):
-            raise UserError(
-                f"Trials would not compare with {folder.path.name}, because "
-                f"{reason.format(old=then.get(key), new=now.get(key))}. Restore that, or train the "
-                "run again and cure the new one."
-            )
+    if reason := _why_incomparable(folder, cell):
+        raise UserError(
+            f"Trials would not compare with {folder.path.name}, because {reason}. Restore that, or "
+            "train the run again and cure the new one."
+        )
     return replace(cell, folder=folder)
+
+
+def _why_incomparable(folder: RunFolder, cell: Cell) -> str | None:
+    config, corpus = cell.config, cell.corpus
+    then, now = stored_settings(folder), settings(config, corpus.fingerprint)
+    for key in (*SOURCE_KEYS, "corpus", "recipe"):
+        if then.get(key) != now.get(key):
+            edit = f", or the data's settings in {CONFIG} were edited" if key == "corpus" else ""
+            return UNSEEN_CHANGES[key].format(old=then.get(key), new=now.get(key)) + edit
+    if not model_targets(config):
+        return None
+    if missed_matrices(folder, config, corpus):
+        return UNSEEN_CHANGES[ALL_MATRICES]
+    change = what_changed(config, corpus.vocab_size, known_of_model(folder), corpus)
+    return change and f"the model has changed, in {change}"

@@ -1,22 +1,25 @@
 """Loads a run's trained model as an ordinary module."""
 
 import os
-import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from repro.config.identity import settings
-from repro.config.parse import parse_config
+from repro.config.identity import model_targets, settings
+from repro.config.schema import OptimConfig
 from repro.errors import UserError
 from repro.model.build import make_model
 from repro.model.custom import UserModel
+from repro.model.fingerprint import what_changed
 from repro.model.gpt import GPT
 from repro.model.loss import output_logits
-from repro.store.checkpoint import read_checkpoint
+from repro.store.checkpoint import read_weights
+from repro.store.fingerprints import known_of_model
 from repro.store.run_folder import RunFolder
+from repro.store.stored_config import allow_code, read_config
 from repro.training.layout import Layout
 
 
@@ -34,7 +37,8 @@ class LanguageModel(GPT):
 def load_model(run: str | os.PathLike[str], config_dir: str | Path | None = None) -> nn.Module:
     """Loads the final weights of the run in that folder, on the CPU in fp32 and in eval mode.
 
-    For `arch=custom` it is the factory's own module. `config_dir` is as for `repro train`.
+    For `arch=custom` it is the factory's own module. A run with code of the user's needs
+    `config_dir`, as for `repro train`: without it, no such code is run.
     """
     folder = RunFolder(Path(run).expanduser())
     header, result = folder.header(), folder.result()
@@ -42,16 +46,16 @@ def load_model(run: str | os.PathLike[str], config_dir: str | Path | None = None
         raise UserError(f"{run} is no run of `repro train`. Name a folder in OUT_DIR/runs.")
     if not result.is_finished:
         raise UserError(f"{run} has not finished. The command that began it resumes it.")
-    arrays = read_checkpoint(folder, result.steps_done)
+    config, arrays = read_config(folder, header), read_weights(folder)
     if arrays is None:
         raise UserError(
             f"{run} did not keep its weights. Repeat its command with seed={header.seed} "
-            f"optim.lr={header.lr} run.keep_checkpoints=true and a new out_dir: a "
+            f"optim.lr={header.lr} run.keep_weights=true and a new out_dir: a "
             "finished run is never trained again."
         )
-    if config_dir is not None and str(Path(config_dir).absolute()) not in sys.path:
-        sys.path.append(str(Path(config_dir).absolute()))
-    config = parse_config(folder.config())
+    # The model needs neither the schedule's code nor the update rule's.
+    config = replace(config, optim=OptimConfig())
+    allow_code(config, config_dir, "config_dir=")
     model = make_model(config, header.facts["vocab_size"], config.seed)
     now = settings(config, "")
     for key in ("arch.source", "norm.source"):
@@ -59,6 +63,10 @@ def load_model(run: str | os.PathLike[str], config_dir: str | Path | None = None
             raise UserError(
                 f"The code behind {key[:4]}= has changed since {run}. Restore it first."
             )
+    if model_targets(config) and (
+        change := what_changed(config, header.facts["vocab_size"], known_of_model(folder))
+    ):
+        raise UserError(f"The model has changed since {run}, in {change}. Restore it first.")
 
     parameters = dict(model.named_parameters())
     weights = Layout(parameters).views(torch.from_numpy(arrays["params"]))

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from repro.config.arguments import parse_arguments
+from repro.config.file_audit import noting_files
+from repro.config.identity import model_targets
 from repro.config.schema import Config
-from repro.config.user_code import load, source_digest
+from repro.config.user_code import file_digest, load, used_files
 from repro.errors import UserError
 from repro.model.block import Block
 from repro.model.custom import Behaviour, UserModel, _try_out, call_factory
@@ -21,7 +23,7 @@ _behaviours: dict[str, Behaviour] = {}
 
 def model_key(config: Config, vocab_size: int) -> str:
     """Returns a key that is equal for configs whose models have the same shape and code."""
-    code = source_digest(config.arch.factory or config.arch.block or "")
+    code = [file_digest(path) for path in used_files(model_targets(config)).values()]
     return repr((config.model, config.arch, code, config.norm, config.train.seq_len, vocab_size))
 
 
@@ -30,7 +32,7 @@ def make_model(config: Config, vocab_size: int, seed: int = 0) -> GPT | UserMode
 
     Modules that draw their own weights do so from `seed`. `initialise` draws the others.
     """
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), noting_files(*model_targets(config)):
         torch.default_generator.manual_seed(seed)
         model = (
             _custom(config, vocab_size) if config.arch.factory else build_model(config, vocab_size)
@@ -88,6 +90,8 @@ class Counts:
     parts: ModelParts
     size: int
     """Weights in the blocks' matrices: the paper counts neither embedding nor head."""
+    added_size: int
+    """Of those, the weights in matrices that a user's Block or Variant makes by itself."""
     parameters: int
     flops_per_token: int
     """Forward and backward, with attention counted over all T x T pairs."""
@@ -123,6 +127,9 @@ def _count(config: Config, vocab_size: int) -> Counts:
     return Counts(
         parts,
         size,
+        added_size=0
+        if config.arch.factory
+        else size - sum(weights[n].numel() for n in parts.casts),
         parameters=sum(weight.numel() for weight in weights.values()),
         flops_per_token=6 * (size + head) + 12 * parts.attention_width * config.train.seq_len,
         channels=sum(sum(matrix.shape[-2:]) for matrix in matrices),

@@ -171,10 +171,6 @@ def as_user_error(what: str) -> Iterator[None]:
 def _try_out(model: UserModel, name: str, seq_len: int) -> Behaviour:
     """Runs the model once, to check its output and to find its attention."""
     tokens_BT, seen = torch.randint(model.vocab_size, (2, seq_len)), Observed()
-    tokens_BT[1, :-1], tokens_BT[1, -1] = (
-        tokens_BT[0, :-1],
-        (tokens_BT[0, -1] + 1) % model.vocab_size,
-    )
     with (
         as_user_error(f"Running {name}'s model"),
         torch.no_grad(),
@@ -189,8 +185,6 @@ def _try_out(model: UserModel, name: str, seq_len: int) -> Behaviour:
             f"{shape or 'a ' + type(logits).__name__}."
         )
     cautions = list(seen.doubts)
-    if (logits[0, :-1] - logits[1, :-1]).abs().max() > 1e-4 * logits.abs().max():
-        cautions.append("Its logits depend on later tokens, so its loss is too low. Mask them.")
     if not seen.layers:
         cautions.append("No attention was found in it, so no head is probed.")
     heads = sum(len(layer["entropy"]) for layer in seen.layers)

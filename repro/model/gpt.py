@@ -88,7 +88,8 @@ class GPT(nn.Module):
         ]
 
     def parts(self) -> ModelParts:
-        shape, matrices = self.variants[0].shape, [f"{name}.weight" for name in self.linears()]
+        shape, ours = self.variants[0].shape, [f"{name}.weight" for name in self.linears()]
+        matrices = [*ours, *(name for name in self._matrices() if name not in ours)]
         layers = range(len(self.blocks))
         blocks = [[name for name in matrices if name.startswith(f"blocks.{i}.")] for i in layers]
         has_buffers = any(True for _ in self.buffers())
@@ -100,13 +101,30 @@ class GPT(nn.Module):
             head=self.head_name,
             attention_width=len(blocks) * shape.heads * shape.head_dim,
             head_dim=shape.head_dim,
-            casts=[name for block in blocks for name in block],
+            # Only our Linear rounds its input to its weight's dtype.
+            casts=[name for block in blocks for name in block if name in ours],
             adjusts=has_buffers or self.center_head or self.variants[0].needs_max_logit,
             facts={"attention_cap": cap} if (cap := self.variants[0].cap) else {},
             qk=qk,
             vo=[name for name in matrices if name.startswith(attentions) and name not in qk],
             gains=vector_gains(self),
         )
+
+    def _matrices(self) -> list[str]:
+        """Names every matrix, whichever class holds it, but for tables and a variant's gains."""
+        skipped = {
+            id(weight)
+            for module in self.modules()
+            if isinstance(module, nn.Embedding | Variant)
+            for weight in module.parameters(recurse=False)
+        }
+        # A bare parameter shaped [1, C] is a gain that broadcasts.
+        return [
+            name
+            for name, w in self.named_parameters()
+            if w.ndim > 1 and (name.endswith(".weight") or min(w.shape[-2:]) > 1)
+            if id(w) not in skipped
+        ]
 
     def place(self, device: torch.device) -> None:
         self.to("meta")

@@ -1,4 +1,4 @@
-"""Checkpoints as .npz: arrays with checksums, and no pickle."""
+"""Checkpoints and final weights as .npz: arrays with checksums, and no pickle."""
 
 import io
 import logging
@@ -20,6 +20,9 @@ CHECKPOINT_FORMAT = 1
 # The second one stands in if the first is damaged.
 GENERATIONS = 2
 CHECKPOINT, SNAPSHOT = "checkpoint", "snapshot"
+WEIGHTS = "weights.npz"
+# How the names start of a checkpoint's arrays that only further training needs.
+OPTIMIZER_STATE = ("first_moment", "second_moment", "guard.")
 
 
 @dataclass(frozen=True)
@@ -66,9 +69,22 @@ def load_checkpoint(folder: RunFolder, before_step: int) -> Checkpoint | None:
     return None
 
 
-def read_checkpoint(folder: RunFolder, step: int) -> dict[str, np.ndarray] | None:
-    """Returns the arrays of that step, if they are there and whole. Changes nothing."""
-    return _read(_path(folder, step))
+def save_weights(folder: RunFolder, step: int, arrays: dict[str, np.ndarray]) -> None:
+    """Saves the parameters and buffers among a checkpoint's arrays, as the run's final weights."""
+    for draft in folder.path.glob(f".{WEIGHTS}.*.tmp"):  # left by a kill
+        draft.unlink()
+    weights = {name: x for name, x in arrays.items() if not name.startswith(OPTIMIZER_STATE)}
+    with replacing(folder.path / WEIGHTS) as stream:
+        np.savez(stream, allow_pickle=False, header=np.array([CHECKPOINT_FORMAT, step]), **weights)
+
+
+def read_weights(folder: RunFolder) -> dict[str, np.ndarray] | None:
+    """Returns a finished run's weights, or else its last checkpoint. None if it kept neither."""
+    paths = folder.path / WEIGHTS, _path(folder, folder.result().steps_done)
+    arrays = _read(paths[0]) or _read(paths[1])
+    if arrays is None and (damaged := [path for path in paths if path.exists()]):
+        raise UserError(f"{damaged[0]} is damaged. Restore it, or train the run in a new out_dir.")
+    return arrays
 
 
 def keep_snapshot(folder: RunFolder, step: int) -> None:

@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from pathlib import Path
 
 from repro.config.arguments import signature
@@ -12,14 +12,16 @@ from repro.config.schema import Config, DataConfig
 from repro.config.user_code import load
 from repro.data.cache import cache_root, prepare_corpus
 from repro.data.corpus import Corpus
-from repro.files.writing import ensure_writable
+from repro.files.writing import children, ensure_writable, refuse_links_out
 from repro.store.checkpoint import has_checkpoint, remove_checkpoints
-from repro.store.records import Header
+from repro.store.fingerprints import read_fingerprint, write_fingerprint
+from repro.store.records import Header, Record
 from repro.store.run_folder import RunFolder
 from repro.sweep.checks import check_corpus, check_model, resolve
 from repro.sweep.costs import counts
 from repro.sweep.machine import Machine
 from repro.sweep.near_matches import explain_new_runs
+from repro.sweep.revisions import Revision, Revisions
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,11 @@ class Cell:
     folder: RunFolder
     stack_width: int = 1
     """Of the stack that it was planned in, however many of that stack's runs have finished."""
+    revision: Revision = field(default_factory=Revision)
+
+    @property
+    def settings(self) -> Record:
+        return settings(self.config, self.corpus.fingerprint) | self.revision.settings
 
     @cached_property
     def program_key(self) -> str:
@@ -58,7 +65,6 @@ def make_cells(configs: Sequence[Config], machine: Machine) -> list[Cell]:
         else:
             check_model(config, vocab_size=256, machine=machine)
     corpora: dict[DataConfig, Corpus] = {}
-    cells, stored = [], {}
     for config in configs:
         if config.data not in corpora:
             out_dirs = [Path(name) for name in {other.out_dir for other in configs}]
@@ -66,7 +72,10 @@ def make_cells(configs: Sequence[Config], machine: Machine) -> list[Cell]:
         corpus = corpora[config.data]
         check_model(config, corpus.vocab_size, machine)
         check_corpus(config, corpus)
-        runs = Path(config.out_dir).expanduser().absolute() / "runs"
+    # Only now have the models read all their files.
+    cells, stored, revisions = [], {}, cache(Revisions)
+    for config in configs:
+        corpus, runs = corpora[config.data], Path(config.out_dir).expanduser().absolute() / "runs"
         plain = _without_default_arguments(config)
         # Version 1 hashed such arguments, and its folders keep their names.
         if (
@@ -74,22 +83,40 @@ def make_cells(configs: Sequence[Config], machine: Machine) -> list[Cell]:
             or not (runs / folder_name(settings(config, corpus.fingerprint))).exists()
         ):
             config = plain
-        values = settings(config, corpus.fingerprint)
+        revision = revisions(runs).of(config, corpus)
+        values = settings(config, corpus.fingerprint) | revision.settings
         path = runs / folder_name(values)
         stored[path] = values
-        cells.append(Cell(config, corpus, RunFolder(path)))
+        cells.append(Cell(config, corpus, RunFolder(path), revision=revision))
     explain_new_runs(stored)
     return cells
+
+
+def check_links(out_dir: Path) -> None:
+    """Refuses a sweep folder in which training or tracking would write through a link out of it."""
+    written = [out_dir / name for name in ("runs", "report", "hydra", "wandb.log")]
+    # Deeper in its own folder, wandb itself makes links to its cache.
+    of_wandb = [
+        path for path in (out_dir / "wandb", *children(out_dir / "wandb")) if path.is_symlink()
+    ]
+    refuse_links_out(out_dir, *written, *of_wandb)
 
 
 def register(cells: Sequence[Cell]) -> None:
     """Gives every cell its folder and header, so that a report can tell which runs are missing."""
     for out_dir in {cell.out_dir for cell in cells}:
+        check_links(out_dir)
         ensure_writable(out_dir / "runs", OUT_DIR_FIX)
     for cell in cells:
         folder, fresh = cell.folder, _header(cell)
         _repair_header(folder, fresh)
         stored = folder.header()
+        if cell.revision.fingerprint and not read_fingerprint(folder):
+            folder.path.mkdir(parents=True, exist_ok=True)
+            if stored:  # its size may lack the matrices that a Block adds
+                stored.facts["size"] = fresh.facts["size"]
+                folder.write_header(stored)
+            write_fingerprint(folder, cell.revision.fingerprint)
         if stored is None:
             folder.path.mkdir(parents=True, exist_ok=True)
             folder.write_config(cell.config.sections)
@@ -113,7 +140,7 @@ def _header(cell: Cell) -> Header:
         "data": ", ".join(Path(p).name for p in (data.path or data.source, data.tokenizer)),
     }
     ties = None if config.lr_ties is None else [config.lr_ties]
-    return Header("trainer", settings(config, corpus.fingerprint), facts, lr_ties=ties)
+    return Header("trainer", cell.settings, facts, lr_ties=ties)
 
 
 def _without_default_arguments(config: Config) -> Config:

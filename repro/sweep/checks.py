@@ -38,6 +38,7 @@ def resolve(config: Config, machine: Machine) -> Config:
 def check_model(config: Config, vocab_size: int, machine: Machine) -> None:
     """Builds the model, the schedule and the update rule, so that mistakes show before training."""
     from repro.model.build import check_settings
+    from repro.model.causality import check_causal
     from repro.training.optimizer import make_rule
     from repro.training.schedule import schedule_class
 
@@ -45,6 +46,7 @@ def check_model(config: Config, vocab_size: int, machine: Machine) -> None:
     make_rule(config.optim)
     check_settings(config, vocab_size)
     _check_memory(config, vocab_size, machine)
+    check_causal(config, vocab_size)
     parts = counts(config, vocab_size).parts
     for caution in parts.cautions:
         _warn_once(f"{config.arch.factory}: {caution}")

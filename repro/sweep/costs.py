@@ -65,3 +65,9 @@ def log_bytes(config: Config) -> int:
 def checkpoint_bytes(config: Config, vocab_size: int) -> int:
     """Counts the weights and both moments, in two checkpoints and the draft of a third."""
     return 3 * 3 * FP32 * parameter_count(config, vocab_size)
+
+
+def kept_bytes(config: Config, vocab_size: int) -> int:
+    """Counts what a finished run keeps: its weights, and on request a checkpoint."""
+    copies = config.run.keep_weights + 3 * config.run.keep_checkpoints
+    return copies * FP32 * parameter_count(config, vocab_size)

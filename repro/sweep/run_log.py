@@ -22,6 +22,7 @@ from repro.store.checkpoint import (
     remove_checkpoints,
     remove_snapshot,
     save_checkpoint,
+    save_weights,
     saved_steps,
 )
 from repro.store.head_maps import head_maps
@@ -109,6 +110,8 @@ class FolderLog:
             keep_snapshot(self.folder, step)
 
     def finish(self, final_loss: float, arrays: Callable[[], dict[str, np.ndarray]]) -> None:
+        if self.cell.config.run.keep_weights:
+            save_weights(self.folder, self.monitor.step, arrays())
         keep = self.cell.config.run.keep_checkpoints
         if keep:
             self.checkpoint(self.monitor.step, arrays())
@@ -125,6 +128,13 @@ class FolderLog:
         remove_checkpoints(self.folder, keep=int(keep))
         self.on_progress(self.folder.path.name, self.cell.config.train.steps)
         log.info("%s: loss %.3f, %s", self.folder.path.name, final_loss, self._so_far(result))
+
+    def refuse(self, reason: str) -> None:
+        """Fails a run whose losses are false, and moves them to where nothing judges them."""
+        remove_checkpoints(self.folder)
+        self.folder.set_aside(from_step=0)
+        record_early_end(self.cell, "failed", f"{reason}\n")
+        self.on_progress(self.folder.path.name, self.cell.config.train.steps)
 
     def _so_far(self, result: Result) -> str:
         """Describes the run by itself. Only the whole sweep can tell stable from degraded."""

@@ -16,6 +16,7 @@ from repro.errors import Interrupted
 from repro.store.checkpoint import Checkpoint, load_checkpoint
 from repro.sweep.cells import Cell
 from repro.sweep.costs import counts
+from repro.sweep.revisions import check_unedited
 from repro.sweep.run_log import FolderLog, OnProgress, record_early_end
 from repro.sweep.runtime import compiled_marker, tuned_runtime
 from repro.sweep.signals import StopSignal
@@ -104,6 +105,7 @@ def _train(
         step, group = by_step.popitem()
         width = width_for(config, len(group), cells[0].stack_width)
         stack = Stack([cell.config for cell, _ in group], cells[0].corpus, width)
+        check_unedited(cells[0].revision)
         stack.execution["fallbacks"][:0] = splits
         stack.execution |= {
             "device": "cpu" if config.run.device == "cpu" else torch.cuda.get_device_name(),

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from repro.config.identity import model_targets
 from repro.errors import first_line
+from repro.model.causality import leak_message
 from repro.training.guards import GUARD_SIGNALS
 from repro.training.optimizer import STEP_SIGNALS
 from repro.training.schedule import learning_rate
@@ -17,6 +19,8 @@ from repro.training.stack import Arrays, Snapshot, Stack, width_for
 
 # Decisions fall on these steps alone, so that an interruption never changes one.
 CHECK_EVERY = 10
+# A user's model is tested for a leak of later tokens at its end, and up to ten times before.
+LEAK_TESTS, LEAST_STEPS_BETWEEN_LEAK_TESTS = 10, 100
 SCALARS = (*STEP_SIGNALS, *GUARD_SIGNALS)
 
 T = TypeVar("T")
@@ -33,6 +37,7 @@ class RunLog(Protocol):
     def is_hopeless(self) -> bool: ...
     def checkpoint(self, step: int, arrays: Arrays) -> None: ...
     def finish(self, final_loss: float, arrays: Callable[[], Arrays]) -> None: ...
+    def refuse(self, reason: str) -> None: ...
 
 
 class _Pace:
@@ -58,6 +63,8 @@ def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], boo
     live = dict(enumerate(logs))
     stepper, pace = Stepper(stack), _Pace(config.train.batch_size * config.train.seq_len)
     last_checkpoint = time.monotonic()
+    may_leak, least = bool(model_targets(config)), LEAST_STEPS_BETWEEN_LEAK_TESTS
+    leak_test_every = least * math.ceil(config.train.steps / LEAK_TESTS / least)
 
     def probe(steps: dict[int, int], frozen: Container[int] = ()) -> None:
         if config.probe.enabled and steps:
@@ -90,7 +97,7 @@ def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], boo
         signals = stepper.read()
         stack.execution["tokens_per_second"] = pace.after(len(live) * len(signals[0]))
         val_losses = stepper.evaluate() if at_eval else None
-        ending, frozen, probed = [], [], {}
+        ending, frozen, leaking, probed = [], [], [], {}
         for run, log in live.items():
             scalars, heads = np.split(signals[run], [len(SCALARS)], axis=1)
             rows = _rows(stack, run, scalars)
@@ -107,11 +114,16 @@ def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], boo
                 probed[run] = rows[-1]["step"]
                 continue
             ends = at_end or (at_check and config.train.early_stop and log.is_hopeless())
+            if may_leak and (ends or step % leak_test_every == 0) and stack.sees_later_tokens(run):
+                leaking.append(run)
+                continue
             if ends or at_probe or (at_check and log.loss_jumped_after(step - CHECK_EVERY)):
                 probed[run] = step
             if ends:
                 ending.append(run)
         probe(probed, frozen)
+        for run in leaking:
+            live.pop(run).refuse(f"Refused at step {step}. {leak_message(config)}")
         for run in frozen:
             finish(run, math.nan)
         if ending:

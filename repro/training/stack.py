@@ -21,6 +21,7 @@ from repro.config.schema import Config
 from repro.data.batches import training_batch, validation_windows
 from repro.data.corpus import Corpus
 from repro.model.build import make_model
+from repro.model.causality import sees_later_tokens
 from repro.model.custom import UserModel
 from repro.model.interface import Stage, tensor_names
 from repro.model.kernels import QueryStats, choose_kernel, eager, summarise_heads
@@ -315,6 +316,12 @@ class Stack:
                 elif name in MATRIX_SIGNALS:
                     record[name] = dict(zip(optimizer.matrices, record[name], strict=True))
         return records
+
+    def sees_later_tokens(self, run: int) -> bool:
+        windows = validation_windows(self.corpus.val, 2, self.configs[0].train.seq_len)
+        weights = {name: tensor[run] for name, tensor in self.weights().items()}
+        inputs = weights, self._upload(windows)[:, :-1], self.corpus.vocab_size
+        return self._making_room(lambda: sees_later_tokens(self.program.model, *inputs))
 
     def _saved(self) -> Tensors:
         state = {name: getattr(self.state, name) for name in SAVED_STATE}
