@@ -133,7 +133,7 @@ def test_a_model_with_unseeded_weights_a_log_and_a_plain_folder_of_modules_resum
     (CODE / "stored_parts/slope.py").write_text("SLOPE = 1")
     start = (
         "    import numpy, torch, stored_parts.slope\n"
-        "    open('log', 'a').write('x'), open('log').read()\n"
+        "    open('log', 'a+').write('x'), open('log').read()\n"
         "    layers[0].weight.data = torch.tensor(numpy.random.default_rng().random((4, 4)))\n"
     )
     edit("stored_model.py", "    return nn", f"{start}    return nn")

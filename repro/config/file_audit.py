@@ -17,7 +17,13 @@ LIBRARY_FOLDERS = (
     "/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share",
 )  # fmt: skip
 # What these open is a library's own business: its imports, tracebacks, and login.
-BOOKKEEPERS = ("importlib.", "_frozen_importlib", "linecache", "huggingface_hub")
+BOOKKEEPERS = (
+    "importlib._bootstrap",
+    "importlib.metadata",
+    "_frozen_importlib",
+    "linecache",
+    "huggingface_hub",
+)
 
 _running: ContextVar[tuple[str, ...]] = ContextVar("running", default=())
 _read: dict[str, set[Path]] = defaultdict(set)
@@ -50,10 +56,10 @@ def _note(event: str, arguments: tuple[Any, ...]) -> None:
     if event not in ("open", "exec") or not (targets := _running.get()):
         return
     name = getattr(arguments[0], "co_filename", arguments[0])
-    if not isinstance(name, str | bytes | os.PathLike) or not _is_users(name := os.fsdecode(name)):
+    if not isinstance(name, str | bytes | os.PathLike) or not _is_users(os.fsdecode(name)):
         return
-    path = Path(os.path.abspath(name))
-    if event == "open" and arguments[2] & os.O_WRONLY:
+    path = Path(os.path.abspath(os.fsdecode(name)))
+    if event == "open" and arguments[2] & (os.O_WRONLY | os.O_CREAT):
         _written.add(path)
     elif event == "exec" or not _is_bookkeeping():
         for target in targets:

@@ -73,7 +73,7 @@ def used_files(targets: Sequence[str]) -> dict[str, Path]:
 
     They are named by their paths from its module, which stay the same when a project moves.
     """
-    files = {}
+    files: dict[str, Path] = {}
     for target in targets:
         for origin in source_files(target, with_imports=False):
             files |= {os.path.relpath(path, origin.parent): path for path in source_files(target)}

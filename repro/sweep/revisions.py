@@ -86,8 +86,9 @@ class Revisions:
 
 
 def missed_matrices(folder: RunFolder, config: Config, corpus: Corpus) -> bool:
-    """Tells whether the run is from before 0.3.0, when muParam, update rules and LR factors left
-    out the matrices that a Block adds, and whether that matters under this config.
+    """Tells whether a run of this config trained a Block's own matrices wrongly.
+
+    Before 0.3.0, muParam, update rules and LR factors left them out.
     """
     matters = _on_matrices(settings(config, "")) != ON_MATRICES
     return bool(
