@@ -42,7 +42,12 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("repro cure", description=__doc__)
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a folder in OUT_DIR/runs")
-    add("overrides", nargs="*", default=[], help="run.KEY=VALUE, or data.path=PATH if it has moved")
+    add(
+        "overrides",
+        nargs="*",
+        default=[],
+        help="run.KEY=VALUE, or data.path and data.val_path if they moved",
+    )
     add("--json", action="store_true", help="print one object, with the best trial first")
     add("--budget", type=seconds, metavar="TIME", help="train for at most 90s, 10m, 2h, ...")
     add("--max-runs", type=count, metavar="N", help="train at most so many runs")

@@ -140,10 +140,10 @@ def _finished_run(path: Path) -> RunFolder:
 
 def _cell(folder: RunFolder, config: Config, overrides: Sequence[str]) -> Cell:
     for override in overrides:
-        if "=" not in override or not override.startswith(("run.", "data.path=")):
+        if "=" not in override or not override.startswith(("run.", "data.path=", "data.val_path=")):
             raise UserError(
                 f"{override} cannot be set here, since trials must compare with the run. Only "
-                "run.KEY=VALUE and data.path=PATH can."
+                "run.KEY=VALUE, data.path=PATH and data.val_path=PATH can."
             )
     # A stored path may be anywhere, and a cache holds compiled code, which would be run.
     if (cache := config.run.cache_dir) and not any("run.cache_dir=" in o for o in overrides):

@@ -18,7 +18,7 @@ UNSEEN_CHANGES = {
     "train.precision": "train.precision was {old} and is now {new} (pass train.precision={old} to "
     "resume them)",
     "corpus": "the corpus was {old} and is now {new} (the data has changed; the default corpus is "
-    "this Python's standard library)",
+    "this Python's standard library; for a Hub set that 0.2.0 read, pass data.held_out=false)",
     "norm.source": "the source file of the variant has changed",
     "arch.source": "the source of the model has changed",
     "norm.revision": "something that shapes the variant has changed, such as a module it imports",
