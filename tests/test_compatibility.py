@@ -7,10 +7,11 @@ import pytest
 from helpers import ROOT, read_strict_json, results
 
 from repro.cli.main import run
-from repro.config.schema import WandbConfig
 from repro.curves.study import load_study
 from repro.store.checkpoint import read_snapshot
 from repro.store.run_folder import RunFolder, find_runs
+from repro.store.wandb_files import Destination
+from repro.tracking.client import Client
 from repro.tracking.follower import Follower
 
 STORED = ROOT / "tests/stored"
@@ -80,12 +81,14 @@ def test_a_recorders_folder_reports_and_keeps_its_name():
         Recorder("recorded", norm="mine", lr=0.1, size=1000, settings={"warmup": 10})
 
 
-def test_runs_with_a_wandb_receipt_are_not_sent_again(monkeypatch):
-    monkeypatch.setattr("repro.tracking.follower.start_run", pytest.fail)
+def test_runs_with_a_wandb_receipt_are_not_sent_again():
+    def is_done(folder, project):
+        to = Destination("offline", project, "finished")
+        return Follower(folder, to, Client(Path("finished")), live=True).done
+
     folders = find_runs(Path("finished"))
-    followers = [Follower(folder, WandbConfig("offline"), live=True) for folder in folders]
-    assert [follower.done for follower in followers] == [True] * 4
-    assert not Follower(folders[0], WandbConfig("offline", project="other"), live=True).done
+    assert [is_done(folder, "repro") for folder in folders] == [True] * 4
+    assert not is_done(folders[0], "other")
 
 
 @pytest.mark.parametrize("release", ["0.2.0"], indirect=True)

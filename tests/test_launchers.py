@@ -15,10 +15,13 @@ from hydra.experimental.callback import Callback
 
 from repro.cli.main import run
 from repro.config.compose import compose, make_loader
-from repro.errors import RunsFailed
+from repro.errors import Interrupted, RunsFailed
+from repro.sweep import launcher as launcher_module
 from repro.sweep.cluster import awaiting_every_job
 from repro.sweep.hydra_app import run_job
+from repro.sweep.in_job import reveal_gpus
 from repro.sweep.signals import stop_signals
+from repro.sweep.waiting import Queue
 
 SMOKE = ("train", "-m", "experiment=smoke")
 # Short and gentle: at a high LR, rounding differences grow without bound.
@@ -34,9 +37,19 @@ def short_results(tmp_path_factory):
 
 @pytest.mark.parametrize("launcher", ["basic", "joblib", "submitit_local", "slurm_local"])
 def test_other_launchers_give_the_same_results(tmp_path, short_results, launcher):
-    run_repro(
-        *SHORT, "norm=layernorm", f"hydra/launcher={launcher}", "out_dir=my out", cwd=tmp_path
+    (tmp_path / "notes.py").write_text(
+        "import os, pathlib, hydra.experimental.callback as hydras\n"
+        "class Gpus(hydras.Callback):\n"
+        "    def on_job_end(self, **_):\n"
+        "        pathlib.Path('gpus').write_text(os.environ['CUDA_VISIBLE_DEVICES'])\n"
     )
+    done = run_repro(
+        *SHORT, "norm=layernorm", f"hydra/launcher={launcher}", "out_dir=my out", "run.device=cpu",
+        "+hydra.callbacks.gpus._target_=notes.Gpus",
+        cwd=tmp_path, env={**os.environ, "CUDA_VISIBLE_DEVICES": "GPU-a,7"},
+    )  # fmt: skip
+    assert (tmp_path / "gpus").read_text() == "GPU-a,7"
+    assert ("running. Runs: 0 of 2 finished" in done.stderr) == launcher.endswith("local")
     stored = results(tmp_path / "my out")
     assert len(stored) == 2
     for name, result in stored.items():
@@ -113,6 +126,39 @@ def test_an_optuna_search_outlives_a_non_finite_trial(tmp_path, monkeypatch, cap
     assert [(len(cells), folders) for cells, folders in reports] == [(8, {tmp_path})]
 
 
+@pytest.mark.parametrize("stored", [False, True], ids=["in memory", "in a storage"])
+def test_an_interrupted_search_resumes_and_a_finished_one_trains_nothing(
+    tmp_path, monkeypatch, stored
+):
+    import optuna
+
+    execute, batches = launcher_module.execute, []
+
+    def interrupt_the_second_batch(stacks, workers):
+        batches.append(sorted(cell.config.optim.lr for stack in stacks for cell in stack))
+        if len(batches) == 2:
+            raise Interrupted(signal.SIGINT)
+        execute(stacks, workers)
+
+    monkeypatch.setattr(launcher_module, "execute", interrupt_the_second_batch)
+    monkeypatch.setattr("repro.sweep.conclusion.conclude", lambda *arguments: None)
+    storage = f"sqlite:///{tmp_path}/search.db"
+    search = [
+        "train", "-m", *TINY, "hydra/sweeper=optuna", "hydra.sweeper.n_jobs=2", "run.workers=1",
+        "optim.lr=tag(log,interval(1e-4,1e-1))", f"out_dir={tmp_path}",
+        *[f"hydra.sweeper.storage={storage}", "hydra.sweeper.study_name=s"] * stored,
+    ]  # fmt: skip
+    assert run([*search, "hydra.sweeper.n_trials=4"]) == 130
+    for trials in (4, 4, 5):
+        assert run([*search, f"hydra.sweeper.n_trials={trials}"]) == 0
+        lrs = {result["lr"] for result in results(tmp_path).values()}
+        assert len(lrs) == len(os.listdir(tmp_path / "runs")) == trials
+        assert lrs >= {*batches[0], *batches[1]}
+    if stored:
+        complete = [t for t in optuna.load_study("s", storage).trials if t.value is not None]
+        assert sorted(trial.params["optim.lr"] for trial in complete) == sorted(lrs)
+
+
 @pytest.mark.parametrize("late", [False, True], ids=["during the step", "after the checkpoint"])
 def test_a_preempted_job_is_requeued_after_its_checkpoint(monkeypatch, request, late):
     events = []
@@ -121,7 +167,7 @@ def test_a_preempted_job_is_requeued_after_its_checkpoint(monkeypatch, request, 
         events.append("requeue")
         sys.exit(-1)
 
-    def train_job(config):
+    def train_job(config, is_whole_command):
         with stop_signals() as stop:
             stop.requested()
             for number in [signal.SIGTERM] + [signal.SIGUSR2] * (not late):
@@ -146,8 +192,24 @@ def test_a_dead_job_does_not_end_the_wait_for_the_others(tmp_path):
 
     launcher = compose(make_loader(), ["hydra/launcher=submitit_local"]).hydra.launcher
     executor = submitit.AutoExecutor(tmp_path, cluster="local")
-    commands = [["false"], ["sh", "-c", f"sleep 3; touch '{tmp_path}/done'"]]
-    with pytest.raises(RunsFailed), awaiting_every_job(launcher):
+    commands = [["false"], ["sh", "-c", f"sleep 3; touch '{tmp_path}/done'; false"]]
+    with pytest.raises(RunsFailed), awaiting_every_job(launcher, []):
         for job in executor.map_array(subprocess.check_call, commands):
             job.results()
     assert (tmp_path / "done").exists()
+
+
+def test_local_jobs_that_ask_for_one_gpu_share_out_the_commands(monkeypatch):
+    monkeypatch.setenv("SUBMITIT_EXECUTOR", "local")
+    monkeypatch.setenv("REPRO_VISIBLE_DEVICES", "4,6")
+    for number, expected in enumerate("464"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")  # what submitit gives every job
+        reveal_gpus(number)
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == expected
+
+
+def test_jobs_have_not_ended_just_because_squeue_fails(tmp_path, monkeypatch):
+    (tmp_path / "squeue").write_text("#!/bin/sh\necho 'Unable to contact controller' >&2; exit 1\n")
+    (tmp_path / "squeue").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert list(Queue(0).states(["7_0", "7_1"])) == ["7_0", "7_1"]

@@ -1,16 +1,20 @@
 """Creates a wandb workspace for our runs."""
 
 import argparse
+import os
 
-from repro.config.schema import WandbConfig
 from repro.errors import UserError
+from repro.tracking.launch import DEFAULT_PROJECT, is_switched_off
 from repro.tracking.workspace import build_workspace
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("repro dashboard", description=__doc__)
-    parser.add_argument("--project", default=WandbConfig.project)
-    parser.add_argument("--entity", help="default: your default entity")
+    project, entity = os.environ.get("WANDB_PROJECT"), os.environ.get("WANDB_ENTITY")
+    parser.add_argument(
+        "--project", default=project or DEFAULT_PROJECT, help="default: $WANDB_PROJECT, or repro"
+    )
+    parser.add_argument("--entity", default=entity, help="default: $WANDB_ENTITY, or yours")
     parser.add_argument("--group", help="show one sweep: the name of its out_dir")
     parser.add_argument("--dry-run", action="store_true", help="list the panels and send nothing")
     args = parser.parse_args(arguments)
@@ -20,6 +24,8 @@ def main(arguments: list[str]) -> None:
         for section in workspace.sections:
             print(f"{section.name}: {', '.join(panel.title for panel in section.panels)}")
         return
+    if is_switched_off():
+        raise UserError("WANDB_MODE=disabled, so nothing was sent. Unset it to save the workspace.")
     import wandb
 
     try:

@@ -190,7 +190,8 @@ class RunConfig:
 @dataclass(frozen=True)
 class WandbConfig:
     mode: Literal["disabled", "offline", "online"] = "disabled"
-    project: str = "repro"
+    # What is left out comes from wandb's variables, or from where the folder was sent before.
+    project: str | None = None
     entity: str | None = None
     group: str | None = None
     timeout_seconds: Positive = 120.0

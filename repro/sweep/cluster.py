@@ -1,63 +1,145 @@
-"""Requeues and waits for the jobs that submitit runs."""
+"""Sees the jobs that submitit runs through to their end, also those of an earlier command."""
 
 import logging
 import os
-import signal
-import sys
+import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from omegaconf import DictConfig
 
-from repro.errors import Interrupted, RunsFailed
+from repro.errors import RunsFailed, UserError
+from repro.files.writing import children
+from repro.store.job_records import (
+    Submission,
+    read_submissions,
+    remove_submission,
+    write_submission,
+)
+from repro.sweep.cells import Cell
+from repro.sweep.in_job import COMMANDS_GPUS
+from repro.sweep.machine import this_machine
+from repro.sweep.signals import stop_signals
+from repro.sweep.waiting import Queue, wait_for
+from repro.text import listed
 
 log = logging.getLogger(__name__)
 
-# Slurm itself kills a job that it has cancelled, or whose grace time is over.
-REQUEUE_WAIT_SECONDS = {"slurm": 3600.0, "local": 30.0}
+# How long after a job's end its last files may take to show on this machine.
+SHARED_DISK_SECONDS = 10.0
 
 
-def end_interrupted_job(stop: Interrupted) -> None:
-    """Returns only outside submitit, where there is a command line above the job."""
-    if executor := os.environ.get("SUBMITIT_EXECUTOR"):
-        if stop.signal_number == signal.SIGTERM:
-            # Preemption starts with SIGTERM. submitit requeues and exits on a signal that follows.
-            log.info("Checkpointed. Waiting to be requeued.")
-            time.sleep(REQUEUE_WAIT_SECONDS.get(executor, 0))
-        sys.exit(128 + stop.signal_number)
+def is_slurm(launcher: DictConfig | None) -> bool:
+    return launcher is not None and "Slurm" in launcher._target_
+
+
+def await_earlier_jobs(launcher: DictConfig, cells: Sequence[Cell]) -> None:
+    """Waits for the jobs that an earlier command left in the queue for any of these runs."""
+    if not is_slurm(launcher):
+        return
+    if not shutil.which("squeue"):
+        raise UserError(
+            "Slurm's commands are not on PATH. Run this on the cluster, or rehearse it here with "
+            "hydra/launcher=slurm_local."
+        )
+    for out_dir in sorted({cell.out_dir for cell in cells}):
+        for submission in read_submissions(out_dir):
+            names = set(submission.runs)
+            shared = [c for c in cells if c.out_dir == out_dir and c.folder.path.name in names]
+            if all(cell.folder.result().is_finished for cell in shared):
+                continue
+            states = partial(Queue(submission.user_id).states, submission.jobs)
+            if left := states():
+                log.info("Waiting for an earlier command's job(s): %s.", listed(list(left)))
+                wait_for(states, shared)
+            remove_submission(out_dir, submission)
 
 
 @contextmanager
-def awaiting_every_job(launcher: DictConfig) -> Iterator[None]:
-    """Waits for the other jobs after one has died.
+def awaiting_every_job(launcher: DictConfig, cells: Sequence[Cell]) -> Iterator[None]:
+    """Takes over the wait for the jobs that Hydra's submitit launcher submits in this block.
 
-    Hydra's launcher raises at the first dead job and has no public way to reach the others, so this
-    wraps the call that submits them.
+    That launcher waits in silence, raises at the first dead job, and waits for ever on a Slurm
+    without accounting. It has no public way to reach its jobs, so this wraps the call that submits
+    them.
     """
     if "submitit" not in launcher._target_:
         yield
         return
     from submitit import AutoExecutor
-    from submitit.core.utils import FailedJobError, UncompletedJobError
 
-    jobs: list[Any] = []
     submit = AutoExecutor.map_array
 
-    def submit_and_note(*arguments: Any) -> list[Any]:
-        jobs[:] = submit(*arguments)
-        return list(jobs)
+    def submit_and_wait(*arguments: Any) -> list[Any]:
+        if is_slurm(launcher):
+            jobs = _run_on_slurm(partial(submit, *arguments), cells)
+        else:
+            jobs = submit(*arguments)
+            wait_for(lambda: {job.job_id: "running" for job in jobs if not job.done()}, cells)
+        dead = [job for job in jobs if not _has_returned(job) or job.exception()]
+        for job in jobs:
+            _explain(job, job in dead)
+        if dead:
+            raise RunsFailed("A job did not return. The same command retries its runs.")
+        return jobs
 
-    AutoExecutor.map_array = submit_and_note  # type: ignore[method-assign, assignment]
+    every_gpu = ",".join(map(str, range(this_machine().gpus)))
+    os.environ[COMMANDS_GPUS] = os.environ.get("CUDA_VISIBLE_DEVICES", every_gpu)
+    AutoExecutor.map_array = submit_and_wait  # type: ignore[method-assign, assignment]
     try:
         yield
-    except (FailedJobError, UncompletedJobError) as error:
-        log.error("A job did not return: %s", error)
-        if running := [job for job in jobs if not job.done()]:
-            log.info("Waiting for the %d other job(s).", len(running))
-        for job in running:
-            job.wait()
-        raise RunsFailed("A job did not return. The same command retries its runs.") from error
     finally:
         AutoExecutor.map_array = submit  # type: ignore[method-assign]
+        del os.environ[COMMANDS_GPUS]
+
+
+def _run_on_slurm(submit: Callable[[], list[Any]], cells: Sequence[Cell]) -> list[Any]:
+    """Submits the jobs, notes them in the sweep's folder, and returns them once all have ended."""
+    from submitit.core.utils import FailedJobError
+
+    out_dirs = {cell.out_dir for cell in cells}
+    with stop_signals() as stop:
+        stop.requested()  # so that Ctrl-C waits until the jobs are noted
+        try:
+            jobs = submit()
+        except FailedJobError as error:
+            raise UserError(f"Slurm did not take the jobs: {str(error).strip()}") from error
+        ids = [job.job_id for job in jobs]
+        submission = Submission(os.getuid(), ids, [cell.folder.path.name for cell in cells])
+        for out_dir in out_dirs:
+            write_submission(out_dir, submission)
+        log.info(
+            "Slurm has the jobs. They outlive this command, and `scancel %s` ends them.",
+            ids[0].partition("_")[0],
+        )
+        stop.stop_polling()
+    queue = Queue(submission.user_id)
+    wait_for(lambda: queue.states([job.job_id for job in jobs if not _has_returned(job)]), cells)
+    for out_dir in out_dirs:
+        remove_submission(out_dir, submission)
+    deadline = time.monotonic() + SHARED_DISK_SECONDS
+    while not all(map(_has_returned, jobs)) and time.monotonic() < deadline:
+        time.sleep(1)
+    return jobs
+
+
+def _explain(job: Any, is_dead: bool) -> None:
+    """Logs why a job failed, unless the folders of its runs will say so."""
+    if is_dead:
+        last_lines = (job.stderr() or "").strip().splitlines()[-1:] or ["It left no message."]
+        log.error("Job %s ended early (see %s): %s", job.job_id, job.paths.folder, *last_lines)
+        return
+    try:
+        _ = job.results()[0].return_value  # Hydra raises the job's exception here
+    except RunsFailed:
+        pass
+    except Exception as error:
+        log.error("Job %s failed: %s", job.job_id, error)
+
+
+def _has_returned(job: Any) -> bool:
+    # Listing the folder refreshes what an NFS client knows of it.
+    return job.paths.result_pickle in children(job.paths.folder)

@@ -1,18 +1,22 @@
 """Ends a sweep: settles its verdicts, writes its report, tells wandb, and lists its failures."""
 
 import logging
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
+from statistics import fmean
 
 from repro.analysis.runs import verdict_fields
+from repro.analysis.series import number
+from repro.config.schema import WandbConfig
 from repro.curves.study import Study, load_study
 from repro.errors import RunsFailed, UserError
 from repro.report.build import publish
 from repro.store.run_folder import RunFolder
 from repro.sweep.cells import Cell
-from repro.tracking.launch import send
+from repro.tracking.launch import Tracked, enabled, send
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +30,33 @@ def conclude(cells: Sequence[Cell], out_dirs: Iterable[Path]) -> None:
         except UserError:
             raise_failures(cells)  # a full disk fails both, and the runs matter more
             raise
-        tracking = next((c.config.wandb for c in cells if c.out_dir == out_dir), None)
-        if tracking and tracking.mode != "disabled":
-            send(out_dir, changed, tracking, tracking.timeout_seconds)
+        _tell_wandb(out_dir, [cell for cell in cells if cell.out_dir == out_dir], changed)
     raise_failures(cells)
+
+
+def tracked(cells: Iterable[Cell]) -> list[Tracked]:
+    return list({cell.folder: cell.config.wandb for cell in cells}.items())
+
+
+def _tell_wandb(out_dir: Path, cells: Sequence[Cell], changed: Sequence[RunFolder]) -> None:
+    """Sends the report, the verdicts that changed, and any finished run that has not arrived."""
+    if not (ours := enabled(tracked(cells))):
+        return
+    config = ours[0][1]
+    # The runs of earlier commands stay where they were sent.
+    as_before = WandbConfig(config.mode, timeout_seconds=config.timeout_seconds)
+    runs = enabled(list((dict.fromkeys(changed, as_before) | dict(tracked(cells))).items()))
+    finished = [(folder, own) for folder, own in runs if folder.result().is_finished]
+    is_whole = all(cell.folder.result().is_finished for cell in cells)
+    final_loss = fmean(map(objective, cells)) if is_whole else None
+    send(out_dir, finished, config, is_trial=True, final_loss=final_loss)
+
+
+def objective(cell: Cell) -> float:
+    """Returns the final loss, or the initial one in place of a NaN, which would end a search."""
+    result = cell.folder.result()
+    loss = number(result.final_loss)
+    return loss if math.isfinite(loss) else number(result.init_loss)
 
 
 def settle_verdicts(study: Study) -> list[RunFolder]:

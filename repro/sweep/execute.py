@@ -28,8 +28,13 @@ def unfinished(stacks: Sequence[Sequence[Cell]]) -> list[list[Cell]]:
     return [stack for stack in left if stack]
 
 
-def execute(stacks: Sequence[Sequence[Cell]], workers: Sequence[Worker]) -> None:
-    """Trains the stacks. Outcomes go to the run folders, and only an interruption raises."""
+def execute(
+    stacks: Sequence[Sequence[Cell]], workers: Sequence[Worker], is_trial: bool = False
+) -> None:
+    """Trains the stacks. Outcomes go to the run folders, and only an interruption raises.
+
+    `is_trial` marks a command's only run, which stands for the command in a sweep of wandb's.
+    """
     cells = [cell for stack in stacks for cell in stack]
     queue = unfinished(stacks)
     left = {cell.folder.path.name: cell for stack in queue for cell in stack}
@@ -45,7 +50,7 @@ def execute(stacks: Sequence[Sequence[Cell]], workers: Sequence[Worker]) -> None
 
     with (
         stop_signals() as stop,
-        mirrored([(cell.folder, cell.config.wandb) for cell in cells]),
+        mirrored(list({cell.folder: cell.config.wandb for cell in cells}.items()), is_trial),
         compiling_ahead(helpers) as start_helpers,
         tqdm(total=total, bar_format=BAR, smoothing=0, disable=None if queue else True) as bar,
     ):

@@ -9,6 +9,7 @@ from hydra._internal.utils import get_args_parser
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from hydra_plugins.repro_stack import StackLauncher, UncheckedBasicSweeper
@@ -17,7 +18,7 @@ from repro.config.grid import count_cells, is_grid
 from repro.config.overrides import quote
 from repro.errors import Interrupted, RunsFailed
 from repro.files.writing import ensure_writable
-from repro.sweep.cluster import awaiting_every_job, end_interrupted_job
+from repro.sweep.in_job import end_interrupted_job, reveal_gpus
 from repro.terminal import show_logs
 
 STACK_LAUNCHER = f"{StackLauncher.__module__}.{StackLauncher.__name__}"
@@ -26,11 +27,16 @@ UNCHECKED_SWEEPER = f"{UncheckedBasicSweeper.__module__}.{UncheckedBasicSweeper.
 
 def run_job(composed: DictConfig) -> float:
     """Runs one Hydra job. Returns the final loss, for sweepers that optimise it."""
+    job = HydraConfig.get()
+    if "CUDA_VISIBLE_DEVICES" not in job.job.env_set:
+        reveal_gpus(OmegaConf.select(job, "job.num", default=0))  # type: ignore[arg-type]
+
     from repro.sweep.launcher import train_job
 
     show_logs()
     try:
-        return train_job(compose.to_config(composed, HydraConfig.get()))  # type: ignore[arg-type]
+        config = compose.to_config(composed, job)  # type: ignore[arg-type]
+        return train_job(config, is_whole_command=job.mode == RunMode.RUN)
     except Interrupted as stop:
         end_interrupted_job(stop)
         raise
@@ -57,7 +63,10 @@ def run_sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) ->
 
     from repro.sweep import launcher
     from repro.sweep.cells import OUT_DIR_FIX, make_cells, register
-    from repro.sweep.conclusion import conclude
+    from repro.sweep.cluster import await_earlier_jobs, awaiting_every_job, is_slurm
+    from repro.sweep.conclusion import conclude, tracked
+    from repro.sweep.optuna_study import resume_search
+    from repro.tracking.launch import log_in
 
     HydraConfig.instance().set_config(master)  # out_dir may refer to ${hydra:...}
     hydras_dir = OmegaConf.select(master, "hydra.sweep.dir", throw_on_resolution_failure=False)
@@ -80,10 +89,16 @@ def run_sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) ->
     cells = make_cells(configs, launcher.target_machine(master.hydra.launcher))
     register(cells)
     sweep_dir.mkdir(parents=True, exist_ok=True)
+    log_in(tracked(cells))
+    await_earlier_jobs(master.hydra.launcher, cells)
+    pinned += resume_search(master.hydra.sweeper)
     launcher.searched.clear()
+    # Hydra's launchers would queue a job even for a finished run.
+    has_work = not cells or not all(cell.folder.result().is_finished for cell in cells)
     try:
-        with awaiting_every_job(master.hydra.launcher):
-            run_hydra(*pinned)
+        if has_work or not is_slurm(master.hydra.launcher):
+            with awaiting_every_job(master.hydra.launcher, cells):
+                run_hydra(*pinned)
     except RunsFailed:
         if not (cells or launcher.searched):
             raise

@@ -2,10 +2,9 @@
 
 import copy
 import logging
-import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hydra.core.plugins import Plugins
@@ -23,11 +22,12 @@ from repro.config.schema import Config
 from repro.errors import RunsFailed, UserError
 from repro.files.writing import read_json, write_json
 from repro.sweep.cells import Cell, make_cells, register
-from repro.sweep.cluster import awaiting_every_job
-from repro.sweep.conclusion import conclude, raise_failures
+from repro.sweep.cluster import await_earlier_jobs, awaiting_every_job, is_slurm
+from repro.sweep.conclusion import conclude, objective, raise_failures, tracked
 from repro.sweep.execute import execute, log_speeds, unfinished
 from repro.sweep.machine import Machine, cluster_node, this_machine
 from repro.sweep.stacking import as_stack, form_stacks, lease_workers
+from repro.tracking.launch import log_in
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ searched: list[Cell] = []
 
 
 def target_machine(launcher: DictConfig | None) -> Machine:
-    if launcher is None or "Slurm" not in launcher._target_:
+    if launcher is None or not is_slurm(launcher):
         return this_machine()
     return cluster_node(has_gpu=any(launcher.get(key) for key in GPU_REQUESTS))
 
@@ -64,13 +64,16 @@ def launch(
     with job_callbacks(context, task, master, returns if submit is None else [], first_number):
         if submit is None:
             execute(stacks, lease_workers(stacks, machine))
-        elif left := unfinished(stacks):
-            _submit(context, task, master, jobs[0], left)
-            log_speeds(cell.folder for stack in left for cell in stack)
+        else:
+            log_in(tracked(cells))
+            await_earlier_jobs(submit, cells)
+            if left := unfinished(stacks):
+                _submit(context, task, master, jobs[0], left)
+                log_speeds(cell.folder for stack in left for cell in stack)
         for job, cell in zip(returns, cells, strict=True):
             try:
                 raise_failures([cell])
-                job.status, job.return_value = JobStatus.COMPLETED, _objective(cell)
+                job.status, job.return_value = JobStatus.COMPLETED, objective(cell)
             except RunsFailed as error:
                 job.status, job.return_value = JobStatus.FAILED, error
     if is_grid(master):
@@ -100,16 +103,13 @@ def _submit(
     with flag_override(inner.hydra, ["readonly", "struct"], False):
         inner.hydra.launcher = master.hydra.launcher.submit
     log.info("Submitting %d job(s), one for each stack.", len(jobs))
-    try:
-        with awaiting_every_job(inner.hydra.launcher):
-            Plugins.instance().instantiate_launcher(context, task, inner).launch(jobs, 0)
-    except RunsFailed:
-        pass  # they are listed once the report is built
-    except Exception as error:
-        log.error("A job did not return: %s", error)
+    cells = [cell for stack in stacks for cell in stack]
+    # Failed runs are listed once the report is built.
+    with suppress(RunsFailed), awaiting_every_job(inner.hydra.launcher, cells):
+        Plugins.instance().instantiate_launcher(context, task, inner).launch(jobs, 0)
 
 
-def train_job(config: Config) -> float:
+def train_job(config: Config, is_whole_command: bool = False) -> float:
     """Trains one config, or the stack in its `run.stack_file`."""
     configs = [config]
     if config.run.stack_file is not None:
@@ -121,21 +121,11 @@ def train_job(config: Config) -> float:
         configs = [parse_config(values) for values in stored["configs"]]
     cells = make_cells(configs, this_machine())
     register(cells)
-    execute([as_stack(cells)], lease_workers([cells], this_machine()))
+    execute([as_stack(cells)], lease_workers([cells], this_machine()), is_whole_command)
     raise_failures(cells)
     for cell in cells:
-        print(f"{cell.folder.path}: final loss {_final_loss(cell):.4f}")
-    return _objective(cells[0])
-
-
-def _objective(cell: Cell) -> float:
-    """Returns the final loss, or the initial one in place of a NaN, which would end a search."""
-    loss = _final_loss(cell)
-    return loss if math.isfinite(loss) else number(cell.folder.result().init_loss)
-
-
-def _final_loss(cell: Cell) -> float:
-    return number(cell.folder.result().final_loss)
+        print(f"{cell.folder.path}: final loss {number(cell.folder.result().final_loss):.4f}")
+    return objective(cells[0])
 
 
 @contextmanager
