@@ -112,37 +112,50 @@ def test_wandb_hanging_or_crashing_costs_no_run(tmp_path, monkeypatch, caplog, m
     assert run([*SHORT, *overrides, f"out_dir={tmp_path}"]) == 0
     assert [result["status"] for result in results(tmp_path).values()] == ["finished"] * 2
     assert "repro sync" in caplog.text
+    assert all(name in caplog.text for name in results(tmp_path))
 
 
 def test_a_crash_is_listed_spares_the_others_and_reaches_wandb_afterwards(tmp_path):
     (tmp_path / "norm").mkdir()
     (tmp_path / "faulty.py").write_text(
-        "import os, repro\n"
+        "import os, psutil, repro\n"
         "class Raises(repro.Variant):\n"
         "    def forward(self, q, k):\n"
         "        if 'MENDED' not in os.environ: raise RuntimeError('planted crash')\n"
         "        return q, k\n"
         "class Dies(repro.Variant):\n"
-        "    def forward(self, q, k): os._exit(9)\n"
+        "    def forward(self, q, k):\n"
+        # As if killed for memory, whenever the worker holds the run at the higher LR.
+        "        if any('dies-lr0.01-' in f.path for f in psutil.Process().open_files()):\n"
+        "            os.kill(os.getpid(), 9)\n"
+        "        return q, k\n"
     )
     for name in ("Raises", "Dies"):
         (tmp_path / f"norm/{name.lower()}.yaml").write_text(f"_target_: faulty.{name}\n")
-    sweep = (*SHORT, "out_dir=out", "run.workers=2", "--config-dir", tmp_path)
+    sweep = (*SHORT, "out_dir=out", "run.workers=2", "run.stack_size=2", "--config-dir", tmp_path)
     done = run_repro(*sweep, "norm=dies,raises,none", cwd=tmp_path, code=1)
-    assert "4 run(s) failed" in done.stderr
+    assert "3 run(s) failed" in done.stderr
     assert "Traceback" not in done.stderr
-    assert "exit code 9" in done.stderr
+    assert "exit code -9" in done.stderr
     stored = results(tmp_path / "out")
+    by_cell = {(result["norm"], result["lr"]): result for result in stored.values()}
+    halved, whole = by_cell["dies", 1e-3], by_cell["none", 1e-3]
+    assert halved["final_loss"] == pytest.approx(whole["final_loss"], rel=1e-5)
+    assert "out of memory" in halved["provenance"]["fallbacks"][0]
     for name, result in stored.items():
-        assert result["status"] == ("finished" if result["norm"] == "none" else "failed")
+        is_spared = result["norm"] == "none" or result is halved
+        assert result["status"] == ("finished" if is_spared else "failed")
         if result["norm"] == "raises":
             assert "planted crash" in (tmp_path / "out/runs" / name / "traceback.txt").read_text()
 
     for _ in range(2):
         run_repro("sync", "out", "--mode", "offline", cwd=tmp_path)
     codes = {name: sent["exit"]["exit_code"] for name, sent in wandb_runs(tmp_path / "out").items()}
-    assert codes == {"summary": 0, **{name: int(r["norm"] != "none") for name, r in stored.items()}}
-    assert len(list(tmp_path.glob("out/wandb/offline-run-*"))) == 7 + 5
+    assert codes == {
+        "summary": 0,
+        **{name: int(r["status"] == "failed") for name, r in stored.items()},
+    }
+    assert len(list(tmp_path.glob("out/wandb/offline-run-*"))) == 7 + 4
 
     run_repro(*sweep, "norm=raises", cwd=tmp_path, env={**os.environ, "MENDED": "1"})
-    assert len(list(tmp_path.glob("out/runs/*/traceback.txt"))) == 2
+    assert len(list(tmp_path.glob("out/runs/*/traceback.txt"))) == 1

@@ -6,19 +6,26 @@ import multiprocessing
 import os
 import signal
 import threading
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from repro.errors import Interrupted
+from repro.store.run_folder import RunFolder
 from repro.sweep.cells import Cell
 from repro.sweep.run_log import OnProgress, record_early_end
 from repro.sweep.signals import StopSignal, stop_signals
-from repro.sweep.stacking import Worker
+from repro.sweep.stacking import Worker, as_stack
+
+log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.1
 EXIT_SECONDS = 5.0
+
+Splits = dict[RunFolder, list[str]]
+"""Why the stack of each run had to be halved."""
 
 
 class _Process:
@@ -37,6 +44,7 @@ def run_in_pool(
     stacks: list[list[Cell]], workers: Sequence[Worker], stop: StopSignal, on_progress: OnProgress
 ) -> None:
     queue = [(stack[0].program_key, stack) for stack in stacks]
+    splits: Splits = defaultdict(list)
     stop.requested()
     processes = [_Process(worker) for worker in workers]
     try:
@@ -57,7 +65,8 @@ def run_in_pool(
                     kind, payload = process.pipe.recv()
                 except (EOFError, OSError):
                     processes.remove(process)
-                    _record_death(process, stop)
+                    halves = _after_death(process, stop, splits)
+                    queue[:0] = [(half[0].program_key, half) for half in halves]
                     if queue and not stop.requested():
                         processes.append(_Process(process.worker))
                     continue
@@ -66,6 +75,7 @@ def run_in_pool(
                 elif kind == "log":
                     _relay(payload)
                 else:
+                    _record_splits(process.stack, splits)
                     process.stack = []
                     queue += [(payload[0].program_key, payload)] if payload else []
     finally:
@@ -87,13 +97,35 @@ def _next(queue: list[tuple[str, list[Cell]]], process: _Process, everyone: list
     return next((index for index, key in enumerate(keys) if key not in taken), 0)
 
 
-def _record_death(process: _Process, stop: StopSignal) -> None:
+def _after_death(process: _Process, stop: StopSignal, splits: Splits) -> list[list[Cell]]:
+    """Returns the halves of a dead worker's stack, to resume. A run that died alone has failed."""
     process.process.join()
-    if not stop.requested():
-        code = process.process.exitcode
-        hint = " The system may have run out of memory: try run.workers=1." if code == -9 else ""
-        for cell in process.stack:
-            record_early_end(cell, "failed", f"The worker died with exit code {code}.{hint}\n")
+    _record_splits(process.stack, splits)
+    cells = [cell for cell in process.stack if not cell.folder.result().is_finished]
+    if stop.requested() or not cells:
+        return []
+    code = process.process.exitcode
+    death = f"The worker died with exit code {code}."
+    if code == -signal.SIGKILL:
+        death += " The system may have run out of memory."
+    if len(cells) == 1:
+        fix = " Try run.workers=1, or split the batch with train.accumulation."
+        record_early_end(cells[0], "failed", f"{death}{fix * (code == -signal.SIGKILL)}\n")
+        return []
+    split = f"A stack of {len(cells)} had to split. {death}"
+    log.warning(split)
+    for cell in cells:
+        splits[cell.folder].append(split)
+    middle = len(cells) // 2
+    return [as_stack(cells[:middle]), as_stack(cells[middle:])]
+
+
+def _record_splits(cells: Sequence[Cell], splits: Splits) -> None:
+    """Adds to each finished run's result the splits that its worker cannot know of."""
+    for folder in (cell.folder for cell in cells if cell.folder in splits):
+        if (result := folder.result()).is_finished:
+            result.provenance.setdefault("fallbacks", [])[:0] = splits.pop(folder)
+            folder.write_result(result)
 
 
 def _relay(record: logging.LogRecord) -> None:
