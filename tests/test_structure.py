@@ -8,11 +8,11 @@ from helpers import ROOT
 ORDER = [
     "errors", "text", "terminal", "iterables", "numerics", "files", "config", "data", "probes",
     "tracer", "model", "training", "store", "analysis", "importers", "curves", "report", "forecast",
-    "integrations", "tracking", "sweep", "cure", "cli",
+    "search", "integrations", "tracking", "sweep", "cure", "cli",
 ]  # fmt: skip
 WITHOUT_TORCH = {
     "errors", "text", "iterables", "files", "config", "data", "store", "analysis", "importers",
-    "curves", "report", "forecast", "tracking",
+    "curves", "report", "forecast", "search", "tracking",
 }  # fmt: skip
 
 

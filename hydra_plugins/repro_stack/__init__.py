@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from hydra._internal.core_plugins import basic_sweeper
+from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn
 from hydra.plugins.launcher import Launcher
+from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
@@ -36,3 +38,27 @@ class StackLauncher(Launcher):
         return launch(
             self.hydra_context, self.task_function, self.config, job_overrides, initial_job_idx
         )
+
+
+class SearchSweeper(Sweeper):
+    """Searches for each setting's best and largest usable LR, through any launcher."""
+
+    def __init__(self, **options: Any) -> None:
+        """The search reads its options from the config."""
+
+    def setup(
+        self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
+    ) -> None:
+        self.hydra_context, self.config = hydra_context, config
+        self.launcher = Plugins.instance().instantiate_launcher(
+            hydra_context, task_function, config
+        )
+
+    def sweep(self, arguments: list[str]) -> None:
+        from repro.sweep.launcher import target_machine
+        from repro.sweep.search_rounds import Search
+
+        assert self.hydra_context and self.config and self.launcher
+        launcher = self.config.hydra.launcher
+        machine = target_machine(launcher.get("submit") or launcher)
+        Search(self.hydra_context.config_loader, self.config, machine).run(self.launcher.launch)

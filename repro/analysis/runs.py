@@ -51,6 +51,8 @@ class Run:
     """Whether another run has the same curve, LR and seed, and counts in its place."""
     is_damaged: bool = False
     """Whether part of a log is lost, so that the cause is the stored one."""
+    in_search: bool = False
+    """As in the run's header."""
     torch: str | None = None
     """The version that trained it, such as "2.13"."""
 
@@ -63,7 +65,7 @@ class Run:
         return cls(
             folder.path.name, source, settings, grid_lr(header.lr),
             header.seed, "unfinished", header.init_loss, facts=header.facts, folder=folder,
-            origin=header.origin, lr_ties=header.lr_ties,
+            origin=header.origin, lr_ties=header.lr_ties, in_search=header.in_search,
         )  # fmt: skip
 
     @property

@@ -1,18 +1,13 @@
 """Trains a failed run again, with the same seed and batches, under each plausible remedy."""
 
 import argparse
-import atexit
-import json
 import logging
-import os
 import re
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import nullcontext
 from pathlib import Path
 
+from repro.cli.json_output import print_json, stdout_to_stderr
 from repro.cli.options import add_margin
-from repro.files.writing import json_safe
 from repro.report.cures import cure_view
 from repro.store.cure_results import write_cure_result
 from repro.store.records import Record
@@ -22,7 +17,6 @@ from repro.text import table
 log = logging.getLogger(__name__)
 
 UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600}
-STDOUT, STDERR = 1, 2
 
 
 def seconds(text: str) -> float:
@@ -63,11 +57,10 @@ def main(arguments: list[str]) -> None:
     args = parse(arguments)
     from repro.sweep.conclusion import raise_failures
 
-    with _stdout_to_stderr() if args.json else nullcontext():
+    with stdout_to_stderr() if args.json else nullcontext():
         result, trained = _cure(args)
     if args.json:
-        print(json.dumps(json_safe(result), indent=1), flush=True)
-        atexit.register(os.dup2, STDERR, STDOUT)  # for what the user's code prints at exit
+        print_json(result)
     elif not args.dry_run or "untried" not in result:  # a healthy run has no trials to list
         print(describe(result))
     raise_failures([cell for cell in trained if cell.folder.result().status == "failed"])
@@ -95,21 +88,6 @@ def _cure(args: argparse.Namespace) -> tuple[Record, list[Cell]]:
     write_cure_result(case.folder, result)
     log.info("`repro report` on the sweep will show this on the run.")
     return result, [trial.cell for trial in chosen]
-
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Keeps what the user's code prints out of the JSON. By descriptor too, for the workers."""
-    saved = os.dup(STDOUT)
-    os.dup2(STDERR, STDOUT)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        for stream in filter(None, (sys.stdout, sys.__stdout__)):
-            stream.flush()
-        os.dup2(saved, STDOUT)
-        os.close(saved)
 
 
 def describe(result: Record) -> str:

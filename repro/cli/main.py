@@ -13,6 +13,7 @@ from repro.terminal import show_logs
 
 COMMANDS = {
     "train": "train one run, or with -m a sweep that ends with its report",
+    "search": "find each setting's best and largest usable LR by training, with no grid",
     "plan": "check a sweep and estimate its time, memory and disk",
     "prepare": "tokenise the data into the cache",
     "report": "build the report from sweep folders or a CSV of results",

@@ -8,10 +8,12 @@ from hydra.types import RunMode
 
 from repro.config import compose
 from repro.config.overrides import quote_path
+from repro.search.setting import Answer
 from repro.sweep.hydra_app import run_hydra, run_one, run_sweep
 
 
-def main(arguments: list[str]) -> None:
+def main(arguments: list[str]) -> list[Answer]:
+    """Trains, and returns the answers if the sweep is a search."""
     arguments = [quote_path(argument) for argument in arguments]
     # Hydra would print its own tracebacks, where the command prints one message.
     os.environ["HYDRA_FULL_ERROR"] = "1"
@@ -22,11 +24,11 @@ def main(arguments: list[str]) -> None:
     only_shows = args.help or args.hydra_help or args.cfg or args.info or args.shell_completion
     if only_shows:
         run_hydra()
-        return
+        return []
 
     loader = compose.make_loader(args.config_dir)
     master = compose.compose(loader, args.overrides, multirun=True)
     if args.multirun or master.hydra.mode == RunMode.MULTIRUN:
-        run_sweep(loader, master, args.overrides)
-    else:
-        run_one(loader, args.overrides)
+        return run_sweep(loader, master, args.overrides)
+    run_one(loader, args.overrides)
+    return []

@@ -22,9 +22,13 @@ def is_grid(master: DictConfig) -> bool:
     return "BasicSweeper" in master.hydra.sweeper._target_
 
 
-def count_cells(loader: ConfigLoader, master: DictConfig) -> int:
+def is_search(master: DictConfig) -> bool:
+    return "SearchSweeper" in master.hydra.sweeper._target_
+
+
+def count_cells(loader: ConfigLoader, master: DictConfig, without: str = "") -> int:
     """Counts the grid's cells without listing them. Refuses an empty or oversized grid."""
-    lengths = {axis.get_key_element(): _length(axis) for axis in _axes(loader, master)}
+    lengths = {axis.get_key_element(): _length(axis) for axis in _axes(loader, master, without)}
     count = math.prod(lengths.values())
     if not 0 < count <= MAX_CELLS:
         swept = " x ".join(f"{n:,} of {key}" for key, n in lengths.items() if n != 1)
@@ -35,9 +39,10 @@ def count_cells(loader: ConfigLoader, master: DictConfig) -> int:
     return count
 
 
-def grid_jobs(loader: ConfigLoader, master: DictConfig) -> list[list[str]]:
-    count_cells(loader, master)
-    return BasicSweeper.split_arguments(_axes(loader, master), None)[0]
+def grid_jobs(loader: ConfigLoader, master: DictConfig, without: str = "") -> list[list[str]]:
+    """Lists each job's overrides. `without` names a key whose overrides are dropped."""
+    count_cells(loader, master, without)
+    return BasicSweeper.split_arguments(_axes(loader, master, without), None)[0]
 
 
 def compose_jobs(
@@ -90,12 +95,13 @@ def _plain_values(overrides: list[Override]) -> list[Override]:
     ]
 
 
-def _axes(loader: ConfigLoader, master: DictConfig) -> list[Override]:
+def _axes(loader: ConfigLoader, master: DictConfig, without: str) -> list[Override]:
     params = master.hydra.sweeper.get("params") or {}
     typed = OmegaConf.to_container(master.hydra.overrides.task, resolve=False)
     assert isinstance(typed, list)
     lines = [*(f"{key}={values}" for key, values in params.items()), *typed]
-    return OverridesParser.create(loader).parse_overrides(lines)
+    axes = OverridesParser.create(loader).parse_overrides(lines)
+    return [axis for axis in axes if axis.key_or_group != without]
 
 
 def _length(axis: Override) -> int:

@@ -183,6 +183,7 @@ class RunConfig:
     keep_checkpoints: bool = False
     cache_dir: str | None = None
     stack_file: str | None = None
+    in_search: bool = False
     attention: Literal["auto", "fused", "written_out"] = "auto"
     keep_snapshot: bool = True
     snapshot_steps: tuple[Count, ...] = ()

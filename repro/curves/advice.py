@@ -87,7 +87,7 @@ def _next_runs(leaders: list[Option]) -> str:
         wanted.append(f"lower LRs for {listed(low, MAX_NAMED)}")
     if high := [o.curve.name for o in leaders if not o.next_lr or (o.edge and o.edge.at_least)]:
         wanted.append(f"higher LRs for {listed(high, MAX_NAMED)}")
-    seeds = min(len(option.curve.whole_seeds) for option in leaders)
+    seeds = min(len(option.losses) for option in leaders)
     wanted.append(f"more seeds ({max(3, 2 * seeds)} in all)")
     return f"Run {', and '.join(wanted)}."
 

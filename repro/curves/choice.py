@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from statistics import stdev
+from statistics import fmean, stdev
 
 from repro.curves.curve import Curve, Estimate, Seed, UsableLR, paired_seeds
 from repro.curves.study import Panel
@@ -22,13 +22,14 @@ class Option:
     lr: float
     margin: float
 
-    @property
+    @cached_property
     def losses(self) -> dict[Seed, float]:
-        return {seed: self.curve.by_seed[seed][self.lr] for seed in self.curve.whole_seeds}
+        each = self.curve.seed_curves.items()
+        return {seed: own.means[self.lr] for seed, own in each if self.lr in own.means}
 
     @property
     def loss(self) -> float:
-        return self.curve.means[self.lr]
+        return fmean(self.losses.values())
 
     @cached_property
     def edge(self) -> UsableLR | None:
@@ -46,7 +47,7 @@ class Option:
         edges = self.curve.usable_lr_by_seed(self.loss + self.margin)
         return {
             seed: math.log10(edge.lr / self.lr) if edge else 0.0
-            for seed, edge in zip(self.curve.whole_seeds, edges, strict=True)
+            for seed, edge in zip(self.curve.seed_curves, edges, strict=True)
         }
 
     @property
@@ -85,7 +86,7 @@ class Gap:
 def _gap(
     a: Option, b: Option, of_a: Mapping[Seed, float], of_b: Mapping[Seed, float], small: float
 ) -> Gap:
-    seeds = paired_seeds(a.curve, b.curve)
+    seeds = [seed for seed in paired_seeds(a.curve, b.curve) if seed in of_a and seed in of_b]
     samples = [*of_a.values()], [*of_b.values()]
     if len(seeds) > 1:
         size = Estimate.of([of_a[seed] - of_b[seed] for seed in seeds])

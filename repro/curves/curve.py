@@ -3,10 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean, stdev
 from typing import Any
+
+import numpy as np
 
 from repro.analysis.runs import Run
 from repro.iterables import group
@@ -113,6 +115,14 @@ def largest_usable_lr(
     return UsableLR(lrs[-1], at_least=True)
 
 
+def valley_floor(lrs: Sequence[float], losses: Sequence[float]) -> float:
+    """Returns the low point of a parabola in log LR through three points, or the middle one."""
+    if not (math.inf > losses[0] > losses[1] <= losses[2] < math.inf):
+        return lrs[1]
+    bend, slope, _ = np.polyfit(np.log(lrs) - math.log(lrs[1]), losses, 2)
+    return lrs[1] * math.exp(-slope / (2 * bend))
+
+
 @dataclass(frozen=True)
 class UsableSpan:
     """log10 of the largest over the smallest LR whose loss is near the curve's own best."""
@@ -139,14 +149,35 @@ class Curve:
         return size
 
     @cached_property
+    def is_searched(self) -> bool:
+        """Tells whether a search chose all its LRs, so that it has no grid."""
+        return all(run.in_search for run in self.runs)
+
+    @cached_property
+    def _grid_runs(self) -> list[Run]:
+        """Leaves out a search's runs or, if there are no others, those of its further seeds."""
+        if not self.is_searched:
+            return [run for run in self.runs if not run.in_search]
+        return max(group(self.runs, lambda run: run.seed), key=len)
+
+    @cached_property
     def lrs(self) -> list[float]:
-        return sorted({run.lr for run in self.runs})
+        return sorted({run.lr for run in self._grid_runs})
+
+    @cached_property
+    def all_points(self) -> dict[float, list[float]]:
+        """Returns the losses of every finished run, by rising LR."""
+        finished = sorted((r for r in self.runs if r.final_loss is not None), key=lambda r: r.lr)
+        return {
+            same[0].lr: [capped_loss(run.final_loss or 0.0, run.init_loss) for run in same]
+            for same in group(finished, lambda run: run.lr)
+        }
 
     @cached_property
     def by_seed(self) -> dict[Seed, dict[float, float]]:
-        """Returns the capped losses of the finished runs."""
-        table: dict[Seed, dict[float, float]] = {run.seed: {} for run in self.runs}
-        for run in self.runs:
+        """Returns the capped losses of the grid's finished runs."""
+        table: dict[Seed, dict[float, float]] = {run.seed: {} for run in self._grid_runs}
+        for run in self._grid_runs:
             if run.final_loss is not None:
                 table[run.seed][run.lr] = capped_loss(run.final_loss, run.init_loss)
         return table
@@ -185,7 +216,7 @@ class Curve:
 
     @cached_property
     def _diverged(self) -> dict[Seed, set[float]]:
-        found: dict[Seed, set[float]] = {seed: set() for seed in self.by_seed}
+        found: dict[Seed, set[float]] = {run.seed: set() for run in self.runs}
         for run in self.runs:
             if run.verdict and run.verdict.name == "diverged":
                 found[run.seed].add(run.lr)
@@ -231,7 +262,8 @@ class Curve:
     @property
     def has_sensitivity(self) -> bool:
         """A NaN has no size without an initial loss, and a curve that never trained scores 0."""
-        return self.is_swept and not self.all_diverged and math.inf not in self.means.values()
+        has_grid = self.is_swept and not self.is_searched
+        return has_grid and not self.all_diverged and math.inf not in self.means.values()
 
     def losses(self, seed: Seed, lrs: Sequence[float] | None = None) -> list[float]:
         return [self.by_seed[seed][lr] for lr in lrs or self.lrs]
@@ -263,7 +295,9 @@ class Curve:
     def usable_lr(self, ceiling: float) -> UsableLR | None:
         if not self.is_swept:
             return None
-        return largest_usable_lr(self.lrs, self._edge_losses(ceiling), ceiling, self.diverged_lrs)
+        return largest_usable_lr(
+            [*self.all_points], self._edge_losses(ceiling), ceiling, self.diverged_lrs
+        )
 
     def usable_span(self, margin: float) -> UsableSpan | None:
         """Measures how wide the valley is, which a shift of all LRs does not change."""
@@ -271,7 +305,10 @@ class Curve:
         if (top := self.usable_lr(ceiling)) is None:
             return None
         # The low end is the high end of the mirrored curve.
-        mirrored, failed = [1 / lr for lr in self.lrs[::-1]], {1 / lr for lr in self.diverged_lrs}
+        mirrored, failed = (
+            [1 / lr for lr in reversed(self.all_points)],
+            {1 / lr for lr in self.diverged_lrs},
+        )
         bottom = largest_usable_lr(mirrored, self._edge_losses(ceiling)[::-1], ceiling, failed)
         assert bottom is not None
         return UsableSpan(max(0.0, math.log10(top.lr * bottom.lr)), top.at_least or bottom.at_least)
@@ -282,19 +319,22 @@ class Curve:
         Where most runs degraded, a lucky one must not pull the mean under the ceiling.
         """
         failed = Counter(r.lr for r in self.runs if r.verdict and r.verdict.name == "degraded")
-        each = [[done[lr] for done in self.by_seed.values() if lr in done] for lr in self.lrs]
         return [
             max(losses)
             if failed[lr] > len(losses) / 2 and fmean(losses) <= ceiling
             else fmean(losses)
-            for lr, losses in zip(self.lrs, each, strict=True)
+            for lr, losses in self.all_points.items()
         ]
 
+    @cached_property
+    def seed_curves(self) -> dict[Seed, "Curve"]:
+        """Returns a curve for each seed that counts: the whole ones, or all those of a search."""
+        each = {runs[0].seed: runs for runs in group(self.runs, lambda run: run.seed)}
+        seeds = each if self.is_searched else self.whole_seeds
+        return {seed: replace(self, runs=each[seed]) for seed in seeds}
+
     def usable_lr_by_seed(self, ceiling: float) -> list[UsableLR | None]:
-        return [
-            largest_usable_lr(self.lrs, losses, ceiling, self._diverged[seed])
-            for seed, losses in self.whole_seeds.items()
-        ]
+        return [curve.usable_lr(ceiling) for curve in self.seed_curves.values()]
 
     def usable_lr_range(self, ceiling: float) -> tuple[float, float] | None:
         """Returns the lowest and highest over seeds.
@@ -312,14 +352,18 @@ class Curve:
             run.lr: name
             for name in ("degraded", "diverged")
             for run in self.runs
-            if run.verdict and run.verdict.name == name and run.lr in self.points
+            if run.verdict and run.verdict.name == name and run.lr in self.all_points
         }
 
 
 def without_pilots(curves: Iterable[Curve]) -> list[Curve]:
     """Keeps the curves that can be ranked: those with a whole seed, on enough of the grid."""
     whole = [curve for curve in curves if curve.whole_seeds]
-    extents = {(len(curve.lrs), math.log10(curve.lrs[-1] / curve.lrs[0])) for curve in whole}
+    extents = {
+        (len(curve.lrs), math.log10(curve.lrs[-1] / curve.lrs[0]))
+        for curve in whole
+        if not curve.is_searched
+    }
 
     def is_pilot(curve: Curve) -> bool:
         count, span = len(curve.lrs), math.log10(curve.lrs[-1] / curve.lrs[0])
@@ -331,19 +375,19 @@ def without_pilots(curves: Iterable[Curve]) -> list[Curve]:
             if most > count
         )
 
-    return [curve for curve in whole if not is_pilot(curve)]
+    return [curve for curve in whole if curve.is_searched or not is_pilot(curve)]
 
 
 def paired_seeds(curve: Curve, other: Curve) -> list[Seed]:
-    """Returns the whole seeds that gave both curves the same initial weights.
+    """Returns the seeds that gave both curves the same initial weights.
 
     Versions of torch draw different weights from one seed.
     """
     ours, theirs = curve.torch_versions, other.torch_versions
     return [
         seed
-        for seed in curve.whole_seeds
-        if seed in other.whole_seeds
+        for seed in curve.seed_curves
+        if seed in other.seed_curves
         if ours[seed] == theirs[seed] or not (ours[seed] and theirs[seed])
     ]
 
@@ -372,7 +416,8 @@ class Difference:
 
 def paired_difference(curve: Curve, baseline: Curve) -> Difference | None:
     seeds, lrs = paired_seeds(curve, baseline), [lr for lr in curve.lrs if lr in baseline.points]
-    if not seeds or not lrs or any(math.inf in of.means.values() for of in (curve, baseline)):
+    is_odd = (of.is_searched or math.inf in of.means.values() for of in (curve, baseline))
+    if not seeds or not lrs or any(is_odd):
         return None
 
     def sensitivity(of: Curve, seed: Seed) -> float:

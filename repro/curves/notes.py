@@ -54,7 +54,7 @@ def about_panel(title: str, curves: Sequence[Curve], ranked: Sequence[Curve]) ->
             f"Too few LRs to be ranked{where}: {listed(pilots)}. Train on the others' grid: "
             f"{lr_list(max(ranked, key=lambda curve: len(curve.lrs)).lrs)}."
         )
-    if len({tuple(curve.lrs) for curve in ranked}) > 1:
+    if len({tuple(curve.lrs) for curve in ranked if curve.has_sensitivity}) > 1:
         yield (
             f"The LR grids differ{where}. Each sensitivity covers its own grid, so compare the "
             "usable decades, or the paired differences, which use the LRs that a pair shares."

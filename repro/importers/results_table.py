@@ -40,7 +40,7 @@ UNFINISHED = {
 # A table with all of these is taken to be ours.
 OWN_COLUMNS = ("panel", "curve", "size", "verdict", "cause")
 DETAIL_NUMBERS = ("verdict_step", "max_attn_logit", "min_attn_entropy")
-DETAIL_COLUMNS = ("run", "at_risk", "torch", *DETAIL_NUMBERS)
+DETAIL_COLUMNS = ("run", "at_risk", "torch", "in_search", *DETAIL_NUMBERS)
 # Before a label that has the name of one of our columns.
 LABEL_PREFIX = "label."
 
@@ -256,6 +256,7 @@ def _restore_own(run: Run, cells: Cells, numbers: Mapping[str, float | None]) ->
     """Gives a run the file's verdict and details, since the logs behind them are not at hand."""
     run.name = cells.get("run") or run.name
     run.cause, run.torch = cells["cause"], cells.get("torch") or None
+    run.in_search = cells.get("in_search", "").lower() == "true"
     run.max_attn_logit, run.min_attn_entropy = (
         numbers["max_attn_logit"],
         numbers["min_attn_entropy"],

@@ -273,7 +273,7 @@ def log_x(axes: Axes, ticks: list[float], labels: list[str]) -> None:
 
 
 def label_loss_against_lr(axes: Axes, curves: Sequence[Curve]) -> None:
-    lrs = sorted({lr for curve in curves for lr in curve.lrs})
+    lrs = sorted({run.lr for curve in curves for run in curve.runs})
     log_x(axes, lrs, [f"{lr:.3g}" for lr in lrs])
     axes.set(xlabel="peak learning rate", ylabel=loss_label(curves))
 
@@ -293,7 +293,7 @@ def draw_curve(axes: Axes, curve: Curve, style: Style, band: bool) -> dict[str, 
         return {}
     if band:
         low, high = ([end(each) for each in points.values()] for end in (min, max))
-        axes.fill_between(list(curve.points), low, high, color=style.colour, alpha=0.18, lw=0)
+        axes.fill_between(list(points), low, high, color=style.colour, alpha=0.18, lw=0)
     entries = {}
     for marked in group(curve.worst_verdicts.items(), lambda point: point[1]):
         verdict, lrs = marked[0][1], [lr for lr, _ in marked]

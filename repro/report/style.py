@@ -61,7 +61,9 @@ class Style(NamedTuple):
 
 
 def drawn_points(curve: Curve, style: Style) -> dict[float, list[float]]:
-    return {lr: [min(loss, style.top) for loss in each] for lr, each in curve.points.items()}
+    """Returns the losses to draw at each LR: the grid's, and between those a search's."""
+    points = curve.all_points | curve.points
+    return {lr: [min(loss, style.top) for loss in each] for lr, each in points.items()}
 
 
 def _top(panel: Panel) -> float:

@@ -119,6 +119,7 @@ def run_rows(study: Study) -> list[dict[str, Any]]:
                     "run": run.name,
                     "at_risk": run.at_risk,
                     "torch": run.torch,
+                    "in_search": run.in_search,
                 }
                 labels = {key: value for key, value in curve.labels.items() if key != "norm"}
                 rows.append(row | {LABEL_PREFIX * (k in row) + k: v for k, v in labels.items()})
@@ -189,6 +190,6 @@ def legend(study: Study) -> str:
         "is log10 of the range of LRs that come that near the curve's own best. The low and high "
         "sides are the parts of the sensitivity from below and above the best LR."
     )
-    if any(len(curve.whole_seeds) > 1 for curve in study.curves):
+    if any(len(curve.seed_curves) > 1 for curve in study.curves):
         text += " ± is a 95% interval over seeds; brackets give the range over seeds."
     return text

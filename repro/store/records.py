@@ -26,6 +26,8 @@ class Header:
     init_loss: float | None = None
     lr_ties: list[Ties] | None = None
     """One entry for each way in which a sweep asked for the run. None if that was not recorded."""
+    in_search: bool = False
+    """Whether only `repro search` has asked for it, so that it lies on no grid."""
 
     @property
     def norm(self) -> str:

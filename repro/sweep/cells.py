@@ -108,7 +108,7 @@ def register(cells: Sequence[Cell]) -> None:
         check_links(out_dir)
         ensure_writable(out_dir / "runs", OUT_DIR_FIX)
     for cell in cells:
-        folder, fresh = cell.folder, _header(cell)
+        folder, fresh = cell.folder, header_of(cell)
         _repair_header(folder, fresh)
         stored = folder.header()
         if cell.revision.fingerprint and not read_fingerprint(folder):
@@ -123,10 +123,13 @@ def register(cells: Sequence[Cell]) -> None:
             folder.write_header(fresh)
         elif stored.lr_ties and fresh.lr_ties and fresh.lr_ties[0] not in stored.lr_ties:
             # Another sweep asked for the same values, so the run lies on its curve too.
-            folder.write_header(replace(stored, lr_ties=stored.lr_ties + fresh.lr_ties))
+            stored = replace(stored, lr_ties=stored.lr_ties + fresh.lr_ties)
+            folder.write_header(stored)
+        if stored and stored.in_search and not fresh.in_search:  # it is now part of a grid
+            folder.write_header(replace(stored, in_search=False))
 
 
-def _header(cell: Cell) -> Header:
+def header_of(cell: Cell) -> Header:
     config, corpus, data = cell.config, cell.corpus, cell.config.data
     model = counts(config, corpus.vocab_size)
     facts = {
@@ -140,7 +143,7 @@ def _header(cell: Cell) -> Header:
         "data": ", ".join(Path(p).name for p in (data.path or data.source, data.tokenizer)),
     }
     ties = None if config.lr_ties is None else [config.lr_ties]
-    return Header("trainer", cell.settings, facts, lr_ties=ties)
+    return Header("trainer", cell.settings, facts, lr_ties=ties, in_search=config.run.in_search)
 
 
 def _without_default_arguments(config: Config) -> Config:

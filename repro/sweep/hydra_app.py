@@ -14,10 +14,12 @@ from omegaconf import DictConfig, OmegaConf, read_write
 
 from hydra_plugins.repro_stack import StackLauncher, UncheckedBasicSweeper
 from repro.config import compose
-from repro.config.grid import count_cells, is_grid
+from repro.config.grid import count_cells, is_grid, is_search
 from repro.config.overrides import quote
 from repro.errors import Interrupted, RunsFailed
 from repro.files.writing import ensure_writable
+from repro.search.setting import Answer
+from repro.search.words import describe_answers
 from repro.sweep.in_job import end_interrupted_job, reveal_gpus
 from repro.terminal import show_logs
 
@@ -52,8 +54,8 @@ def run_one(loader: ConfigLoader, overrides: list[str]) -> None:
     run_hydra()
 
 
-def run_sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) -> None:
-    """Runs a multirun.
+def run_sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) -> list[Answer]:
+    """Runs a multirun, and returns the answers if it is a search.
 
     Our launcher checks and concludes a grid itself; for any other, this does.
     """
@@ -66,8 +68,11 @@ def run_sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) ->
     from repro.sweep.cluster import await_earlier_jobs, awaiting_every_job, is_slurm
     from repro.sweep.conclusion import conclude, tracked
     from repro.sweep.optuna_study import resume_search
+    from repro.sweep.search_rounds import check_options, read_answers
     from repro.tracking.launch import log_in
 
+    if is_search(master):
+        check_options(master.hydra.sweeper)
     HydraConfig.instance().set_config(master)  # out_dir may refer to ${hydra:...}
     hydras_dir = OmegaConf.select(master, "hydra.sweep.dir", throw_on_resolution_failure=False)
     with read_write(master.hydra):
@@ -82,7 +87,7 @@ def run_sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) ->
     stacks = master.hydra.launcher._target_ == STACK_LAUNCHER
     if stacks and is_grid(master):
         run_hydra(*pinned, f"hydra.sweeper._target_={UNCHECKED_SWEEPER}")
-        return
+        return []
 
     # Other launchers run one cell a job, and neither check a sweep first nor end it well.
     configs = compose.expand(loader, overrides) if is_grid(master) else []
@@ -104,8 +109,13 @@ def run_sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) ->
             raise
     cells += launcher.searched
     conclude(cells, {cell.out_dir for cell in cells} or {out_dir})
+    if is_search(master):
+        answers = read_answers(sweep_dir)
+        print(f"\n{describe_answers(answers, master.hydra.sweeper.margin)}")
+        return answers
     if not is_grid(master) and (best := sweep_dir / "optimization_results.yaml").exists():
         print(f"{best}:\n{best.read_text()}")
+    return []
 
 
 def run_hydra(*last_overrides: str) -> None:
@@ -119,5 +129,6 @@ def run_hydra(*last_overrides: str) -> None:
     ours = importlib.reload(sys.modules[StackLauncher.__module__])
     plugins.register(ours.StackLauncher)
     plugins.register(ours.UncheckedBasicSweeper)
+    plugins.register(ours.SearchSweeper)
     with compose.clear_errors():
         hydra.main(compose.CONFIG_PATH, compose.CONFIG_NAME, version_base="1.3")(run_job)()

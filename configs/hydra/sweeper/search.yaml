@@ -1,0 +1,6 @@
+# What `repro search` uses. See docs/search.md.
+_target_: hydra_plugins.repro_stack.SearchSweeper
+tolerance: 1.2
+margin: 0.2
+runs: null
+params: null

@@ -1,0 +1,1 @@
+"""Finds the best and the largest usable LR by training, with no grid. See docs/search.md."""

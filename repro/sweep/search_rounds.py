@@ -1,0 +1,158 @@
+"""The body of our Hydra sweeper: launches a search's rounds until every setting has its answer.
+
+A search stores no state. Repeated, it asks for the same runs, and their folders answer at once.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import zip_longest
+from pathlib import Path
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import DictConfig
+
+from repro.analysis.runs import Run, read_run
+from repro.config.compose import clear_errors, job_configs
+from repro.config.grid import grid_jobs
+from repro.curves.grouping import apply_ties, curve_key
+from repro.curves.study import describe
+from repro.errors import UserError
+from repro.files.writing import read_json, write_json
+from repro.iterables import group
+from repro.search.bracket import FIRST_LRS
+from repro.search.setting import Answer, Setting, answers
+from repro.store.run_folder import find_runs
+from repro.sweep.cells import Cell, header_of, make_cells
+from repro.sweep.conclusion import raise_failures
+from repro.sweep.costs import step_flops
+from repro.sweep.machine import Machine
+
+log = logging.getLogger(__name__)
+
+ANSWERS, ANSWERS_FORMAT = "search.json", 1
+# Finer than this, three digits cannot tell the LRs apart.
+MIN_TOLERANCE = 1.03
+
+Job = list[str]
+
+
+@dataclass
+class Search:
+    """One command's search, over every setting of its sweep."""
+
+    loader: ConfigLoader
+    master: DictConfig
+    machine: Machine
+
+    def run(self, launch: Callable[[Sequence[Job], int], object]) -> None:
+        settings = self._settings()
+        budget = self.master.hydra.sweeper.runs or sum(each.most_runs for each in settings)
+        self._announce(settings, budget)
+        spent = 0
+        # A budget that cuts a round short takes from every setting alike.
+        while wanted := _in_turn([[(s, *run) for run in s.wanted()] for s in settings]):
+            if not (wanted := wanted[: budget - spent]):
+                break
+            jobs = [_job(*run) for run in wanted]
+            cells = self._cells(jobs)
+            log.info("Search: %d more run(s), after %d of at most %d.", len(jobs), spent, budget)
+            launch(jobs, spent)
+            raise_failures(cells)
+            for (setting, _, _), cell in zip(wanted, cells, strict=True):
+                setting.add(read_run(cell.folder, "", []))
+            spent += len(jobs)
+        found = [asdict(each) for each in answers(settings)]
+        path = Path(self.master.hydra.sweep.dir) / ANSWERS
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, {"format": ANSWERS_FORMAT, "answers": found})
+
+    def _cells(self, jobs: Sequence[Job]) -> list[Cell]:
+        return make_cells(job_configs(self.loader, self.master, jobs), self.machine)
+
+    def _settings(self) -> list[Setting]:
+        """Splits the sweep into settings and their seeds. Its LRs are ignored."""
+        options, parse = self.master.hydra.sweeper, OverridesParser.create().parse_override
+        with clear_errors():
+            jobs = grid_jobs(self.loader, self.master, without="optim.lr")
+        configs = job_configs(self.loader, self.master, jobs)
+        parsed = [[o for o in map(parse, job) if o.key_or_group != "seed"] for job in jobs]
+        values = [{o.key_or_group: o.value() for o in job} for job in parsed]
+        swept = [key for key in values[0] if any(v[key] != values[0][key] for v in values)]
+        settings = []
+        for same in group(range(len(jobs)), lambda at: repr(values[at])):
+            first, norm = same[0], configs[same[0]].norm["name"]
+            labels = {key: values[first][key] for key in swept if key != "norm"}
+            name = ", ".join([norm, *(describe(key, value) for key, value in labels.items())])
+            overrides = [str(override.input_line) for override in parsed[first]]
+            seeds = list(dict.fromkeys(configs[at].seed for at in same))
+            labels = {"norm": norm, **labels}
+            settings.append(
+                Setting(name, labels, overrides, seeds, options.tolerance, options.margin)
+            )
+        return settings
+
+    def _announce(self, settings: list[Setting], budget: int) -> None:
+        """Checks every setting, takes in the runs that its folder holds, and states the cost."""
+        cells = self._cells([_job(each, each.seeds[0], FIRST_LRS[0]) for each in settings])
+        _reuse(settings, cells)
+        tokens = max(
+            c.config.train.steps * c.config.train.batch_size * c.config.train.seq_len for c in cells
+        )
+        flops = max(c.config.train.steps * step_flops(c.config, c.corpus.vocab_size) for c in cells)
+        log.info(
+            "Searching %d setting(s), at about 12 runs each and 5 for each further seed. "
+            "It stops at %d: at most %.2g tokens and %.2g FLOP. %d run(s) of a sweep are reused.",
+            len(settings), budget, budget * tokens, budget * flops, sum(s.reused for s in settings),
+        )  # fmt: skip
+
+
+def check_options(sweeper: DictConfig) -> None:
+    def is_number(value: object, least: float) -> bool:
+        return isinstance(value, int | float) and least <= value < float("inf")
+
+    if not is_number(sweeper.tolerance, MIN_TOLERANCE):
+        raise UserError(f"The tolerance is a factor of at least {MIN_TOLERANCE}, such as 1.2.")
+    if not is_number(sweeper.margin, 1e-9):
+        raise UserError("The margin is a number of nats above 0, such as 0.2.")
+    if sweeper.runs is not None and not (type(sweeper.runs) is int and sweeper.runs > 0):
+        raise UserError("The budget in runs is a whole number above 0.")
+
+
+def read_answers(sweep_dir: Path) -> list[Answer]:
+    stored = read_json(sweep_dir / ANSWERS, ANSWERS_FORMAT) or {"answers": []}
+    return [Answer(**each) for each in stored["answers"]]
+
+
+def _job(setting: Setting, seed: int, lr: float) -> Job:
+    return [*setting.overrides, f"seed={seed}", f"optim.lr={lr!r}", "run.in_search=true"]
+
+
+def _in_turn(lists: list[list[tuple[Setting, int, float]]]) -> list[tuple[Setting, int, float]]:
+    return [item for items in zip_longest(*lists) for item in items if item]
+
+
+def _reuse(settings: list[Setting], cells: list[Cell]) -> None:
+    """Gives each setting the finished runs that a sweep trained on its curve.
+
+    A search's own runs count only when it asks for them again. Otherwise a kill in the middle of a
+    round would change what the next round asks for.
+    """
+    for same in group(zip(settings, cells, strict=True), lambda pair: pair[1].out_dir):
+        out_dir = same[0][1].out_dir
+        folders = find_runs(out_dir) if out_dir.is_dir() else []
+        stored = [Run.from_header(f, h) for f in folders if (h := f.header()) and not h.in_search]
+        ours = [Run.from_header(cell.folder, header_of(cell), "search") for _, cell in same]
+        # Ours have no folder of their own yet, and must not pass for copies of stored runs.
+        placed = apply_ties([*(replace(run, folder=None) for run in ours), *stored], [])
+        for (setting, _), own in zip(same, placed, strict=False):
+            for run in placed[len(ours) :]:
+                if curve_key(run) == curve_key(own) and run.seed in setting.known and run.folder:
+                    read = read_run(run.folder, "", [])
+                    if (
+                        read.final_loss is not None
+                        and run.lr not in setting.known[int(run.seed)].by_lr
+                    ):
+                        setting.add(read)
+                        setting.reused += 1

@@ -1,0 +1,65 @@
+"""Scores `repro search` against a fine grid, on seeds that it was not designed on."""
+
+import json
+import subprocess
+import sys
+
+from repro.curves.study import DEFAULT_MARGIN, load_study
+from repro.store.records import Record
+from studies.publishing import Blocks, markdown_table, write_csv, write_page
+from studies.sweeps import RESULTS, RUNS, configs_of, train
+
+NORMS, SEEDS = ("none", "softcap", "layernorm"), (40, 41, 42)
+# The usual grid's range, and on to 0.5 so that it holds every edge.
+GRID = [float(f"{3e-4 * 1.2**power:.3g}") for power in range(42)]
+SETTINGS = "experiment=smoke", "train.steps=300", "probe.enabled=false", "run.keep_weights=false"
+CLOSE = 1.3
+
+
+def publish() -> Blocks:
+    """Searches each seed alone, in a folder that holds none of the grid's runs."""
+    rows, cells = [], []
+    for seed in SEEDS:
+        sweep = *SETTINGS, f"norm={','.join(NORMS)}", f"seed={seed}"
+        grid, searched = (RUNS.with_name(f"search-{kind}-{seed}") for kind in ("grid", "runs"))
+        cells += train(
+            configs_of(*sweep, f"optim.lr={','.join(map(str, GRID))}", f"out_dir={grid}")
+        )
+        curves = {curve.name: curve for curve in load_study([grid]).curves}
+        command = [sys.executable, "-m", "repro", "search", *sweep, f"out_dir={searched}", "--json"]
+        for found in json.loads(subprocess.check_output(command)):
+            curve = curves[found["name"]]
+            assert curve.best_loss
+            edge = curve.usable_lr(curve.best_loss.mean + DEFAULT_MARGIN)
+            assert edge and not edge.at_least
+            rows.append(
+                {
+                    "norm": curve.name, "seed": seed, "grid_edge": edge.lr,
+                    "search_edge": found["max_usable_lr"], "runs": found["runs"],
+                    "regret": found["best_loss"] - curve.best_loss.mean,
+                }
+            )  # fmt: skip
+    (RESULTS / "search").mkdir(exist_ok=True)
+    write_csv(RESULTS / "search" / "trials.csv", rows)
+    body = (
+        "Each row of trials.csv is one search beside its grid, whose runs are counted above. The "
+        "method and table are in [the manual](../../docs/search.md)."
+    )
+    write_page("search", "The search against a fine grid", body, [], cells)
+    return render(rows)
+
+
+def render(rows: list[Record]) -> Blocks:
+    lines = [["norm", "seed", "grid's edge", "search's edge", "ratio", "runs", "regret"]]
+    close = 0
+    for row in rows:
+        grid, search = float(row["grid_edge"]), float(row["search_edge"])
+        close += 1 / CLOSE <= search / grid <= CLOSE
+        numbers = f"{grid:.3g}", f"{search:.3g}", f"{search / grid:.2f}", str(row["runs"])
+        lines.append([row["norm"], str(row["seed"]), *numbers, f"{float(row['regret']):.3f}"])
+    runs = [int(row["runs"]) for row in rows]
+    score = (
+        f"The search came within {CLOSE}x of the grid's edge in {close} of {len(rows)} cases, with "
+        f"{min(runs)} to {max(runs)} runs against the grid's {len(GRID)}."
+    )
+    return {"search-score": score, "search": f"{score}\n\n{markdown_table(lines)}"}
