@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 from repro.curves.study import DEFAULT_MARGIN, load_study
 from repro.store.records import Record
@@ -21,7 +22,7 @@ def publish() -> Blocks:
     rows, cells = [], []
     for seed in SEEDS:
         sweep = *SETTINGS, f"norm={','.join(NORMS)}", f"seed={seed}"
-        grid, searched = (RUNS.with_name(f"search-{kind}-{seed}") for kind in ("grid", "runs"))
+        grid, searched = (Path(f"{RUNS}-search/{kind}-{seed}") for kind in ("grid", "runs"))
         cells += train(
             configs_of(*sweep, f"optim.lr={','.join(map(str, GRID))}", f"out_dir={grid}")
         )
