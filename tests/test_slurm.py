@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -73,9 +74,11 @@ def until(condition, seconds=300):
 
 
 @contextmanager
-def running(command, log, **options):
+def running(command, log):
+    # A shell starts its background jobs deaf to Ctrl-C, and their children inherit that.
+    hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with open(log, "w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, **options)
+        process = subprocess.Popen(command, stdout=output, stderr=output, preexec_fn=hear_ctrl_c)
     try:
         yield process
     finally:
@@ -129,7 +132,7 @@ def test_after_ctrl_c_the_same_command_waits_for_the_jobs_in_the_queue(launcher)
     with running(command, "first") as first:
         until(lambda: "2 pending" in said("first"))
         first.send_signal(signal.SIGINT)
-        assert first.wait() == 130
+        assert first.wait(60) == 130
     jobs, every_job = queue(), queue("--states=all")
     with running(command, "second") as second:
         until(lambda: "2 pending" in said("second"))
