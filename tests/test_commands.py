@@ -83,7 +83,7 @@ def test_an_unreachable_hub_is_one_message(tmp_path):
     env = {**os.environ, "HF_ENDPOINT": "http://127.0.0.1:9", "no_proxy": "127.0.0.1"}
     done = run_repro("train", "data=c4", cwd=tmp_path, env=env, code=2)
     assert re.fullmatch(
-        "error: Cannot stream the data set allenai/c4.*data=stdlib.*\n", done.stderr
+        "error: Cannot stream the data set allenai/c4.*\n.*data=stdlib.*\n", done.stderr
     )
 
 

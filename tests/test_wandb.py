@@ -377,3 +377,13 @@ def test_a_large_sweep_arrives_over_a_slow_connection(server, tmp_path):
     with launch.mirrored(runs):
         pass
     assert [(steps_of(s), s["exit_code"]) for s in server.runs.values()] == [(STEPS, 0)] * count
+
+
+def test_a_stable_run_with_collapsed_heads_arrives_at_risk(server, sync, tmp_path):
+    folder = write_run(tmp_path, "none", 0.1, 3.0)
+    folder.write_header(replace(folder.header(), facts={"head_dim": 4, "seq_len": 16}))
+    signals = {"max_logit": 1e4, "max_logit_capped": 1e4, "entropy": 0.0, "saturated": 1.0}
+    folder.append(PROBES, [{"step": 20} | {key: [[value]] for key, value in signals.items()}])
+    assert sync(tmp_path) == 0
+    (sent,) = server.named("0000")
+    assert (sent["summary"]["verdict"], sent["summary"]["at_risk"]) == ("stable", True)

@@ -8,6 +8,7 @@ from repro.curves.study import load_study
 from repro.errors import UserError
 from repro.report.build import write_report
 from repro.store.run_folder import METRICS, find_runs
+from repro.sweep.cells import check_links
 from repro.tracking.client import files_root
 from repro.tracking.launch import is_switched_off, send
 
@@ -31,6 +32,7 @@ def main(arguments: list[str]) -> None:
         raise UserError(f"{args.folder} has no runs/ folder. Name a sweep's out_dir.")
     if is_switched_off():
         raise UserError("WANDB_MODE=disabled, so nothing was sent. Unset it to send this sweep.")
+    check_links(folder)
     write_report(load_study([folder]), folder / "report")
     runs = [run for run in find_runs(folder) if run.header()]
     runs = [run for run in runs if run.log_state(METRICS) or run.result().status != "unfinished"]

@@ -66,7 +66,7 @@ def find_old_cache(data: DataConfig, files: list[Path], contents: str, new: Path
 
 
 def _holds_tokens(folder: Path) -> bool:
-    return bool(Corpus.open(folder) or Progress.read(folder))
+    return folder.is_dir() and bool(Corpus.open(folder) or Progress.read(folder))
 
 
 def _warn(misread: str, folder: Path) -> None:

@@ -18,7 +18,7 @@ from repro.files.reading import (
 )
 from repro.files.tables import DELIMITERS, MAX_TITLE_LINES, column_key, is_summary_label, read_table
 from repro.importers.console_logs import PATTERN_HINT, read_console
-from repro.importers.log_columns import LogOptions, split_name
+from repro.importers.log_columns import STEP_NAMES, LogOptions, split_name
 
 ENCODING_OPTION = "--encoding "
 EVENT_FILES = "*tfevents*"
@@ -92,7 +92,12 @@ def _rows_of(columns: dict[str, Any]) -> list[dict[str, Any]]:
     # A shorter list, as of validations, cannot be matched with the steps.
     count = max(map(len, lists.values()), default=0)
     whole = {name: cells for name, cells in lists.items() if len(cells) == count}
-    if count < 2:
+    # One record can hold a list too, beside its step.
+    if any(
+        isinstance(cell, int | float)
+        for name, cell in columns.items()
+        if column_key(name) in STEP_NAMES
+    ):
         return []
     return [dict(zip(whole, row, strict=True)) for row in zip(*whole.values(), strict=True)]
 

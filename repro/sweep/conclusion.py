@@ -69,11 +69,12 @@ def settle_verdicts(study: Study) -> list[RunFolder]:
         final = replace(stored, **verdict_fields(run.verdict, run.cause, run.evidence))
         gist = attrgetter("verdict", "verdict_step", "cause")
         is_new = gist(final) != gist(stored)
-        if is_new or final.reason != stored.reason:
+        if is_new or (final.reason, final.at_risk) != (stored.reason, stored.at_risk):
             folder.write_result(replace(final, origin=run.origin))
             changed.append(folder)
         if is_new or run.verdict.name != "stable":
-            said = ", ".join(filter(None, [run.verdict.name, run.cause]))
+            cause = f"at risk ({run.risk})" if run.at_risk else run.cause
+            said = ", ".join(filter(None, [run.verdict.name, cause]))
             log.info("%s: %s: %s.", run.name, said, run.verdict.reason)
     return changed
 

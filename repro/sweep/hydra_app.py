@@ -62,7 +62,7 @@ def run_sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) ->
             count_cells(loader, master)
 
     from repro.sweep import launcher
-    from repro.sweep.cells import OUT_DIR_FIX, make_cells, register
+    from repro.sweep.cells import OUT_DIR_FIX, check_links, make_cells, register
     from repro.sweep.cluster import await_earlier_jobs, awaiting_every_job, is_slurm
     from repro.sweep.conclusion import conclude, tracked
     from repro.sweep.optuna_study import resume_search
@@ -76,6 +76,7 @@ def run_sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) ->
     with compose.clear_errors():
         out_dir = Path(str(master.out_dir)).expanduser()
         sweep_dir = Path(str(master.hydra.sweep.dir)).expanduser()
+    check_links(out_dir)
     ensure_writable(out_dir, OUT_DIR_FIX)
     # Hydra would take a `~` in out_dir literally, and has no job number outside a job.
     pinned = [] if hydras_dir == str(sweep_dir) else [f"hydra.sweep.dir={quote(str(sweep_dir))}"]

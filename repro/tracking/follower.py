@@ -24,6 +24,7 @@ EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255, "unfinished": 255}
 RESULT_KEYS = (
     "status",
     "verdict",
+    "at_risk",
     "verdict_step",
     "reason",
     "cause",

@@ -25,7 +25,7 @@ def build_workspace(entity: str, project: str, group: str | None) -> Any:
         return panels.ScatterPlot(title=title, x=x, y=y, log_x=True, log_y=log_y)
 
     columns = [panels.Config("variant"), panels.Config("peak_lr")]
-    columns += [panels.SummaryMetric(key) for key in ("verdict", "cause", "final_loss")]
+    columns += [panels.SummaryMetric(key) for key in ("verdict", "at_risk", "cause", "final_loss")]
     sections = {
         "Loss against LR": [
             panels.MediaBrowser(title="By variant", media_keys=["figures/lr_sensitivity"]),
