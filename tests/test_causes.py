@@ -278,7 +278,7 @@ def test_a_lone_collapsed_run_is_at_risk_wherever_its_verdict_is(tmp_path, capsy
     options = "optim.lr=0.3", "norm=none", "train.steps=60", "probe.every=20", f"out_dir={tmp_path}"
     assert cli.run(["train", *TINY, *options]) == 0
     assert re.search(r"at risk: \d of 4 heads collapsed", "".join(capsys.readouterr()))
-    (result,) = results(tmp_path)
+    (result,) = results(tmp_path).values()
     assert (result["verdict"], result["at_risk"]) == ("stable", True)
     assert load_runs(tmp_path).runs.at_risk.all()
     for command, words in (

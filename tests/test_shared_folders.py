@@ -41,6 +41,8 @@ def sent(tmp_path, monkeypatch):
         ("tied/runs", TRAIN),
         (f"{RUN}/metrics.jsonl", TRAIN),
         ("tied/wandb.log", TRAIN),
+        ("tied/hydra", TRAIN),
+        ("tied/report", ["sync", "tied", "--mode", "offline"]),
         ("tied/runs", CURE),
         (RUN, CURE),
         (f"{RUN}/cures", CURE),

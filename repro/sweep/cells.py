@@ -95,9 +95,11 @@ def make_cells(configs: Sequence[Config], machine: Machine) -> list[Cell]:
 def check_links(out_dir: Path) -> None:
     """Refuses a sweep folder in which training or tracking would write through a link out of it."""
     written = [out_dir / name for name in ("runs", "report", "hydra", "wandb.log")]
-    # Deeper in its own folder, wandb itself makes links to its cache.
+    # Deeper in its own folder, and so behind its `latest-run`, wandb itself links to its cache.
     of_wandb = [
-        path for path in (out_dir / "wandb", *children(out_dir / "wandb")) if path.is_symlink()
+        path
+        for path in (out_dir / "wandb", *children(out_dir / "wandb"))
+        if not path.resolve().is_relative_to(out_dir.resolve())
     ]
     refuse_links_out(out_dir, *written, *of_wandb)
 
