@@ -120,6 +120,7 @@ LINES = {
     "torchtitan": "[rank0]:INFO - \x1b[31mstep: {0:2}  \x1b[32mloss: {1:7.4f}\n"
     "[rank1]:INFO - step: {0:2}  loss: {1:7.4f}",
     "Megatron": " iteration {0:8}/ 500 | lm loss: {1:.6E} | loss scale: 1.0 | grad norm: 1.0 |",
+    "pasted": "step\xa0{0}\xa0loss:\xa0{1:.4f}",
     "keys": "step:{0}/500 train_loss:{1:.4f} train_time:9ms step_avg:nanms",
     "dict": "{{'loss': '{1:.4f}', 'epoch': 0.5, 'global_step': {0}}}",
     "prose": "2026-01-02 10:00:00,123 Epoch 1, at step {0}, training loss = {1:.3f}, aux loss 0.1",

@@ -20,8 +20,8 @@ NUMBER = (
 )
 # A name, perhaps with a word before it, and then a number.
 NAMED_NUMBER = re.compile(
-    rf"(?<![\w/.-])(?:([a-z]{{1,20}}) )?([a-z_][\w/-]{{0,60}})['\"]?(?: *[:=] *|\s+)"
-    rf"(?:tensor\(|['\"\[])? *({NUMBER})(?!\w)",
+    rf"(?<![\w/.-])(?:([a-z]{{1,20}})\s)?([a-z_][\w/-]{{0,60}})['\"]?(?:\s*[:=]\s*|\s+)"
+    rf"(?:tensor\(|['\"\[])?\s*({NUMBER})(?!\w)",
     re.IGNORECASE,
 )
 RANK = re.compile(r"rank ?[:=]? ?(\d+)", re.IGNORECASE)
