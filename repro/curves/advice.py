@@ -52,7 +52,10 @@ def panel_advice(panel: Panel) -> list[str]:
         use = f"Use {name} with {rate}." if len(panel.ranked) > 1 else f"For {name}, use {rate}."
         return [f"{use} {_reach(winner)}", *_grounds(choice)]
     names = listed([f"{o.curve.name} at LR {o.lr:g}" for o in choice.leaders], MAX_NAMED)
-    headline = f"Cannot tell yet which is best: {names}. {_next_runs(choice.leaders)}"
+    behind = [option.curve for option in (*choice.tight, *choice.worse, *choice.on_cliffs)]
+    out = listed([curve.name for curve in (*behind, *choice.failed)], MAX_NAMED)
+    headline = f"Cannot tell yet which is best: {names}. "
+    headline += (out and f"Ruled out: {out}. ") + _next_runs(choice.leaders)
     return [headline, *_grounds(choice)]
 
 
