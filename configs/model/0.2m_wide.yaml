@@ -1,0 +1,3 @@
+width: 80
+depth: 2
+heads: 5

@@ -1,0 +1,3 @@
+width: 192
+depth: 2
+heads: 12
