@@ -269,3 +269,63 @@ def test_a_first_release_runs_csv_keeps_its_names_and_ignores_added_remarks(stud
     assert [curve.name for curve in result.curves] == ["a, size=s", "a, size=t"]
     run = result.runs[1]
     assert (run.name, run.verdict.step, run.cause, run.max_attn_logit) == ("two", 40, "unknown", 90)
+
+
+def write_with(tmp_path, columns, cells):
+    """Two rows at each of three LRs. `cells` gives a row's other cells, from its copy and line."""
+    pairs = enumerate(itertools.product((0, 1), (0.001, 0.01, 0.1)))
+    rows = [f"{lr},{2 + line / 10},{cells(copy, line)}" for line, (copy, lr) in pairs]
+    (tmp_path / "a.csv").write_text("\n".join([f"lr,final_loss,{columns}", *rows]))
+    return tmp_path / "a.csv"
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+@pytest.mark.parametrize(
+    ("columns", "cells", "named"),
+    [
+        ("bs,width,name", lambda copy, line: f"{32 << copy},64,run {line}", "bs"),
+        ("z_loss", lambda copy, line: copy / 1000, "z_loss"),
+        ("model_id", lambda copy, line: "ab"[copy], "model_id"),
+        ("wd", lambda copy, line: line / 7, "wd"),
+        ("batch", lambda copy, line: ("small", "large")[copy], "batch"),
+        ("seed,wd", lambda copy, line: f"{copy},{copy / 10}", "wd"),
+        ("seed,wd", lambda copy, line: f"{line},{copy / 10}", "wd"),
+    ],
+)
+def test_an_unnamed_setting_is_never_pooled_as_seeds(tmp_path, columns, cells, named, repeats):
+    path = write_with(tmp_path, columns, cells)
+    with pytest.raises(UserError, match=f"differ in '{named}', so") as error:
+        read_results(path, TableOptions(repeats=repeats))
+    assert "--repeats" not in str(error.value)
+    assert len(load_study([path], options=TableOptions(by=[named])).curves) > 1
+    ignoring = TableOptions(repeats=True, ignored=[named])
+    assert len(load_study([path], options=ignoring).curves) == 1
+
+
+def test_names_places_and_measurements_may_differ_between_repeats(tmp_path):
+    def cells(copy, line):
+        return f"run {line},node{copy},{100 + line},{3 + line / 7},{('0.1', '0.10')[copy]}"
+
+    path = write_with(tmp_path, "Name,host,job_id,val/loss,wd", cells)
+    (curve,) = load_study([path], options=TableOptions(repeats=True)).curves
+    assert len(curve.whole_seeds) == 2
+
+
+def test_each_budget_gets_a_panel_however_it_is_spelled(tmp_path):
+    spellings = ("2B", "2e9", '"2,000,000,000"', "8b", "8B", "8e9")
+    study = load_study([write_with(tmp_path, "Tokens,batch", lambda _, n: f"{spellings[n]},32")])
+    assert [(p.title, len(p.curves[0].lrs)) for p in study.panels] == [
+        ("tokens=2B", 3),
+        ("tokens=8b", 3),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("last", "reason"), [("0.1,nan,0.3B", "where the run stopped"), ("0.1,3,long", "no count")]
+)
+def test_a_tokens_column_that_is_no_budget_is_refused(tmp_path, last, reason):
+    path = tmp_path / "a.csv"
+    path.write_text(f"lr,final_loss,tokens\n0.001,3,2B\n0.01,2,2B\n0.03,2,8B\n{last}")
+    with pytest.raises(UserError, match=f"line 5.*{reason}.*--tokens-column ''"):
+        read_results(path, TableOptions())
+    assert len(load_study([path], options=TableOptions({"tokens": ""})).curves) == 1

@@ -57,10 +57,19 @@ def add_table_options(parser: argparse.ArgumentParser) -> None:
     csv.add_argument(
         "--repeats", action="store_true", help="rows that repeat a cell are further seeds"
     )
+    csv.add_argument(
+        "--ignore-column",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a column that differs between seeds or repeats, but is no setting",
+    )
     csv.add_argument("--encoding", help="if it is not UTF-8, and has no byte-order mark")
 
 
 def table_options(args: argparse.Namespace, panel_by: Sequence[str] = ()) -> TableOptions:
     named = {name: getattr(args, f"{name}_column") for name in (*REQUIRED, *OPTIONAL)}
     columns = {name: column for name, column in named.items() if column is not None}
-    return TableOptions(columns, args.by, args.init_loss, args.repeats, args.encoding, panel_by)
+    return TableOptions(
+        columns, args.by, args.init_loss, args.repeats, args.encoding, panel_by, args.ignore_column
+    )

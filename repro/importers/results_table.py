@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,6 +19,7 @@ from repro.config.identity import curve_settings
 from repro.errors import UserError
 from repro.files.tables import Row, column_key, is_summary_label, read_numbers, read_table
 from repro.files.writing import unescape_cell
+from repro.importers.pooling import refuse_pooled_settings
 from repro.iterables import group
 from repro.text import listed, parse_size
 
@@ -26,7 +27,8 @@ VERDICTS = ("stable", "spiked", "degraded", "diverged")
 
 MAX_ROWS = 100_000
 REQUIRED = ("lr", "final_loss")
-OPTIONAL = ("norm", "init_loss", "seed", "status", "size")
+BUDGET = ("tokens", "batch")
+OPTIONAL = ("norm", "init_loss", "seed", "status", "size", *BUDGET)
 FINISHED = {
     "", "finished", "complete", "completed", "done", "ok", "success", "successful", "succeeded",
     *VERDICTS,
@@ -39,7 +41,9 @@ UNFINISHED = {
 
 # A table with all of these is taken to be ours.
 OWN_COLUMNS = ("panel", "curve", "size", "verdict", "cause")
-DETAIL_NUMBERS = ("verdict_step", "max_attn_logit", "min_attn_entropy")
+# Not `tokens` and `batch`, which are labels in a report of a table that has those columns.
+OWN_BUDGET = {"tokens": "run_tokens", "batch": "run_batch"}
+DETAIL_NUMBERS = ("verdict_step", "max_attn_logit", "min_attn_entropy", *OWN_BUDGET.values())
 DETAIL_COLUMNS = ("run", "at_risk", "torch", *DETAIL_NUMBERS)
 # Before a label that has the name of one of our columns.
 LABEL_PREFIX = "label."
@@ -58,12 +62,15 @@ class TableOptions:
     encoding: str | None = None
     panel_by: Sequence[str] = ()
     """Columns, or a folder's settings, whose values each get a panel."""
+    ignored: Sequence[str] = ()
+    """Columns that may differ between the seeds of a curve."""
 
 
 def read_results(path: Path, options: TableOptions) -> tuple[list[Run], list[str]]:
     """Returns the runs, and notes on what had to be assumed."""
     notes: list[str] = []
-    rows = _rows(path, options, notes)
+    read = _reader(path, options)
+    rows = _rows(path, read, notes)
     is_own = _is_own(rows[0])
     names = ["lr", "final_loss", "init_loss"]
     names += ["size", *DETAIL_NUMBERS] if is_own else []
@@ -73,7 +80,8 @@ def read_results(path: Path, options: TableOptions) -> tuple[list[Run], list[str
         others = [{_text(k, True): _text(v, True) for k, v in row.others.items()} for row in rows]
         settings = _own_settings(list(zip(cells, others, strict=True)))
     else:
-        _read_thousands_points(path, cells)
+        for column in ("size", *BUDGET):
+            _read_thousands_points(path, cells, column)
         _unify_spellings(path, cells, notes)
         settings = [{"size": own["size"]} if "size" in own else {} for own in cells]
 
@@ -89,6 +97,9 @@ def read_results(path: Path, options: TableOptions) -> tuple[list[Run], list[str
             run.settings = curve_settings(run.settings)
         runs.append(run)
 
+    if not is_own:
+        _read_budgets(path, runs, cells, options)
+        _refuse_pooling(path, runs, rows, read, options)
     _number_repeats(path, runs, rows, options.repeats)
     notes += _status_notes(path, runs)
     notes += _fill_init_losses(path, runs, options.init_loss)
@@ -98,22 +109,39 @@ def read_results(path: Path, options: TableOptions) -> tuple[list[Run], list[str
     return runs, list(dict.fromkeys(notes))
 
 
-def _rows(path: Path, options: TableOptions, notes: list[str]) -> list[Row]:
+def _reader(path: Path, options: TableOptions) -> Callable[..., Iterator[Row]]:
     names = (*REQUIRED, *OPTIONAL, *OWN_COLUMNS, *DETAIL_COLUMNS)
     columns = {name: name for name in names} | {"state": "state", **options.columns}
     if columns["status"] != "status":
         del columns["state"]
+    named = {column_key(name) for name in (*options.by, *options.panel_by)}
+    for axis in BUDGET:
+        if column_key(columns[axis]) in named:  # then each value is a setting of its own
+            columns[axis] = ""
+        elif axis in named and columns[axis]:
+            raise UserError(
+                f"The columns {axis!r} and {columns[axis]!r} would both be called {axis}. Rename "
+                f"the column {axis!r}."
+            )
     # The size column splits the panels in any case.
     extra = {
         f"by {name}" if column_key(name) != column_key(columns["size"]) else "size": name
         for name in (*options.by, *options.panel_by)
     }
     columns = {own: name for own, name in (columns | extra).items() if name or own in REQUIRED}
-    required = [
-        own for own in dict.fromkeys([*REQUIRED, *options.columns, *extra]) if own in columns
-    ]
     hint = "Map other names with --norm-column, --lr-column and --final-loss-column."
-    read = partial(read_table, path, columns, required, options.encoding, "--encoding ", hint)
+
+    def reader(wanted: dict[str, str]) -> Callable[..., Iterator[Row]]:
+        needed = dict.fromkeys([*REQUIRED, *options.columns, *extra])
+        required = [own for own in needed if own in wanted]
+        return partial(read_table, path, wanted, required, options.encoding, "--encoding ", hint)
+
+    if any(map(_is_own, islice(reader(columns)(), 1))):  # there, these columns are labels
+        return reader({own: name for own, name in columns.items() if own not in BUDGET})
+    return reader(columns)
+
+
+def _rows(path: Path, read: Callable[..., Iterator[Row]], notes: list[str]) -> list[Row]:
     # Anyone else's other columns, of which an export can have hundreds, are not kept.
     is_own = any(map(_is_own, islice(read(), 1)))
     rows = list(read(keep_others=is_own, max_rows=MAX_ROWS))
@@ -141,17 +169,80 @@ def _word(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
 
 
-def _read_thousands_points(path: Path, cells: list[dict[str, str]]) -> None:
-    """Reads a size of 25.000 as 25,000 in a table that has decimal commas, or else refuses it."""
-    dotted = [own for own in cells if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", own.get("size", ""))]
+def _read_thousands_points(path: Path, cells: list[dict[str, str]], column: str) -> None:
+    """Reads a count of 25.000 as 25,000 in a table that has decimal commas, or else refuses it."""
+    dotted = [own for own in cells if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", own.get(column, ""))]
     if any("," in own["lr"] + own["final_loss"] for own in cells):
         for own in dotted:
-            own["size"] = own["size"].replace(".", ",")
-    elif whole := [own["size"] for own in dotted if own["size"].endswith(".000")]:
+            own[column] = own[column].replace(".", ",")
+    elif whole := [own[column] for own in dotted if own[column].endswith(".000")]:
         raise UserError(
-            f"{path}: the size {whole[0]} could be {whole[0][:-4]} or {whole[0][:-4]} thousand. "
-            "Write sizes without a point, or with a unit, as in 25k."
+            f"{path}: the {column} {whole[0]} could be {whole[0][:-4]} or {whole[0][:-4]} "
+            "thousand. Write counts without a point, or with a unit, as in 25k."
         )
+
+
+def _read_budgets(
+    path: Path, runs: list[Run], cells: list[dict[str, str]], options: TableOptions
+) -> None:
+    """Gives the runs their tokens and batch, and a panel to each value where there are several."""
+    lowest = min(run.lr for run in runs)
+    for axis in (axis for axis in BUDGET if axis in cells[0]):
+        counts = [parse_size(own[axis]) for own in cells]
+        varies, fix = len(set(counts) - {None}) > 1, f"pass --{axis}-column '' to ignore the column"
+        if None in counts and (varies or axis in options.columns):
+            at = counts.index(None)
+            raise UserError(
+                f"{path}, {runs[at].name}: {axis} is {cells[at][axis]!r}, which is no count such "
+                f"as 512, 20B or 2e10. Mend it, or {fix}."
+            )
+        if None in counts:  # a column of that name that means something else
+            continue
+        for same in group(zip(runs, cells, counts, strict=True), lambda row: row[2]):
+            text = same[0][1][axis]
+            if (
+                axis == "tokens"
+                and varies
+                and _only_high_lrs_diverged([r for r, *_ in same], lowest)
+            ):
+                raise UserError(
+                    f"{path}, {same[0][0].name}: only diverged runs have {text} tokens, which may "
+                    f"be where the run stopped. Write the budget that it was meant for, or {fix}."
+                )
+            for run, _, count in same:
+                run.facts[axis], run.settings[axis] = count, text
+                if varies:
+                    panel = [run.settings.get("panel"), f"{axis}={text}"]
+                    run.settings["panel"] = ", ".join(filter(None, panel))
+
+
+def _only_high_lrs_diverged(runs: list[Run], lowest_lr: float) -> bool:
+    """Such runs would leave their curve, which would then seem never to fail."""
+    failed = [
+        bool(run.verdict) or not math.isfinite(run.final_loss)
+        for run in runs
+        if run.final_loss is not None
+    ]
+    return bool(failed) and all(failed) and min(run.lr for run in runs) > lowest_lr
+
+
+def _refuse_pooling(
+    path: Path,
+    runs: list[Run],
+    rows: list[Row],
+    read: Callable[..., Iterator[Row]],
+    options: TableOptions,
+) -> None:
+    unused = {"panel", "curve", *BUDGET} - runs[0].facts.keys()
+
+    def others() -> Iterator[tuple[int, Cells]]:
+        for row in read(keep_others=True):
+            yield row.line, row.others | {k: v for k, v in row.cells.items() if k in unused}
+
+    ignored = [*options.ignored, *options.by, *options.panel_by]
+    ignored += [own for own, name in options.columns.items() if not name]
+    by_line = {row.line: run for row, run in zip(rows, runs, strict=True)}
+    refuse_pooled_settings(path, by_line, others, ignored)
 
 
 def _unify_spellings(path: Path, cells: list[dict[str, str]], notes: list[str]) -> None:
@@ -261,7 +352,9 @@ def _restore_own(run: Run, cells: Cells, numbers: Mapping[str, float | None]) ->
         numbers["min_attn_entropy"],
     )
     size, step = numbers["size"], numbers["verdict_step"]
-    run.facts = {"own_table": True, "size": int(size) if size and size < 1e18 else None}
+    counts = {"size": size} | {axis: numbers[name] for axis, name in OWN_BUDGET.items()}
+    run.facts = {axis: int(n) if n and 1 <= n < 1e18 else None for axis, n in counts.items()}
+    run.facts["own_table"] = True
     if run.final_loss is not None and cells["verdict"] in VERDICTS:
         known = step is not None and step < 1e18
         run.verdict = Verdict(
