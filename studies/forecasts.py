@@ -1,26 +1,20 @@
-"""Measures the forecast's errors. As a command, on Step Law's dense runs, which you download."""
+"""Measures the forecast's errors on our own sweeps and on synthetic laws."""
 
-import argparse
-import csv
 import math
-import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
-from statistics import median
 
 import numpy as np
 
+from repro.curves.power_law import Point
 from repro.curves.study import Study, load_study
+from repro.curves.trends import Trend
 from repro.forecast.early_logit import early_logit
 from repro.forecast.figure import render_fits
-from repro.forecast.power_law import Point
-from repro.forecast.trends import SettingForecast, Trend, forecast_settings, trend
-from repro.importers.results_table import TableOptions
+from repro.forecast.prediction import Prediction, SettingForecast, forecast_settings, predict
 from repro.text import size_label
 from studies.claims import LOGIT_FIT, forecast_and_truth
-from studies.publishing import Blocks, fill_blocks, markdown_table, write_csv
-from studies.sweeps import HEADLINE_LARGEST, RESULTS, ROOT, study_of
+from studies.publishing import Blocks, markdown_table
+from studies.sweeps import HEADLINE_LARGEST, RESULTS, study_of
 
 FOLDER = RESULTS / "forecast_errors"
 NEW_SETTINGS = {"llama": "arch=llama", "prose": "English prose"}
@@ -34,11 +28,6 @@ SYNTHETIC_LAWS = {
     "the exponent falls by 0.23 a decade": (0.05, 0.1, 0.05),
 }
 SYNTHETIC_DRAWS = 500
-# Step Law gives each size budgets of its own. These choose one, from its parameter count.
-BUDGETS: dict[str, Callable[[float], float]] = {
-    "nearest to 20B": lambda size: 20e9,
-    "about 20 a parameter": lambda size: 20 * size,
-}
 
 
 @dataclass(frozen=True)
@@ -49,7 +38,7 @@ class Trial:
     real: tuple[Point, Point]
 
     @property
-    def pairs(self) -> list[tuple[Trend, Point]]:
+    def pairs(self) -> list[tuple[Prediction, Point]]:
         return list(zip((self.forecast.usable, self.forecast.best), self.real, strict=True))
 
 
@@ -58,11 +47,12 @@ def hold_out_largest(study: Study) -> list[Trial]:
     size = max(curve.size or 0 for curve in study.curves)
     smaller = replace(study, panels=[p for p in study.panels if p.size != size])
     real = {
-        setting.name: (setting.usable.points[-1], setting.best.points[-1])
-        for setting in forecast_settings(study, size)
+        setting.name: (setting.usable.trend.points[-1], setting.best.trend.points[-1])
+        for setting in forecast_settings(study, {"size": size})
         if setting.curves and setting.curves[-1].size == size
     }
-    return [Trial(f, real[f.name]) for f in forecast_settings(smaller, size) if f.name in real]
+    found = forecast_settings(smaller, {"size": size})
+    return [Trial(f, real[f.name]) for f in found if f.name in real]
 
 
 def new_settings() -> list[Trial]:
@@ -88,15 +78,20 @@ def error_table(trials: list[Trial]) -> str:
                     f"{lr.value / real.lr:.2f}",
                     "yes" if lr.low <= real.lr <= lr.high else "no",
                 ]
-            name = f"{trial.forecast.name} at {size_label(real.size)}"
+            name = f"{trial.forecast.name} at {size_label(round(real.at['size']))}"
             rows.append([name, quantity, str(lr or "refused"), str(real), *scores])
     return markdown_table(rows)
 
 
 def synthetic_coverage(
-    count: int, scatter: float, seed_noise: float, bend: float, draws: int = SYNTHETIC_DRAWS
+    count: int,
+    scatter: float,
+    seed_noise: float,
+    bend: float,
+    draws: int = SYNTHETIC_DRAWS,
+    reach: int = 10,
 ) -> tuple[int, int]:
-    """Of the draws, how many are answered and how many covered, at ten times the largest size."""
+    """Counts the draws that are answered, and those covered, at `reach` times the largest size."""
     generator = np.random.default_rng(1)
     sizes = [25_000 * 3**index for index in range(count)]
 
@@ -104,12 +99,12 @@ def synthetic_coverage(
         x = math.log(size / sizes[-1])
         centre = -4 - 0.5 * x - bend * x**2 + generator.normal(0, scatter)
         seeds = generator.normal(centre, seed_noise, 3)
-        return Point(size, math.exp(seeds.mean()), "", seeds.std(ddof=1) / math.sqrt(3))
+        return Point({"size": size}, math.exp(seeds.mean()), "", seeds.std(ddof=1) / math.sqrt(3))
 
     answered = covered = 0
     for _ in range(draws):
-        real = point(10 * sizes[-1])
-        if lr := trend([point(size) for size in sizes], real.size, [3e-4, 3e-1]).lr:
+        real = point(reach * sizes[-1])
+        if lr := predict(Trend([point(size) for size in sizes]), real.at, [3e-4, 3e-1]).lr:
             answered += 1
             covered += lr.low <= real.lr <= lr.high
     return answered, covered
@@ -117,9 +112,11 @@ def synthetic_coverage(
 
 def synthetic_table() -> str:
     rows = [["law", "3 sizes: answered", "covered", "5 sizes: answered", "covered"]]
+    rows[0] += ["5 sizes, 100 times: answered", "covered"]
     for name, law in SYNTHETIC_LAWS.items():
         rows.append([name])
-        for answered, covered in (synthetic_coverage(count, *law) for count in (3, 5)):
+        for count, reach in ((3, 10), (5, 10), (5, 100)):
+            answered, covered = synthetic_coverage(count, *law, reach=reach)
             rows[-1] += [f"{answered / SYNTHETIC_DRAWS:.0%}", f"{covered / answered:.0%}"]
     return markdown_table(rows)
 
@@ -167,54 +164,3 @@ def logit_fit() -> Blocks:
         "times the real value."
     )
     return {"forecast": f"{text}\n\n{markdown_table(rows)}"}
-
-
-def step_law_study(path: Path, budget: Callable[[float], float], margin: float) -> Study:
-    """Each batch size is a setting."""
-    with path.open(encoding="utf-8") as stream:
-        rows = list(csv.DictReader(stream))
-    tokens = {
-        size: min(
-            {row["D"] for row in rows if row["N"] == size},
-            key=lambda count: abs(math.log(float(count) / budget(float(size)))),
-        )
-        for size in {row["N"] for row in rows}
-    }
-    options = TableOptions({"size": "N", "final_loss": "smooth loss"}, by=["bs"])
-    with tempfile.TemporaryDirectory() as folder:
-        chosen = Path(folder, "dense.csv")
-        write_csv(chosen, [row for row in rows if row["D"] == tokens[row["N"]]])
-        return load_study([chosen], margin, options)
-
-
-def _scores(pairs: list[tuple[Trend, Point]]) -> list[str]:
-    fits = [(found.law.at(real.size), real.lr) for found, real in pairs if found.law]
-    if not fits:
-        return ["", "0 of 0", ""]
-    ratios = [lr.value / real for lr, real in fits]
-    covered = sum(lr.low <= real <= lr.high for lr, real in fits)
-    spread = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    width = median(lr.high / lr.value for lr, _ in fits)
-    return [spread, f"{covered} of {len(fits)}", f"{width:.1f}"]
-
-
-def step_law_table(path: Path) -> str:
-    scores = ["forecast / real", "covered", "high / forecast"]
-    rows = [["tokens", "", "answered", *scores, "with the refused lines", "covered"]]
-    for name, budget in BUDGETS.items():
-        for quantity, margin in ((0, 0.2), (0, 0.02), (1, 0.2)):
-            trials = hold_out_largest(step_law_study(path, budget, margin))
-            pairs = [t.pairs[quantity] for t in trials if not t.real[quantity].bound]
-            answered = [pair for pair in pairs if pair[0].lr]
-            title = "best LR" if quantity else f"usable LR, margin {margin}"
-            count = f"{len(answered)} of {len(pairs)}"
-            rows.append([name, title, count, *_scores(answered), *_scores(pairs)[:2]])
-    return markdown_table(rows)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser("python -m studies.forecasts", description=__doc__)
-    parser.add_argument("file", type=Path, help="dense_lr_bs_loss.csv")
-    text = step_law_table(parser.parse_args().file)
-    fill_blocks(ROOT / "docs" / "forecast.md", {"forecast-public": text})
-    print(text)

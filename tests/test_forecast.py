@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 
@@ -7,13 +8,15 @@ from helpers import ROOT, write_run
 from scipy import optimize, stats
 
 from repro.cli import main as cli
+from repro.curves.axes import AXES
+from repro.curves.power_law import Point, PowerLaw
 from repro.curves.study import load_study
+from repro.curves.trends import Trend
 from repro.errors import UserError
 from repro.forecast.early_logit import forecast
 from repro.forecast.figure import fit_figure
-from repro.forecast.power_law import Point, PowerLaw
+from repro.forecast.prediction import forecast_settings, predict
 from repro.forecast.tables import printed
-from repro.forecast.trends import forecast_settings, trend
 from repro.store.run_folder import PROBES
 from studies import forecasts
 
@@ -47,7 +50,7 @@ def ask(capsys, source, *more, code=0):
 
 
 def points(lrs, **more):
-    return [Point(10**4 * 4**index, lr, **more) for index, lr in enumerate(lrs)]
+    return [Point({"size": 10**4 * 4**index}, lr, **more) for index, lr in enumerate(lrs)]
 
 
 def test_a_known_law_is_recovered_from_anyones_columns(tmp_path, capsys):
@@ -80,7 +83,8 @@ def test_each_setting_is_answered_or_refused_by_itself(tmp_path, capsys):
     }
     found = {each["labels"]["norm"]: each for each in ask(capsys, write_table(tmp_path, laws))}
     assert found["falls"]["refusal"] is None
-    assert "no trend" in found["flat"]["refusal"]
+    assert found["flat"]["best_lr"] == pytest.approx(best_lr(10**5), rel=1e-4)
+    assert [found[name]["transfers"] for name in laws] == [False, True, None]
     assert "only bounds (at least 0.82 at 10k" in found["never"]["refusal"]
     assert [found["never"][key] for key in ("max_usable_lr", "low", "high")] == [None] * 3
 
@@ -96,28 +100,30 @@ def test_without_enough_sizes_the_command_fails(tmp_path, capsys, sizes, reason)
 
 
 def test_an_interval_as_wide_as_the_grid_is_refused():
-    falling = points([0.1, 0.05, 0.025])
-    assert trend(falling, 10**6, [1e-4, 1]).lr.value == pytest.approx(0.01)
-    assert "whole LR grid" in trend(falling, 10**17, [1e-4, 1]).refusal
+    falling = Trend(points([0.1, 0.05, 0.025]))
+    assert predict(falling, {"size": 10**6}, [1e-4, 1]).lr.value == pytest.approx(0.01)
+    assert "whole LR grid" in predict(falling, {"size": 10**17}, [1e-4, 1]).refusal
 
 
 def test_a_size_that_always_diverged_pulls_the_line_down(tmp_path, capsys):
     laws = {"a": lambda size, lr: math.nan if size == 10**7 else valley(size, lr)}
     path = write_table(tmp_path, laws, (*SIZES, 10**7))
-    (setting,) = forecast_settings(load_study([path]), 10**8)
-    assert setting.usable.points[-1] == Point(10**7, GRID[0], "at most")
-    assert setting.usable.law.exponent < -0.8
+    (setting,) = forecast_settings(load_study([path]), {"size": 10**8})
+    assert setting.usable.trend.points[-1] == Point({"size": 10**7}, GRID[0], "at most")
+    assert setting.usable.trend.exponent("size").value < -0.8
 
 
 def test_the_line_and_its_held_out_errors_are_scipys():
     own = points([0.11, 0.05, 0.03, 0.012])
-    x, y = np.log([[p.size, p.lr] for p in own]).T
+    x, y = np.log([[p.at["size"], p.lr] for p in own]).T
     whole, first = stats.linregress(x, y), stats.linregress(x[:3], y[:3])
     law = PowerLaw(own)
-    assert math.log(law.at(1e8).value) == pytest.approx(whole.intercept + whole.slope * np.log(1e8))
-    assert list(law.held_out) == own[2:]
+    assert math.log(law.at({"size": 1e8}).value) == pytest.approx(
+        whole.intercept + whole.slope * np.log(1e8)
+    )
+    assert [point for point, *_ in law.held_out("size")] == own[2:]
     error = first.intercept + first.slope * x[3] - y[3]
-    assert math.log(law.held_out[own[3]]) == pytest.approx(error)
+    assert law.held_out("size")[1][1] == pytest.approx(error)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -126,23 +132,23 @@ def test_a_bound_counts_only_where_the_line_would_break_it(seed):
     x = np.log(4.0) * np.arange(6)
     y = -2 - 0.5 * x + generator.normal(0, 0.5, 6)
     bounds = generator.permutation(["", "", "", "at least", "at least", "at most"])
-    own = [Point(4**i, math.exp(y[i]), str(bounds[i])) for i in range(6)]
+    own = [Point({"size": 4**i}, math.exp(y[i]), str(bounds[i])) for i in range(6)]
 
     def errors(line):
         lowest = np.where(bounds == "at most", 0, -np.inf)
         return np.clip(line[0] + line[1] * x - y, lowest, np.where(bounds == "at least", 0, np.inf))
 
     expected = optimize.least_squares(errors, [0, 0]).x[1]
-    assert PowerLaw(own).exponent == pytest.approx(expected, abs=1e-4)
+    assert PowerLaw(own).exponent("size").value == pytest.approx(expected, abs=1e-4)
 
 
 def test_the_interval_widens_with_reach_seeds_and_held_out_errors():
     def width(own, size=10**7):
-        return (lr := PowerLaw(own).at(size)).high / lr.low
+        return (lr := PowerLaw(own).at({"size": size})).high / lr.low
 
     exact = [0.08, 0.04, 0.02, 0.01]
     assert width(points(exact), 10**9) > 1.5 * width(points(exact))
-    assert width(points(exact, seed_error=0.3)) > 1.5 * width(points(exact))
+    assert width(points(exact, error=0.3)) > 1.5 * width(points(exact))
     assert width(points([0.08, 0.04, 0.02, 0.005])) > 1.5 * width(points(exact))
 
 
@@ -150,9 +156,9 @@ def test_the_seeds_spread_reaches_the_points(tmp_path):
     for seed, shift in enumerate((1, 2)):
         for lr in GRID:
             write_run(tmp_path, "none", lr, valley(10**5, lr / shift), seed, size=10**5)
-    (setting,) = forecast_settings(load_study([tmp_path]), 10**7)
+    (setting,) = forecast_settings(load_study([tmp_path]), {"size": 10**7})
     for found in (setting.usable, setting.best):
-        assert found.points[0].seed_error == pytest.approx(math.log(2) / 2, rel=1e-3)
+        assert found.trend.points[0].error == pytest.approx(math.log(2) / 2, rel=1e-3)
 
 
 @pytest.mark.parametrize("count", [3, 5])
@@ -160,6 +166,147 @@ def test_the_interval_covers_a_noisy_law(count):
     answered, covered = forecasts.synthetic_coverage(count, 0.2, 0.1, 0.0, draws=100)
     assert answered > 70
     assert covered > 0.9 * answered
+
+
+def joint_lr(size, tokens, batch):
+    return 0.01 * (size / 1e6) ** -0.6 * (tokens / 1e9) ** 0.2 * (batch / 64) ** 0.3
+
+
+def bowl(lr, best):
+    return 3 + 0.2 * (math.log(lr / best) / math.log(3)) ** 2
+
+
+CUBE = list(
+    itertools.product((10**6, 4 * 10**6, 16 * 10**6), (10**9, 4 * 10**9, 16 * 10**9), (16, 64, 256))
+)
+
+
+def write_places(folder, places, law=joint_lr, header="size,tokens,batch"):
+    rows = [f"{n},{d},{b},{lr},{bowl(lr, law(n, d, b))},20" for n, d, b in places for lr in GRID]
+    (folder / "joint.csv").write_text("\n".join([f"{header},lr,final_loss,init_loss", *rows]))
+    return folder / "joint.csv"
+
+
+def test_size_tokens_and_batch_are_fitted_together(tmp_path, capsys):
+    path = write_places(tmp_path, CUBE, header="size,D,bs")
+    question = ["--tokens", "80b", "--batch", "128", "--tokens-column", "D", "--batch-column", "bs"]
+    (found,) = ask(capsys, path, *question)
+    assert found["best_lr"] == pytest.approx(joint_lr(1e8, 8e10, 128), rel=1e-3)
+    assert found["max_usable_lr"] == pytest.approx(3 * found["best_lr"], rel=0.1)
+    assert found["best_lr"] < found["tight_max_usable_lr"] < found["max_usable_lr"]
+    expected = {"size": -0.6, "tokens": 0.2, "batch": 0.3}
+    assert found["best_exponents"] == pytest.approx(expected, abs=1e-3)
+    assert found["reach"] == {"size": 6.25, "tokens": 5, "batch": 1}
+    figure = ["--figure", str(tmp_path / "fit.svg")]
+    assert cli.run(["forecast", str(path), "--size", "100m", *question, *figure]) == 0
+    text = capsys.readouterr().out
+    assert len(text.splitlines()) < 15
+    assert "size 6.25 times beyond 1.0M to 16M; tokens 5 times beyond 1B to 16B" in text
+
+
+def test_the_plane_is_numpys_and_its_interval_covers():
+    generator, covered = np.random.default_rng(0), 0
+    design, target = np.log([(math.e, *at) for at in CUBE]), (10**8, 10**11, 512)
+    for _ in range(40):
+        lrs = [joint_lr(*at) * generator.lognormal(0, 0.3) for at in (*CUBE, target)]
+        own = [
+            Point(dict(zip(AXES, at, strict=True)), lr) for at, lr in zip(CUBE, lrs, strict=False)
+        ]
+        found = Trend(own).law.at(dict(zip(AXES, target, strict=True)))
+        expected = np.log((math.e, *target)) @ np.linalg.lstsq(design, np.log(lrs[:-1]))[0]
+        assert math.log(found.value) == pytest.approx(expected)
+        covered += found.low < lrs[-1] < found.high
+    assert covered >= 36
+
+
+def test_a_sweep_and_its_report_give_their_tokens_and_batch(tmp_path, capsys):
+    for tokens, batch in ((2**20, 16), (2**22, 16), (2**24, 16), (2**20, 64), (2**20, 256)):
+        budget = {
+            "train.steps": tokens // batch // 64,
+            "train.batch_size": batch,
+            "train.seq_len": 64,
+        }
+        for lr in GRID[1::2]:
+            loss = bowl(lr, joint_lr(10**6, tokens, batch))
+            write_run(tmp_path / "sweep", "a", lr, 3 + (loss - 3) / 4, size=10**8, **budget)
+    question = ["--tokens", "50m", "--batch", "32"]
+    (found,) = ask(capsys, tmp_path / "sweep", *question)
+    assert found["best_lr"] == pytest.approx(joint_lr(10**6, 5e7, 32), rel=1e-3)
+    assert found["labels"] == {"norm": "a"}
+
+
+@pytest.mark.parametrize(
+    ("places", "question", "reason"),
+    [
+        (CUBE[::9], ["--tokens", "100b"], "tokens did not vary: every run has 1B"),
+        (CUBE[::9], ["--batch", "512"], "batch did not vary"),
+        (CUBE[::9], ["--size", "7b"], "7B is 438 times beyond"),
+        (CUBE[::9], ["--size", "2k"], "500 times beyond"),
+        (CUBE[::9], ["--tokens", "1b", "--tokens-column", ""], "do not give their tokens"),
+        (CUBE[::12], [], "pass --tokens"),
+        (CUBE[::12], ["--tokens", "16b"], "vary together"),
+        ([at for at in CUBE if at[2] < 256], ["--tokens", "1b", "--batch", "512"], "has them at 2"),
+    ],
+)
+def test_what_the_runs_cannot_tell_gets_no_number(tmp_path, capsys, places, question, reason):
+    for found in ask(capsys, write_places(tmp_path, places), *question, code=2):
+        assert reason in found["refusal"]
+        assert (found["best_lr"], found["max_usable_lr"], found["tight_high"]) == (None,) * 3
+
+
+def test_tokens_in_proportion_to_size_answer_for_that_proportion(tmp_path, capsys):
+    (found,) = ask(capsys, write_places(tmp_path, CUBE[::12]), "--tokens", "100b", "--batch", "16")
+    assert found["best_lr"] == pytest.approx(joint_lr(1e8, 1e11, 16), rel=1e-3)
+    assert (found["best_exponent"], found["transfers"]) == (None, None)
+
+
+def test_an_axis_that_is_not_asked_about_is_never_averaged(tmp_path, capsys):
+    path = write_places(tmp_path, CUBE)
+    found = ask(capsys, path, "--tokens", "4b")
+    expected = {batch: joint_lr(1e8, 4e9, batch) for batch in (16, 64, 256)}
+    assert {f["batch"]: f["best_lr"] for f in found} == pytest.approx(expected, rel=1e-3)
+    assert cli.run(["forecast", str(path), "--size", "100m"]) == 2
+    assert "pass --tokens. The runs differ in batch too (16 to 256)" in capsys.readouterr().err
+    assert len(ask(capsys, path, "--by", "tokens", "--by", "batch")) == 9
+
+
+@pytest.mark.parametrize("size", ["30m", "100m", "1b"])
+def test_the_best_lr_is_never_above_the_edge(tmp_path, capsys, size):
+    def closing_in(size, lr):
+        """The valley stays, and a cliff comes nearer."""
+        return math.nan if lr > 5e4 / size else bowl(lr, 2e-3) / 10
+
+    path = write_table(tmp_path, {"a": closing_in}, (10**6, 3 * 10**6, 10**7))
+    (found,) = ask(capsys, path, "--size", size)
+    assert found["max_usable_lr"] < 2e-3
+    assert found["best_lr"] == found["max_usable_lr"]
+    assert found["best_low"] <= found["low"] and found["best_high"] <= found["high"]
+
+
+@pytest.mark.parametrize(
+    ("own", "verdict"),
+    [
+        (points([0.01, 0.0105, 0.0098]), True),
+        (points([0.01, 0.005, 0.0025]), False),
+        (points([0.01, 0.02, 0.009]), None),
+        (points([0.01, 0.01, 0.01], error=0.4), None),
+        (points([0.01, 0.01, 0.01], bound="at most"), None),
+        ([*points([0.01, 0.01]), Point({"size": 10**7}, 0.02, "at most")], None),
+        ([Point({"size": size}, 0.01) for size in (100, 120, 140)], None),
+    ],
+)
+def test_only_a_narrow_interval_about_zero_is_a_transfer(own, verdict):
+    assert Trend(own).transfers("size") is verdict
+
+
+def test_a_grid_value_beside_a_blow_up_is_no_evidence_of_transfer(tmp_path):
+    rows = [
+        f"{size},{lr},{loss}"
+        for size in (1000, 4000, 16000)
+        for lr, loss in ((1e-4, 3), (1e-3, 2), (1e-2, "nan"))
+    ]
+    (tmp_path / "a.csv").write_text("\n".join(["size,lr,final_loss", *rows]))
+    assert Trend.of_best(load_study([tmp_path / "a.csv"]).curves).transfers("size") is None
 
 
 def write_probed(root, noise):
@@ -178,7 +325,9 @@ def test_the_logit_fit_is_shown_only_where_attention_is_the_cause(tmp_path):
     for cause, is_shown in (("attention_logit_growth", True), ("unknown", False)):
         for run in study.runs:
             run.cause = cause
-        text = printed(forecast_settings(study, 4 * 10**6), study)
+        found = forecast_settings(study, {"size": 4 * 10**6})
+        assert "logit" not in printed(found, study)
+        text = printed(found, study, logit_fit=True)
         assert "Largest usable LR: 0.005 " in text
         assert "same token budget" in text
         assert ("Largest safe LR: 0.005 " in text) == is_shown
@@ -193,7 +342,7 @@ def test_the_figure_shows_the_forecast(tmp_path, capsys):
     path = write_table(tmp_path, {"$\\frac{": valley, "never": lambda size, lr: 3 - lr})
     found = ask(capsys, path, "--figure", str(tmp_path / "new" / "fit.png"))
     assert (tmp_path / "new" / "fit.png").read_bytes().startswith(b"\x89PNG")
-    drawn, refused = fit_figure(forecast_settings(load_study([path]), 10**8)).axes
+    drawn, refused = fit_figure(forecast_settings(load_study([path]), {"size": 10**8})).axes
     ends = [line.get_xydata().tolist() for line in drawn.lines if line.get_marker() == "D"]
     assert ends == [[[1e8, found[0][key]]] for key in ("max_usable_lr", "best_lr")]
     assert {line.get_marker() for line in refused.lines} == {"^"}
@@ -203,4 +352,4 @@ def test_the_manuals_errors_follow_from_the_published_runs():
     page = "".join((ROOT / name).read_text("utf-8") for name in ("README.md", "docs/forecast.md"))
     assert all(block in page for block in forecasts.measured_blocks().values())
     for trial in forecasts.new_settings():
-        assert trial.forecast.size >= 10 * max(curve.size for curve in trial.forecast.curves)
+        assert trial.forecast.reach["size"] >= 10

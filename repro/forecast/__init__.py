@@ -1,1 +1,1 @@
-"""Predicts the best and the largest usable LR of a larger model. Imports no torch."""
+"""Predicts the best and the largest usable LR of a run that was not trained. Imports no torch."""

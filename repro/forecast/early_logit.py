@@ -9,8 +9,8 @@ from repro.analysis.causes import AttentionLogitGrowth
 from repro.analysis.runs import Run
 from repro.analysis.series import series
 from repro.curves.curve import Curve
+from repro.curves.power_law import Interval
 from repro.errors import UserError
-from repro.forecast.power_law import Interval
 
 EARLY_SHARE = 0.1
 DRAWS = 4000

@@ -1,4 +1,4 @@
-"""Draws each setting's LRs against size, with the power law and its interval."""
+"""Draws each setting's LRs against each axis, with the power law and its interval."""
 
 import io
 import textwrap
@@ -12,18 +12,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.ticker import NullFormatter
 
+from repro.curves.axes import TITLES, Place, value_label
+from repro.curves.power_law import Point
 from repro.files.writing import ensure_writable, replacing
-from repro.forecast.power_law import Point
-from repro.forecast.tables import SAME_BUDGET
-from repro.forecast.trends import SettingForecast, Trend
-from repro.report.figures import MAX_PANELS, PLAIN_NUMBER, SETTINGS
+from repro.forecast.prediction import Prediction, SettingForecast
+from repro.forecast.tables import conditions
+from repro.report.figures import BOUND_MARKERS, MAX_PANELS, SETTINGS, log_lr_axis, spaced
 from repro.report.ownership import FIGURE_DPI
-from repro.text import size_label
 
 COLOURS = {"largest usable LR": "#D55E00", "best LR": "#0072B2"}
-MARKERS = {"": "o", "at least": "^", "at most": "v"}
 BAND = 0.15
 
 
@@ -44,20 +43,29 @@ def render_fits(
 def fit_figure(
     forecasts: Sequence[SettingForecast], real: Sequence[Sequence[Point]] = ()
 ) -> Figure:
-    shown = forecasts[:MAX_PANELS]
+    panels = [
+        (index, setting, axis)
+        for index, setting in enumerate(forecasts)
+        for axis in setting.best.trend.axes or [next(iter(setting.target))]
+    ]
+    shown = panels[:MAX_PANELS]
     columns = 2 if len(shown) == 4 else min(len(shown), 3)
     rows = -(-len(shown) // columns)
     figure = Figure((max(6.5, 4.2 * columns), 3.3 * rows + 0.7), layout="constrained")
-    for index, setting in enumerate(shown):
-        axes = figure.add_subplot(rows, columns, index + 1)
-        _panel(axes, setting)
+    for number, (index, setting, axis) in enumerate(shown, start=1):
+        axes = figure.add_subplot(rows, columns, number)
+        _panel(axes, setting, axis)
         for point, colour in zip(real[index] if real else (), COLOURS.values(), strict=False):
-            axes.plot(point.size, point.lr, "x", color=colour, markersize=8, markeredgewidth=1.6)
-    cut = f" The first {len(shown)} of {len(forecasts):,}." if len(shown) < len(forecasts) else ""
-    figure.suptitle(SAME_BUDGET + cut, fontsize=8)
+            axes.plot(point.at[axis], point.lr, "x", color=colour, ms=8, markeredgewidth=1.6)
+    title = conditions(forecasts[0])
+    if len(shown) < len(panels):
+        title += f" The first {len(shown)} of {len(panels):,}."
+    if any(len(setting.best.trend.axes) > 1 for _, setting, _ in shown):
+        title += "\nOn the axes that a plot does not show, points are moved to the target."
+    figure.suptitle(title, fontsize=8)
 
-    points = [p for s in shown for p in (*s.usable.points, *s.best.points)]
-    marks = {p.bound: MARKERS[p.bound] for p in points if p.bound} | {"forecast": "D"}
+    points = [p for _, s, _ in shown for p in (*s.usable.trend.points, *s.best.trend.points)]
+    marks = {p.bound: BOUND_MARKERS[p.bound] for p in points if p.bound} | {"forecast": "D"}
     if real:
         marks["real"] = "x"
     legend = {
@@ -72,44 +80,44 @@ def fit_figure(
     return figure
 
 
-def _panel(axes: Axes, setting: SettingForecast) -> None:
-    sizes = sorted({setting.size, *(point.size for point in setting.usable.points)})
+def _panel(axes: Axes, setting: SettingForecast, axis: str) -> None:
+    target = setting.target[axis]
+    values = sorted({target, *setting.best.trend.levels(axis)})
     title = [textwrap.fill(setting.name, 50, max_lines=2, placeholder="...")]
-    for (name, colour), trend in zip(COLOURS.items(), (setting.usable, setting.best), strict=True):
-        _trend(axes, trend, setting.size, np.geomspace(float(sizes[0]), float(sizes[-1])), colour)
-        answer = (lr := trend.lr) and f"{lr.value:.2g} ({lr.low:.2g} to {lr.high:.2g})"
+    for (name, colour), found in zip(COLOURS.items(), (setting.usable, setting.best), strict=True):
+        _trend(axes, found, setting.target, axis, colour)
+        answer = (lr := found.lr) and f"{lr.value:.2g} ({lr.low:.2g} to {lr.high:.2g})"
         title.append(f"{name}: {answer or 'no forecast'}")
-    axes.set(xlim=(sizes[0] / 1.4, sizes[-1] * 1.4), xlabel="parameters", ylabel="learning rate")
-    if not setting.curves:
+    axes.set(xlim=(values[0] / 1.4, values[-1] * 1.4), xlabel=TITLES[axis], ylabel="learning rate")
+    if not axes.lines:
         axes.set_ylim(1e-4, 1)
-    axes.set(xscale="log", yscale="log", title="\n".join(title))
-    # Sizes that lie close together would print over each other.
-    ticks, gap = [setting.size], (sizes[-1] / sizes[0]) ** 0.1
-    for size in sizes:
-        if all(max(size / tick, tick / size) > gap for tick in ticks):
-            ticks.append(size)
-    axes.set_xticks(ticks, [size_label(size) for size in ticks])
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
-    axes.yaxis.set_major_formatter(PLAIN_NUMBER)
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_minor_formatter(NullFormatter())
-    axes.tick_params(which="minor", length=0)
+    axes.set(xscale="log", title="\n".join(title))
+    ticks = spaced([target, *values])
+    axes.set_xticks(ticks, [value_label(axis, tick) for tick in ticks])
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    log_lr_axis(axes)
 
 
-def _trend(axes: Axes, trend: Trend, size: int, span: np.ndarray, colour: str) -> None:
-    for point in trend.points:
-        fill = "none" if point.bound else "full"
-        axes.plot(point.size, point.lr, MARKERS[point.bound], color=colour, fillstyle=fill, ms=5)
-    if trend.law and trend.lr:
-        line = [trend.law.at(at) for at in span]
+def _trend(axes: Axes, found: Prediction, target: Place, axis: str, colour: str) -> None:
+    law = found.trend.law if found.lr else None
+    points = [point for point in found.trend.points if axis in point.at]
+    for point in points:
+        lr = law.moved(point, target, axis) if law else point.lr
+        marker, fill = BOUND_MARKERS[point.bound], "none" if point.bound else "full"
+        axes.plot(point.at[axis], lr, marker, color=colour, fillstyle=fill, ms=5)
+    # Where axes vary together, the law has no slope along one of them alone.
+    if law and law.exponent(axis):
+        values = [float(at[axis]) for at in (target, *(point.at for point in points))]
+        span = np.geomspace(min(values), max(values))
+        line = [law.at({**target, axis: value}) for value in span]
         axes.plot(span, [lr.value for lr in line], color=colour)
         lows, highs = [lr.low for lr in line], [lr.high for lr in line]
         axes.fill_between(span, lows, highs, color=colour, alpha=BAND, linewidth=0)
-        axes.plot(size, trend.lr.value, "D", color=colour, markerfacecolor="white", markersize=6)
+    if found.lr:
+        axes.plot(target[axis], found.lr.value, "D", color=colour, markerfacecolor="white", ms=6)
 
 
 def write_figure(forecasts: list[SettingForecast], path: Path) -> None:
-
     ensure_writable(path.parent, "Choose another --figure.")
     content = render_fits(forecasts, path.suffix[1:].lower())
     with replacing(path) as stream:

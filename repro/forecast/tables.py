@@ -1,91 +1,144 @@
 """Writes a forecast as text and as JSON."""
 
+import math
 from typing import Any
 
+from repro.curves.axes import AXES, SAME, place_label, span_label, value_label
+from repro.curves.power_law import Point
 from repro.curves.study import Study
+from repro.curves.trends import Trend
 from repro.errors import UserError
 from repro.forecast.early_logit import attention_is_the_cause, forecast
-from repro.forecast.power_law import Point
-from repro.forecast.trends import SettingForecast, Trend
-from repro.text import printable, size_label, table
+from repro.forecast.prediction import Prediction, SettingForecast
+from repro.text import printable, table
 
-SAME_BUDGET = "A forecast holds only for the same token budget, batch size and schedule."
+CONDITIONS = {"size": "model", "tokens": "token budget", "batch": "batch size"}
+
+
+def conditions(setting: SettingForecast) -> str:
+    same = [words for axis, words in CONDITIONS.items() if axis not in setting.best.trend.axes]
+    return f"A forecast holds only for the same {', '.join([*same, 'data'])} and schedule."
 
 
 def reading_notes(study: Study) -> list[str]:
     """Returns what was assumed about the sources, without the advice on comparing sensitivities."""
     advice = {note for panel in study.panels for note in panel.notes}
-    return [note for note in study.notes if note not in advice]
+    return [note for note in study.notes if note not in advice and "sensitivities" not in note]
 
 
 def record(setting: SettingForecast) -> dict[str, Any]:
-    def fields(trend: Trend, name: str, prefix: str) -> dict[str, Any]:
+    def fields(found: Prediction, name: str, prefix: str) -> dict[str, Any]:
+        each = {axis: found.trend.exponent(axis) for axis in found.trend.axes}
+        exponents = {axis: exponent and exponent.value for axis, exponent in each.items()}
         return {
-            name: trend.lr and trend.lr.value,
-            f"{prefix}low": trend.lr and trend.lr.low,
-            f"{prefix}high": trend.lr and trend.lr.high,
-            f"{prefix}exponent": trend.law and trend.law.exponent,
-            f"{prefix}refusal": trend.refusal or None,
+            name: found.lr and found.lr.value,
+            f"{prefix}low": found.lr and found.lr.low,
+            f"{prefix}high": found.lr and found.lr.high,
+            f"{prefix}exponent": exponents.get("size"),
+            f"{prefix}exponents": exponents,
+            f"{prefix}refusal": found.refusal or None,
         }
 
+    best = setting.best.trend
     return {
         "labels": setting.labels,
         **fields(setting.usable, "max_usable_lr", ""),
         **fields(setting.best, "best_lr", "best_"),
-        "size": setting.size,
-        "fitted_sizes": [point.size for point in setting.usable.points],
-        "notes": [*setting.notes, SAME_BUDGET],
+        **fields(setting.tight, "tight_max_usable_lr", "tight_"),
+        "margin": setting.margin,
+        "tight_margin": setting.tight_margin,
+        **{axis: setting.target.get(axis) for axis in AXES},
+        "reach": setting.reach,
+        "transfers": best.transfers_on_all_axes,
+        "transfers_across": {axis: best.transfers(axis) for axis in best.axes},
+        "fitted_sizes": sorted({point.at["size"] for point in best.points if "size" in point.at}),
+        "notes": [*setting.notes, conditions(setting)],
     }
 
 
-def printed(forecasts: list[SettingForecast], study: Study) -> str:
-    legend = (
-        f"Usable means within {study.margin:g} nats of that size's own best loss. Held out is what "
-        f"the smaller sizes alone predict, over the real value.\n{SAME_BUDGET}"
-    )
-    notes = [f"note: {printable(note)}" for note in reading_notes(study)]
-    settings = [_setting(setting, study.margin) for setting in forecasts]
-    return "\n\n".join([*settings, "\n".join([legend, *notes])])
+def printed(
+    forecasts: list[SettingForecast], study: Study, detail: bool = False, logit_fit: bool = False
+) -> str:
+    parts = []
+    for setting in forecasts:
+        parts.append(_answer(setting))
+        parts += [_detail(setting)] if detail and setting.curves else []
+        parts += [_from_logits(setting)] if logit_fit else []
+    closing = [*dict.fromkeys(conditions(f) for f in forecasts if f.usable.lr or f.best.lr)]
+    closing += [f"note: {printable(note)}" for note in reading_notes(study)]
+    return "\n\n".join([*parts, "\n".join(closing)]).strip()
 
 
-def _setting(setting: SettingForecast, margin: float) -> str:
+def _answer(setting: SettingForecast) -> str:
     usable, best = setting.usable, setting.best
-    rows = [["size", "largest usable LR", "held out", "best LR", "held out"]] + [
-        [f"{a.size:,}", *_cells(usable, a), *_cells(best, b)]
-        for a, b in zip(usable.points, best.points, strict=True)
+    lines = [f"{printable(setting.name)} at {place_label(setting.target)}"]
+    if usable.refusal and usable.refusal == best.refusal:
+        lines.append(f"No forecast, because {usable.refusal}")
+    else:
+        lines += [f"Best LR: {_lr(best)}", f"Largest usable LR: {_lr(usable)}"]
+    if usable.lr:
+        lines[-1] += f" To be safe, stay below {usable.lr.low:.2g}."
+        lines.append(f"Usable means within {setting.margin:g} nats of the best loss.")
+        if setting.tight.lr:
+            lines[-1] += f" Within {setting.tight_margin:g}: {setting.tight.lr}."
+    if usable.lr or best.lr:
+        lines.append(f"Reach: {'; '.join(_reach(setting, axis) for axis in setting.reach)}.")
+    lines += [best.trend.transfer_words(axis) for axis in best.trend.axes if best.trend.law]
+    return "\n  ".join([*lines, *(f"note: {note}" for note in setting.notes)])
+
+
+def _lr(found: Prediction) -> str:
+    return f"{found.lr}." if found.lr else f"no forecast, because {found.refusal}"
+
+
+def _reach(setting: SettingForecast, axis: str) -> str:
+    far = setting.reach[axis]
+    span = span_label(axis, [point.at[axis] for point in setting.best.trend.points])
+    return f"{axis} {f'{far:.3g} times beyond' if far > SAME else 'within'} {span}"
+
+
+def _detail(setting: SettingForecast) -> str:
+    trends = {"largest usable LR": setting.usable.trend, "best LR": setting.best.trend}
+    axes = setting.best.trend.axes
+    columns = [[a, *(value_label(a, p.at[a]) for p in setting.best.trend.points)] for a in axes]
+    for name, trend in trends.items():
+        columns += [[name, *map(str, trend.points)], ["held out", *_held_out(trend)]]
+    exponents = [["exponent in", *axes]] + [
+        [name, *(str(trend.exponent(axis) or "-") for axis in axes)]
+        for name, trend in trends.items()
     ]
-    lines = [
-        f"{printable(setting.name)} at {size_label(setting.size)}",
-        table(rows),
-        f"Largest usable LR: {_answer(usable)}",
-        f"Best LR: {_answer(best)}",
-        *(f"note: {note}" for note in setting.notes),
-    ]
-    if attention_is_the_cause(setting.curves):
-        lines += ["", _from_logits(setting, margin)]
-    return "\n".join(lines)
+    text = table(list(zip(*columns, strict=True)))
+    if not axes:
+        return text
+    legend = f"Held out is what the runs lower in {axes[0]} alone predict, over the real value."
+    return f"{text}\n{legend}\n\n{table(exponents)}"
 
 
-def _cells(trend: Trend, point: Point) -> list[str]:
-    ratio = trend.law and trend.law.held_out.get(point)
-    return [str(point), f"{ratio:.2f}" if ratio else ""]
+def _held_out(trend: Trend) -> list[str]:
+    found = trend.law.held_out(trend.axes[0]) if trend.law else []
+
+    def cell(point: Point) -> str:
+        return next((f"{math.exp(error):.2f}" for p, error, _ in found if p is point), "")
+
+    return [cell(point) for point in trend.points]
 
 
-def _answer(trend: Trend) -> str:
-    if trend.lr is None or trend.law is None:
-        return f"no forecast, because {trend.refusal}"
-    return f"{trend.lr}, as size^{trend.law.exponent:.2f}."
-
-
-def _from_logits(setting: SettingForecast, margin: float) -> str:
-    title = "Attention is the cause here, so a second method applies: a fit of the early logit."
+def _from_logits(setting: SettingForecast) -> str:
+    title = "The fit of the early logit"
+    if setting.best.trend.axes != ["size"] or not attention_is_the_cause(setting.curves):
+        return (
+            f"{title} needs run folders that differ only in size, and in which attention caused "
+            "at least half of the failures."
+        )
+    if not setting.usable.lr:
+        return f"{title} is not tried where the largest usable LR has no forecast."
     try:
-        result = forecast(setting.curves, setting.size, margin)
+        result = forecast(setting.curves, round(setting.target["size"]), setting.margin)
     except UserError as error:
-        return f"{title}\nIt gives no answer. {error}"
+        return f"{title} gives no answer. {error}"
     rows = [[f"{lr:g}", str(logit)] for lr, logit in result.early_logit.items()]
     return (
-        f"{title}\n{table([['LR', 'predicted early max logit'], *rows])}\nThe fitted sizes "
+        f"{title}:\n{table([['LR', 'predicted early max logit'], *rows])}\nThe fitted sizes "
         f"stopped being usable at a logit of {result.critical_logit}.\nLargest safe LR: "
         f"{result.safe_lr}. A value at an end of the grid is only a bound."
     )

@@ -14,12 +14,14 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from repro.curves.axes import AXES, TITLES, value_label
 from repro.curves.curve import Curve
 from repro.curves.grouping import MAX_LRS_OF_A_GRID
 from repro.curves.study import Panel, Study
 from repro.iterables import group
+from repro.report import transfer
 from repro.report.ownership import FIGURE_DPI
 from repro.report.style import (
     DASHES,
@@ -53,6 +55,7 @@ MAX_ATTENTION_FIGURES = 8
 MAX_ATTENTION_COLUMNS = 8
 PALE = 0.35
 PLAIN_NUMBER = FuncFormatter(lambda value, _: f"{value:g}")
+BOUND_MARKERS = {"": "o", "at least": "^", "at most": "v"}
 
 # In one plot, colour is taken by the size, so each setting needs a dash of its own.
 MAX_SETTINGS_TOGETHER = len(DASHES)
@@ -92,6 +95,8 @@ def _figures(study: Study, styles: Styles) -> Iterator[tuple[str, Figure]]:
         yield "sensitivity_vs_size", sensitivity_against_size(study, styles)
     elif any(c.sides and not c.all_diverged for panel in panels for c in panel.curves):
         yield "sensitivity_sides", _sides(panels, styles)
+    if found := transfer.transfers(study):
+        yield "lr_transfer", lr_against_axes(study, found)
     for index, panel in enumerate(panels[:MAX_ATTENTION_FIGURES], start=1):
         if any(run.max_attn_logit is not None for curve in panel.curves for run in curve.runs):
             name = "attention" if len(study.panels) == 1 else f"attention_{index}"
@@ -226,6 +231,58 @@ def sensitivity_against_size(study: Study, styles: Styles) -> Figure:
     row[0].set(ylabel="nats", ylim=(0, None))
     add_legend(figure, looks)
     return figure
+
+
+def lr_against_axes(study: Study, found: list[transfer.Transfer]) -> Figure:
+    """Draws the best LR and the edge against each axis that varies. Hollow marks are bounds."""
+    shown = list(zip(found[:MAX_CURVES], transfer.looks(study, found), strict=False))
+    names = [axis for axis in AXES if any(axis in setting.axes for setting, _ in shown)]
+    figure = Figure((8.4, 0.3 + 3 * len(names)), layout="constrained")
+    marks = {}
+    for axis, row in zip(names, figure.subplots(len(names), 2, squeeze=False), strict=True):
+        here = [(setting, style) for setting, style in shown if axis in setting.axes]
+        values = sorted(value for setting, _ in here for value in setting.best.levels(axis))
+        for quantity, axes in zip(transfer.QUANTITIES, row, strict=True):
+            for setting, style in here:
+                xs, lrs, bounds = zip(*setting.drawn(quantity, axis), strict=True)
+                if len(setting.best.axes) == 1:
+                    axes.plot(xs, lrs, color=style.colour, linestyle=style.dash[0])
+                for x, lr, bound in zip(xs, lrs, bounds, strict=True):
+                    look: dict[str, Any] = {"marker": style.marker[0], "linestyle": "none"}
+                    if bound:
+                        look |= {"marker": BOUND_MARKERS[bound], "fillstyle": "none", "ms": 8}
+                        marks[bound] = Line2D([], [], color="0.3", **look)
+                    axes.plot(x, lr, color=style.colour, **look)
+            ticks = spaced([values[0], values[-1], *values])
+            log_x(axes, ticks, [value_label(axis, tick) for tick in ticks])
+            axes.set(xlabel=TITLES[axis], ylabel=quantity)
+            log_lr_axis(axes)
+            # A decade at least, so that an LR that stays put looks flat.
+            low, high = axes.get_ylim()
+            room = max(1.0, (10 * low / high) ** 0.5)
+            axes.set_ylim(low / room, high * room)
+    title = [transfer.MOVED] if any(len(setting.best.axes) > 1 for setting, _ in shown) else []
+    if len(shown) < len(found):
+        title.append(f"The first {len(shown)} of {len(found):,} settings.")
+    figure.suptitle(" ".join(title), fontsize=8)
+    add_legend(figure, [(setting.name, style) for setting, style in shown], **marks)
+    return figure
+
+
+def spaced(values: Sequence[float]) -> list[float]:
+    """Picks ticks for a log axis whose labels do not print over each other. Earlier values win."""
+    ticks, gap = [values[0]], (max(values) / min(values)) ** 0.13
+    for value in values:
+        if all(max(value / tick, tick / value) > gap for tick in ticks):
+            ticks.append(value)
+    return sorted(ticks)
+
+
+def log_lr_axis(axes: Axes) -> None:
+    axes.set_yscale("log")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    axes.yaxis.set(major_formatter=PLAIN_NUMBER, minor_formatter=NullFormatter())
+    axes.tick_params(which="minor", length=0)
 
 
 def _draw_parts(row: Sequence[Axes], study: Study, styles: Sequence[Style]) -> None:

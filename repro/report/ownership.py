@@ -22,7 +22,7 @@ PAGE = "index.html"
 DIGESTS_IN_PAGE = re.compile(rb"<!-- repro-files 1 (\{[^<>]*\}) -->\n")
 FIGURE_DPI = 160
 FIGURE = re.compile(
-    r"(lr_sensitivity|all_sizes|sensitivity_(vs_size|sides)|attention(_\d+)?)\.(png|pdf)"
+    r"(lr_(sensitivity|transfer)|all_sizes|sensitivity_(vs_size|sides)|attention(_\d+)?)\.(png|pdf)"
 )
 ANY_FILE = re.compile(rf"summary\.json|runs\.csv|index\.html|{FIGURE.pattern}")
 SUMMARY_KEYS = (b"format", b"margin", b"curves", b"differences", b"panel")
@@ -113,6 +113,7 @@ def _recognised(folder: Path, found: Mapping[str, bytes]) -> list[str]:
     several = [
         "all_sizes",
         "sensitivity_vs_size",
+        *(["lr_transfer"] if summary.get("transfer") else []),
         *(f"attention_{number + 1}" for number in range(panels)),
     ]
     stems = {"lr_sensitivity", "sensitivity_sides", *(several if panels > 1 else ["attention"])}

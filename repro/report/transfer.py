@@ -1,0 +1,125 @@
+"""Says whether each setting's best LR transfers across size, tokens and batch."""
+
+from dataclasses import dataclass
+from statistics import geometric_mean
+from typing import Any
+
+from repro.curves.axes import (
+    AXES,
+    TITLES,
+    group_settings,
+    levels,
+    place,
+    setting_labels,
+    setting_name,
+    value_label,
+)
+from repro.curves.curve import Curve
+from repro.curves.study import Study
+from repro.curves.trends import MIN_LEVELS, Trend
+from repro.importers.results_table import OWN_BUDGET
+from repro.report.style import Style, curve_styles
+
+QUANTITIES = ("best LR", "largest usable LR")
+MOVED = "Where several axes vary, points are moved along the fit to the middle of the others."
+# The terminal and the page stop here. summary.json has every setting.
+MAX_SETTINGS = 40
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """A setting that was swept at enough values of some axis."""
+
+    name: str
+    labels: dict[str, Any]
+    curves: list[Curve]
+    axes: list[str]
+    best: Trend
+    usable: Trend
+
+    def drawn(self, quantity: str, axis: str) -> list[tuple[float, float, str]]:
+        """Returns each point's value on the axis, its LR and its bound."""
+        trend = self.best if quantity == QUANTITIES[0] else self.usable
+        middle = {a: geometric_mean(p.at[a] for p in trend.points) for a in trend.axes}
+        return sorted(
+            (p.at[axis], trend.law.moved(p, middle, axis) if trend.law else p.lr, p.bound)
+            for p in trend.points
+        )
+
+
+def transfers(study: Study) -> list[Transfer]:
+    found = []
+    for curves in group_settings((curve for curve in study.curves if curve.is_swept), AXES):
+        places = [place(curve) for curve in curves]
+        if axes := [a for a in places[0] if len(levels(at[a] for at in places)) >= MIN_LEVELS]:
+            labels = setting_labels(curves, AXES)
+            best, usable = Trend.of_best(curves), Trend.of_usable(curves, study.margin)
+            found.append(Transfer(setting_name(labels), labels, curves, axes, best, usable))
+    return found
+
+
+def sentences(found: list[Transfer]) -> list[str]:
+    lines = [f"{t.name}: {t.best.transfer_words(a)}" for t in found[:MAX_SETTINGS] for a in t.axes]
+    if len(found) > MAX_SETTINGS:
+        lines.append(f"summary.json has {len(found) - MAX_SETTINGS:,} more settings.")
+    return lines
+
+
+def records(study: Study) -> list[dict[str, Any]]:
+    """Returns `transfer` of summary.json: an object for each setting and axis."""
+    return [
+        {
+            "labels": setting.labels,
+            "name": setting.name,
+            "axis": axis,
+            "transfers": setting.best.transfers(axis),
+            "exponent": exponent and exponent.value,
+            "exponent_interval": exponent
+            and [exponent.value - exponent.error, exponent.value + exponent.error],
+            "text": setting.best.transfer_words(axis),
+        }
+        for setting in transfers(study)
+        for axis in setting.axes
+        for exponent in [setting.best.exponent(axis)]
+    ]
+
+
+def budget_cells(curve: Curve) -> dict[str, int | None]:
+    """Returns the columns of runs.csv from which a forecast learns a curve's tokens and batch."""
+    at = place(curve)
+    return {column: at.get(axis) for axis, column in OWN_BUDGET.items()}
+
+
+def looks(study: Study, found: list[Transfer]) -> list[Style]:
+    styles = curve_styles(study)
+    return [styles[setting.curves[0]] for setting in found]
+
+
+def page_data(study: Study) -> dict[str, Any]:
+    found = transfers(study)
+    shown = [
+        (t, {"name": t.name, "colour": s.colour, "dash": s.dash[1], "marker": s.marker[1]})
+        for t, s in zip(found[:MAX_SETTINGS], looks(study, found), strict=False)
+    ]
+    rows = []
+    for axis in (axis for axis in AXES if any(axis in t.axes for t, _ in shown)):
+        here = [(t, look) for t, look in shown if axis in t.axes]
+        ticks = levels(value for t, _ in here for value in t.best.levels(axis))
+        plots = [
+            {
+                "title": quantity,
+                "lines": [
+                    {**look, "isCloud": len(t.best.axes) > 1, "points": t.drawn(quantity, axis)}
+                    for t, look in here
+                ],
+            }
+            for quantity in QUANTITIES
+        ]
+        labels = [value_label(axis, tick) for tick in ticks]
+        rows.append({"axis": TITLES[axis], "ticks": ticks, "labels": labels, "plots": plots})
+    return {
+        "sentences": sentences(found),
+        "looks": [look for _, look in shown],
+        "rows": rows,
+        "key": MOVED if any(len(t.best.axes) > 1 for t, _ in shown) else "",
+    }
