@@ -32,9 +32,17 @@ Answers = list[tuple[Interval | None, Interval | None]]
 
 
 def joint(fitted: Study, targets: Sequence[Curve]) -> Answers:
-    """Returns what the command says."""
-    found = (forecast_settings(fitted, place(curve))[0] for curve in targets)
-    return [(setting.best.lr, setting.usable.lr) for setting in found]
+    """Returns what the command says, or for a batch that it refuses, what its fit would."""
+    answers: Answers = []
+    grid = {run.lr for run in fitted.runs}
+    for at in map(place, targets):
+        (found,) = forecast_settings(fitted, at)
+        best, usable = found.best.lr, found.usable.lr
+        if found.reach["batch"] > 1:
+            best, usable = (predict(p.trend, at, grid).lr for p in (found.best, found.usable))
+            best = best.at_most(usable) if best and usable else best
+        answers.append((best, usable))
+    return answers
 
 
 def size_alone(fitted: Study, targets: Sequence[Curve]) -> Answers:

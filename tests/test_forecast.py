@@ -18,7 +18,7 @@ from repro.forecast.figure import fit_figure
 from repro.forecast.prediction import forecast_settings, predict
 from repro.forecast.tables import printed
 from repro.store.run_folder import PROBES
-from studies import forecasts
+from studies import forecasts, step_law
 
 GRID = [1e-4 * 2**index for index in range(14)]
 SIZES = (10**4, 10**5, 10**6)
@@ -243,6 +243,7 @@ def test_a_sweep_and_its_report_give_their_tokens_and_batch(tmp_path, capsys):
         (CUBE[::9], ["--size", "7b"], "7B is 438 times beyond"),
         (CUBE[::9], ["--size", "2k"], "500 times beyond"),
         (CUBE[::9], ["--tokens", "1b", "--tokens-column", ""], "do not give their tokens"),
+        (CUBE, ["--tokens", "1b", "--batch", "512"], "batch 512 is 2 times beyond"),
         (CUBE[::12], [], "pass --tokens"),
         (CUBE[::12], ["--tokens", "16b"], "vary together"),
         ([at for at in CUBE if at[2] < 256], ["--tokens", "1b", "--batch", "512"], "has them at 2"),
@@ -297,6 +298,24 @@ def test_the_best_lr_is_never_above_the_edge(tmp_path, capsys, size):
 )
 def test_only_a_narrow_interval_about_zero_is_a_transfer(own, verdict):
     assert Trend(own).transfers("size") is verdict
+
+
+def test_an_lr_that_moves_both_ways_does_not_transfer():
+    own = [
+        Point({"tokens": 2**step, "batch": batch}, 0.01 * 2 ** (slope * (step - 5)))
+        for step in range(11)
+        for batch, slope in ((16, -0.3), (64, 0), (256, 0.3))
+    ]
+    assert Trend(own).exponent("tokens").error < 0.2
+    assert Trend(own).transfers("tokens") is None
+
+
+def test_regret_is_the_loss_that_a_forecast_gives_up(tmp_path):
+    (curve,) = load_study(
+        [write_table(tmp_path, {"a": lambda _, lr: bowl(lr, GRID[4])}, [10])]
+    ).curves
+    assert step_law.regret(curve, GRID[6]) == pytest.approx(bowl(4, 1) - 3)
+    assert step_law.regret(curve, GRID[0] / 2) is None
 
 
 def test_a_grid_value_beside_a_blow_up_is_no_evidence_of_transfer(tmp_path):

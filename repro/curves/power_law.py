@@ -165,11 +165,15 @@ class PowerLaw:
         )
 
     @cached_property
+    def residuals(self) -> np.ndarray:
+        return np.array([self.plane.log_lr(point.at) for point in self.fitted]) - self.plane.y
+
+    @cached_property
     def _errors(self) -> np.ndarray:
         """Returns each fitted point's 95% error in log LR: the scatter, and its own."""
         from scipy.special import stdtrit
 
-        squares = sum((self.plane.log_lr(p.at) - math.log(p.lr)) ** 2 for p in self.fitted)
+        squares = self.residuals @ self.residuals
         freedom = USUAL_WEIGHT + len(self.fitted) - self.plane.rank - 1
         variance = (USUAL_WEIGHT * USUAL_SCATTER**2 + squares) / freedom
         scatter = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)

@@ -17,6 +17,9 @@ MIN_LEVELS = 3
 # An LR transfers only if its exponent is known to be within this of 0: under 1.6x for each 10x.
 # Without muP, an LR that goes as 1 / width has an exponent of -0.5 in size.
 FLAT = 0.2
+# And only if it strays from the fit by no more than this factor. Many points give a narrow exponent
+# even where the LR rises with tokens at one batch size and falls at another.
+MAX_SCATTER = 1.25
 
 
 def usable_point(curve: Curve, margin: float) -> Point:
@@ -104,6 +107,11 @@ class Trend:
     def exponent(self, axis: str) -> Exponent | None:
         return self.law.exponent(axis) if self.law else None
 
+    @property
+    def scatter(self) -> float:
+        """Returns the root mean square distance of the points from the law, as a factor."""
+        return math.exp(self.law.residuals.std()) if self.law else math.inf
+
     def transfers(self, axis: str) -> bool | None:
         """Tells whether the LR stays put along an axis. None if the sweep cannot tell."""
         if (exponent := self.exponent(axis)) is None or len(self.levels(axis)) < MIN_LEVELS:
@@ -113,7 +121,7 @@ class Trend:
         # A bound may hide any move beyond it.
         measured = levels(point.at[axis] for point in self.points if not point.bound)
         is_flat = abs(exponent.value) + exponent.error <= FLAT and len(measured) >= MIN_LEVELS
-        return True if is_flat else None
+        return True if is_flat and self.scatter <= MAX_SCATTER else None
 
     @property
     def transfers_on_all_axes(self) -> bool | None:
@@ -132,6 +140,8 @@ class Trend:
             reason = f"{' and '.join(self.axes)} vary together. Sweep one of them alone."
         elif len(self.levels(axis)) < MIN_LEVELS:
             reason = f"it needs {MIN_LEVELS} values of {axis}."
+        elif self.scatter > MAX_SCATTER:
+            reason = f"its exponent is {exponent}, but it strays {self.scatter:.1f}x from the fit."
         elif any(point.bound for point in self.points):
             reason = f"its exponent is {exponent}, and some lie at an end of the grid. Widen it."
         else:

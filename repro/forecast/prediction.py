@@ -25,9 +25,9 @@ from repro.errors import UserError
 from repro.text import listed
 
 # How many times beyond its data the forecast's error was measured, roughly: see docs/forecast.md.
-MEASURED_REACH = {"size": 10, "tokens": 10, "batch": 4}
-# Beyond these it gives no number. An LR stops rising with the batch at some point.
-MAX_REACH = {"size": 100, "tokens": 100, "batch": 16}
+MEASURED_REACH = 10
+# Beyond this it gives no number. It gives none at all for a batch outside the swept range.
+MAX_REACH = 100
 # A second edge is given at this share of the margin, which can be all that a larger model gains.
 TIGHT_SHARE = 0.1
 # An axis that varies and is not asked about gives an answer for each of its values, up to here.
@@ -119,11 +119,19 @@ def _out_of_range(axis: str, values: Sequence[float], target: float) -> str:
         return (
             f"it needs whole LR curves at {MIN_LEVELS} values of {axis}, and has them at {count}."
         )
-    if (far := reach(values, target)) > MAX_REACH[axis]:
+    far = reach(values, target)
+    # On Step Law's runs, a law that was extended to 4 times the batch came out 3 times too high.
+    if axis == "batch" and far > SAME:
+        return (
+            f"batch {value_label(axis, target)} is {far:.3g} times beyond these runs ({span}), and "
+            "the LR's trend with the batch bends too much to be extended. Sweep that batch at a "
+            "small size, or ask about one in that range."
+        )
+    if far > MAX_REACH:
         return (
             f"{value_label(axis, target)} is {far:,.0f} times beyond the {axis} of these runs "
-            f"({span}). Its error was measured to about {MEASURED_REACH[axis]} times, and it "
-            f"answers to {MAX_REACH[axis]}. Add runs nearer to it."
+            f"({span}). Its error was measured to about {MEASURED_REACH} times, and it "
+            f"answers to {MAX_REACH}. Add runs nearer to it."
         )
     return ""
 
@@ -183,7 +191,7 @@ def _notes(curves: Sequence[Curve], asked: Place, usable: Prediction, reaches: P
     if (exponent := usable.trend.exponent("size")) and exponent.value > exponent.error:
         notes.append("The usable LR rises with size, which is unusual. Check the size column.")
     return notes + [
-        f"The error was measured only to about {MEASURED_REACH[axis]} times beyond in {axis}."
+        f"The error was measured only to about {MEASURED_REACH} times beyond in {axis}."
         for axis, far in reaches.items()
-        if far > SAME * MEASURED_REACH[axis]
+        if far > SAME * MEASURED_REACH
     ]
