@@ -24,6 +24,7 @@ from studies import (
     natural_failures,
     normed_failures,
     scorecard,
+    transfer,
 )
 from studies.claims import CLAIMS
 from studies.publishing import Blocks, fill_blocks, write_csv, write_page
@@ -119,6 +120,7 @@ PARTS: dict[str, Callable[[], Blocks]] = {
     "cures": cure_benchmark,
     "forecast": forecasts.logit_fit,
     "forecast_errors": forecast_errors,
+    "transfer": transfer.publish,
     "claims": claims,
 }
 

@@ -13,6 +13,7 @@ from repro.files.writing import json_safe
 from repro.forecast import tables
 from repro.forecast.figure import write_figure
 from repro.forecast.prediction import forecast_settings
+from repro.iterables import group
 from repro.text import listed, parse_size, printable
 
 log = logging.getLogger(__name__)
@@ -72,5 +73,9 @@ def main(arguments: list[str]) -> None:
     elif not (args.json or args.detail):
         print("--detail prints the fit, and --figure fit.png draws it.")
     if not any(f.usable.lr for f in forecasts):
-        reasons = [f"{f.name}: {f.usable.refusal}" for f in forecasts]
-        raise UserError(f"No forecast for {printable(listed(reasons, 3))}")
+        alike = group(forecasts, lambda f: f.usable.refusal)
+        reasons = [
+            f"No forecast for {listed([f.name for f in same], 3)}: {same[0].usable.refusal}"
+            for same in alike[:3]
+        ]
+        raise UserError(printable(" ".join(reasons)))

@@ -147,7 +147,7 @@ def _forecast(curves: Sequence[Curve], asked: Place, margin: float, advice: str)
         f"file, call that column `{axis}`, or name it with --{axis}-column."
         for axis, value in asked.items()
     ]
-    refusal = " ".join(filter(None, [next(filter(None, reasons), ""), any(reasons) and advice]))
+    refusal = next((f"{reason} {advice}".strip() for reason in reasons if reason), "")
     target, grid = {**known, **asked}, {lr for curve in whole for lr in curve.lrs}
     edges = (Trend.of_usable(whole, nats) for nats in (margin, TIGHT_SHARE * margin))
     usable, tight, best = (
@@ -157,14 +157,14 @@ def _forecast(curves: Sequence[Curve], asked: Place, margin: float, advice: str)
     reaches = {axis: reach(each, asked[axis]) for axis, each in values.items() if each}
     notes = _notes(curves, asked, usable, reaches)
 
-    if best.lr and usable.trend.law:
+    if (lr := best.lr) and usable.trend.law:
         edge = usable.trend.law.at(target)
-        if best.lr.value > edge.value and not usable.lr:
-            best = Prediction(best.trend, refusal="its trend passes that of the largest usable LR.")
-        elif usable.lr:
-            if best.lr.value > edge.value:
+        if usable.lr:
+            best = replace(best, lr=lr.at_most(edge))
+            if lr.value > edge.value:
                 notes.append("The best LR's trend passes the edge, so the best LR is held at it.")
-            best = replace(best, lr=best.lr.at_most(edge))
+        elif lr.value > edge.value:
+            best = Prediction(best.trend, refusal="its trend passes that of the largest usable LR.")
     if tight.lr and best.lr and tight.lr.value < best.lr.value:
         tight = Prediction(tight.trend, refusal="it cannot be told from the best LR.")
     elif tight.lr and usable.lr:

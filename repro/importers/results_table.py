@@ -93,6 +93,9 @@ def read_results(path: Path, options: TableOptions) -> tuple[list[Run], list[str
         run.settings |= {key.removeprefix("by "): own[key] for key in own if key.startswith("by ")}
         if is_own:
             _restore_own(run, own, values)
+            # A runs.csv from before 0.3.0 has no budget, unless someone added these columns.
+            for axis in (axis for axis in BUDGET if OWN_BUDGET[axis] not in own):
+                run.facts[axis] = parse_size(row.others.get(options.columns.get(axis, axis), ""))
             # A runs.csv of 0.1.0 can have the probes' settings among its labels.
             run.settings = curve_settings(run.settings)
         runs.append(run)

@@ -1,5 +1,7 @@
 """Says whether each setting's best LR transfers across size, tokens and batch."""
 
+import math
+from collections import Counter
 from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import Any
@@ -18,7 +20,7 @@ from repro.curves.curve import Curve
 from repro.curves.study import Study
 from repro.curves.trends import MIN_LEVELS, Trend
 from repro.importers.results_table import OWN_BUDGET
-from repro.report.style import Style, curve_styles
+from repro.report.style import DASHES, Style, curve_styles
 
 QUANTITIES = ("best LR", "largest usable LR")
 MOVED = "Where several axes vary, points are moved along the fit to the middle of the others."
@@ -91,8 +93,15 @@ def budget_cells(curve: Curve) -> dict[str, int | None]:
 
 
 def looks(study: Study, found: list[Transfer]) -> list[Style]:
-    styles = curve_styles(study)
-    return [styles[setting.curves[0]] for setting in found]
+    """Gives each setting its first curve's style, with another dash where that is taken."""
+    styles, seen = curve_styles(study), Counter[Style]()
+    chosen = []
+    for setting in found:
+        style = styles[setting.curves[0]]._replace(top=math.inf)
+        dash = DASHES[(DASHES.index(style.dash) + seen[style]) % len(DASHES)]
+        seen[style] += 1
+        chosen.append(style._replace(dash=dash))
+    return chosen
 
 
 def page_data(study: Study) -> dict[str, Any]:
@@ -103,14 +112,14 @@ def page_data(study: Study) -> dict[str, Any]:
     ]
     rows = []
     for axis in (axis for axis in AXES if any(axis in t.axes for t, _ in shown)):
-        here = [(t, look) for t, look in shown if axis in t.axes]
-        ticks = levels(value for t, _ in here for value in t.best.levels(axis))
+        here = {index: t for index, (t, _) in enumerate(shown) if axis in t.axes}
+        ticks = levels(value for t in here.values() for value in t.best.levels(axis))
         plots = [
             {
                 "title": quantity,
                 "lines": [
-                    {**look, "isCloud": len(t.best.axes) > 1, "points": t.drawn(quantity, axis)}
-                    for t, look in here
+                    {"look": i, "isCloud": len(t.best.axes) > 1, "points": t.drawn(quantity, axis)}
+                    for i, t in here.items()
                 ],
             }
             for quantity in QUANTITIES
