@@ -17,8 +17,10 @@ from repro.forecast.early_logit import forecast
 from repro.forecast.figure import fit_figure
 from repro.forecast.prediction import forecast_settings, predict
 from repro.forecast.tables import printed
+from repro.report.tables import run_rows
 from repro.store.run_folder import PROBES
-from studies import forecasts, step_law
+from studies import forecasts, step_law, transfer
+from studies.publishing import write_csv
 
 GRID = [1e-4 * 2**index for index in range(14)]
 SIZES = (10**4, 10**5, 10**6)
@@ -233,6 +235,8 @@ def test_a_sweep_and_its_report_give_their_tokens_and_batch(tmp_path, capsys):
     (found,) = ask(capsys, tmp_path / "sweep", *question)
     assert found["best_lr"] == pytest.approx(joint_lr(10**6, 5e7, 32), rel=1e-3)
     assert found["labels"] == {"norm": "a"}
+    write_csv(tmp_path / "runs.csv", run_rows(load_study([tmp_path / "sweep"])))
+    assert ask(capsys, tmp_path / "runs.csv", *question) == [found]
 
 
 @pytest.mark.parametrize(
@@ -328,6 +332,31 @@ def test_a_grid_value_beside_a_blow_up_is_no_evidence_of_transfer(tmp_path):
     assert Trend.of_best(load_study([tmp_path / "a.csv"]).curves).transfers("size") is None
 
 
+def test_a_tables_budgets_outlast_its_report(tmp_path, capsys):
+    path, question = write_places(tmp_path, CUBE[::2]), ["--tokens", "80b", "--batch", "128"]
+    write_csv(tmp_path / "runs.csv", run_rows(load_study([path])))
+    (first,), (again,) = (ask(capsys, each, *question) for each in (path, tmp_path / "runs.csv"))
+    assert again["best_lr"] == pytest.approx(first["best_lr"])
+
+
+def test_a_budget_can_be_added_to_an_older_report(tmp_path, capsys):
+    rows = run_rows(load_study([write_table(tmp_path, {"a": valley})]))
+    older = [{k: v for k, v in row.items() if not k.startswith("run_")} for row in rows]
+    write_csv(path := tmp_path / "older.csv", [row | {"tokens": "2M"} for row in older])
+    assert {f["tokens"] for f in ask(capsys, path, "--size", "19m")} == {2e6}
+
+
+def test_the_report_says_whether_the_lr_transfers(tmp_path, capsys):
+    path = write_table(tmp_path, {"mup": lambda size, lr: valley(10**5, lr), "plain": valley})
+    assert cli.run(["report", str(path), "--out", str(tmp_path / "out")]) == 0
+    records = json.loads((tmp_path / "out/summary.json").read_text())["transfer"]
+    assert [(r["name"], r["transfers"]) for r in records] == [("mup", True), ("plain", False)]
+    assert records[1]["exponent"] == pytest.approx(-0.5, abs=1e-3)
+    for text in (capsys.readouterr().out, (tmp_path / "out/index.html").read_text("utf-8")):
+        assert "mup: The best LR transfers across size" in text
+    assert "lr_transfer.pdf" in (tmp_path / "out/.report.json").read_text()
+
+
 def write_probed(root, noise):
     """The logit is size x lr^2 times the noise, and is named as the cause of the failures."""
     for size, factor in zip((10**4, 3 * 10**4, 10**5, 3 * 10**5), noise, strict=True):
@@ -369,6 +398,8 @@ def test_the_figure_shows_the_forecast(tmp_path, capsys):
 
 def test_the_manuals_errors_follow_from_the_published_runs():
     page = "".join((ROOT / name).read_text("utf-8") for name in ("README.md", "docs/forecast.md"))
-    assert all(block in page for block in forecasts.measured_blocks().values())
+    assert all(
+        block in page for block in (forecasts.measured_blocks() | transfer.blocks()).values()
+    )
     for trial in forecasts.new_settings():
         assert trial.forecast.reach["size"] >= 10

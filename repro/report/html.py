@@ -16,7 +16,7 @@ from repro.curves.curve import Curve
 from repro.curves.grouping import MAX_LRS_OF_A_GRID
 from repro.curves.study import Panel, Study
 from repro.files.writing import json_safe
-from repro.report import tables
+from repro.report import tables, transfer
 from repro.report.cures import cure_view
 from repro.report.style import (
     PARTS,
@@ -31,7 +31,7 @@ from repro.report.traces import collapsed_heads, read_trace
 from repro.store.cure_results import read_cure_results
 from repro.text import size_label
 
-SCRIPTS = ("elements.js", "plots.js", "run.js", "report.js")
+SCRIPTS = ("elements.js", "plots.js", "run.js", "transfer.js", "report.js")
 
 
 def render_page(study: Study) -> str:
@@ -62,6 +62,7 @@ def _page_data(study: Study) -> dict[str, Any]:
         "causeLetters": {name: cause.letter for name, cause in CAUSES.items()},
         "variants": _variants(study),
         "parts": PARTS,
+        "transfer": transfer.page_data(study),
         "panels": [_panel(panel, styles, addresses) for panel in study.panels],
         "sizeLines": [
             {

@@ -10,6 +10,7 @@ from repro.curves.choice import choose
 from repro.curves.curve import Curve
 from repro.curves.study import Panel, Study
 from repro.importers.results_table import LABEL_PREFIX
+from repro.report import transfer
 from repro.text import printable, table
 
 SUMMARY_FORMAT = 1
@@ -43,6 +44,7 @@ def summary(study: Study) -> dict[str, Any]:
             for difference in panel.differences
         ],
         "advice": [_advice_summary(panel) for panel in study.panels],
+        "transfer": transfer.records(study),
         "notes": study.notes,
     }
 
@@ -100,6 +102,7 @@ def run_rows(study: Study) -> list[dict[str, Any]]:
     rows = []
     for panel in study.panels:
         for curve in panel.curves:
+            budget = transfer.budget_cells(curve)
             for run in curve.runs:
                 row = {
                     "norm": curve.labels["norm"],
@@ -119,6 +122,7 @@ def run_rows(study: Study) -> list[dict[str, Any]]:
                     "run": run.name,
                     "at_risk": run.at_risk,
                     "torch": run.torch,
+                    **budget,
                 }
                 labels = {key: value for key, value in curve.labels.items() if key != "norm"}
                 rows.append(row | {LABEL_PREFIX * (k in row) + k: v for k, v in labels.items()})
@@ -178,6 +182,8 @@ def printed(study: Study) -> str:
     for panel in study.panels:
         parts.append(f"{printable(panel.title)}\n{table(panel_table(panel))}".strip())
         parts.append("\n".join(map(printable, panel_advice(panel))))
+    if lines := transfer.sentences(transfer.transfers(study)):
+        parts.append("\n".join(map(printable, lines)))
     parts.append(legend(study))
     notes = "\n".join(f"note: {printable(note)}" for note in study.notes)
     return "\n\n".join([*parts, notes]).strip()

@@ -96,8 +96,10 @@ if (data.sizeLines.length) {
   byId("size-plots").firstChild.id = "size-plot";
   byId("by-size").append(legend(data.sizeLines));
 }
+if (data.transfer.rows.length) showTransfer(byId("transfer"));
 for (const item of [
   link("#top", "Answer"),
+  ...(data.transfer.rows.length ? [link("#transfer", "Transfer")] : []),
   ...(data.sizeLines.length ? [link("#by-size", "By size")] : []),
   ...menuTitles.map((title, index) => link(`#panel-${index + 1}`, title)),
   link("#terms", "Terms"),
