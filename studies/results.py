@@ -25,6 +25,7 @@ from studies import (
     normed_failures,
     scorecard,
     searches,
+    transfer,
 )
 from studies.claims import CLAIMS
 from studies.publishing import Blocks, fill_blocks, write_csv, write_page
@@ -121,6 +122,7 @@ PARTS: dict[str, Callable[[], Blocks]] = {
     "forecast": forecasts.logit_fit,
     "forecast_errors": forecast_errors,
     "search": searches.publish,
+    "transfer": transfer.publish,
     "claims": claims,
 }
 
