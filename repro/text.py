@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 
-UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
+UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 
 MAX_CELL = 200
 
@@ -18,6 +18,8 @@ def listed(items: Sequence[str], limit: int = 10) -> str:
 def size_label(size: int) -> str:
     if size < 95_000:
         return f"{size / 1e3:.2g}k" if size >= 1000 else str(size)
+    if size >= 1e12:
+        return f"{size / 1e12:.3g}T"
     if size >= 1e9:
         return f"{size / 1e9:.3g}B"
     return f"{size / 1e6:.1f}M" if size < 10e6 else f"{size / 1e6:.0f}M"
@@ -33,7 +35,7 @@ def parse_size(text: str) -> int | None:
         text = re.sub(r"\D", "", text)
     # With three digits after it, a comma could be either kind of mark.
     number = r"(?:\d+|(?=\.\d))(?:\.\d+|,\d{1,2}|,\d{4,})?(?:e\+?\d+)?"
-    if not (found := re.fullmatch(rf"({number}) ?([kmb]?)", text, re.ASCII)):
+    if not (found := re.fullmatch(rf"({number}) ?([kmbt]?)", text, re.ASCII)):
         return None
     count = float(found[1].replace(",", ".")) * UNITS[found[2]]
     is_whole = 1 <= count < 1e18 and math.isclose(count, round(count))

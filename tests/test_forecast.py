@@ -247,7 +247,7 @@ def test_a_sweep_and_its_report_give_their_tokens_and_batch(tmp_path, capsys):
         (CUBE[::9], ["--size", "7b"], "7B is 438 times beyond"),
         (CUBE[::9], ["--size", "2k"], "500 times beyond"),
         (CUBE[::9], ["--tokens", "1b", "--tokens-column", ""], "do not give their tokens"),
-        (CUBE, ["--tokens", "1b", "--batch", "512"], "batch 512 is 2 times beyond"),
+        (CUBE, ["--tokens", "1b", "--batch", "2048"], "batch 2,048 is 8 times beyond"),
         (CUBE[::12], [], "pass --tokens"),
         (CUBE[::12], ["--tokens", "16b"], "vary together"),
         ([at for at in CUBE if at[2] < 256], ["--tokens", "1b", "--batch", "512"], "has them at 2"),
@@ -403,3 +403,15 @@ def test_the_manuals_errors_follow_from_the_published_runs():
     )
     for trial in forecasts.new_settings():
         assert trial.forecast.reach["size"] >= 10
+
+
+def test_a_batch_beyond_the_sweep_gets_a_number_only_from_a_straight_law(tmp_path, capsys):
+    def saturating(size, tokens, batch):
+        return joint_lr(size, tokens, 64) * (0.2 if batch < 64 else 1)
+
+    question = "--tokens", "1b", "--batch", "1024"
+    (straight,) = ask(capsys, write_places(tmp_path, CUBE), *question)
+    assert straight["best_lr"] == pytest.approx(joint_lr(1e8, 1e9, 1024), rel=1e-3)
+    assert straight["best_low"] < joint_lr(1e8, 1e9, 256)
+    (bent,) = ask(capsys, write_places(tmp_path, CUBE, saturating), *question)
+    assert (bent["best_lr"], "bends" in bent["refusal"]) == (None, True)

@@ -12,7 +12,8 @@ from scipy import stats
 from repro.analysis.runs import Run
 from repro.analysis.verdict import decide
 from repro.cli.main import run
-from repro.curves.study import load_study
+from repro.curves.study import load_study, make_study
+from repro.report.tables import summary
 from repro.search.setting import Setting, answers
 from repro.search.words import describe_answers
 from repro.store.run_folder import find_runs
@@ -74,6 +75,20 @@ def test_seeds_are_spent_only_while_they_narrow_the_answer():
     logs = math.log(0.05) + 0.4 * np.array([0, 1, -1, 0.5, -0.5, 2])
     expected = np.exp(stats.ttest_1samp(logs, 0).confidence_interval())
     assert (wild.low, wild.high) == pytest.approx(expected, rel=0.03)
+
+
+def test_the_report_gives_a_searched_curve_the_searchs_edge():
+    def loss(lr, seed):
+        return valley(0.01, (0.03, 0.05, 0.08)[seed])(lr, seed) + 0.05 * seed
+
+    setting = searched(loss, range(3))
+    runs = [
+        Run("", "", {"norm.name": "none"}, lr, seed, "finished", INIT, final, in_search=True)
+        for seed, known in setting.known.items()
+        for lr, final in known.by_lr.items()
+    ]
+    (curve,) = summary(make_study(runs))["curves"]
+    assert curve["max_usable_lr"] == pytest.approx(answers([setting])[0].max_usable_lr)
 
 
 def test_the_ratio_of_two_edges_is_paired_by_seed():

@@ -19,7 +19,7 @@ COMMANDS = {
     "report": "build the report from sweep folders or a CSV of results",
     "diagnose": "explain run folders, or judge anyone's loss logs",
     "cure": "train a failed run again under each remedy, to see which one works",
-    "forecast": "predict the largest usable and the best LR of a size that was not trained",
+    "forecast": "predict the best and the largest usable LR of a run that was not trained",
     "sync": "send a sweep folder to wandb",
     "dashboard": "create the wandb workspace",
 }

@@ -5,10 +5,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import fmean, stdev
+from statistics import fmean, geometric_mean, stdev
 from typing import Any
-
-import numpy as np
 
 from repro.analysis.runs import Run
 from repro.iterables import group
@@ -119,8 +117,9 @@ def valley_floor(lrs: Sequence[float], losses: Sequence[float]) -> float:
     """Returns the low point of a parabola in log LR through three points, or the middle one."""
     if not (math.inf > losses[0] > losses[1] <= losses[2] < math.inf):
         return lrs[1]
-    bend, slope, _ = np.polyfit(np.log(lrs) - math.log(lrs[1]), losses, 2)
-    return lrs[1] * math.exp(-slope / (2 * bend))
+    below, above = math.log(lrs[1] / lrs[0]), math.log(lrs[2] / lrs[1])
+    fall, rise = (losses[0] - losses[1]) / below, (losses[2] - losses[1]) / above
+    return lrs[1] * math.exp((fall * above - rise * below) / (2 * (fall + rise)))
 
 
 @dataclass(frozen=True)
@@ -295,9 +294,21 @@ class Curve:
     def usable_lr(self, ceiling: float) -> UsableLR | None:
         if not self.is_swept:
             return None
+        if self.is_searched and len(self.seed_curves) > 1:
+            return self._usable_lr_of_search(ceiling)
         return largest_usable_lr(
             [*self.all_points], self._edge_losses(ceiling), ceiling, self.diverged_lrs
         )
+
+    def _usable_lr_of_search(self, ceiling: float) -> UsableLR | None:
+        """Averages the seeds' own edges, as the search does, since each seed has its own LRs."""
+        excess = ceiling - self.best_loss.mean if self.best_loss else -math.inf
+        each = (
+            c.usable_lr(c.best_loss.mean + excess) for c in self.seed_curves.values() if c.best_loss
+        )
+        edges = [edge for edge in each if edge]
+        found = [edge.lr for edge in edges if not edge.at_least]
+        return UsableLR(geometric_mean(found), False) if found else next(iter(edges), None)
 
     def usable_span(self, margin: float) -> UsableSpan | None:
         """Measures how wide the valley is, which a shift of all LRs does not change."""
@@ -310,7 +321,8 @@ class Curve:
             {1 / lr for lr in self.diverged_lrs},
         )
         bottom = largest_usable_lr(mirrored, self._edge_losses(ceiling)[::-1], ceiling, failed)
-        assert bottom is not None
+        if bottom is None:
+            return None
         return UsableSpan(max(0.0, math.log10(top.lr * bottom.lr)), top.at_least or bottom.at_least)
 
     def _edge_losses(self, ceiling: float) -> list[float]:

@@ -7,9 +7,8 @@ from functools import cached_property, partial
 from statistics import stdev
 
 from repro.curves.axes import AXES, levels, place, place_label
-from repro.curves.curve import Curve
+from repro.curves.curve import Curve, valley_floor
 from repro.curves.power_law import Exponent, Plane, Point, PowerLaw
-from repro.iterables import group
 from repro.text import listed
 
 # Fewer values of an axis show no bend and no scatter.
@@ -42,14 +41,13 @@ def best_point(curve: Curve) -> Point:
     # A blow-up says nothing about the shape of the valley, so the best LR is anywhere in its cell.
     if curve.diverged_lrs & set(lrs) or not left > middle <= right:
         return Point(at, best, error=(below + above) / 2 / math.sqrt(12))
-    fall, rise = (left - middle) / below, (right - middle) / above
-    return Point(at, best * math.exp((fall * above - rise * below) / (2 * (fall + rise))))
+    return Point(at, valley_floor(lrs, (left, middle, right)))
 
 
 def _with_seed_error(curve: Curve, measure: Callable[[Curve], Point]) -> Point:
-    whole = (run for run in curve.runs if run.seed in curve.whole_seeds)
-    seeds = group(whole, lambda run: run.seed)
-    logs = [math.log(measure(replace(curve, runs=runs)).lr) for runs in seeds]
+    # A search's further seeds find only the edge.
+    seeds = curve.whole_seeds if measure is best_point else curve.seed_curves
+    logs = [math.log(measure(curve.seed_curves[seed]).lr) for seed in seeds]
     error = stdev(logs) / math.sqrt(len(logs)) if len(logs) > 1 else 0.0
     point = measure(curve)
     return replace(point, error=math.hypot(point.error, error))

@@ -20,14 +20,14 @@ from repro.curves.axes import (
 from repro.curves.curve import Curve
 from repro.curves.power_law import Interval
 from repro.curves.study import Study
-from repro.curves.trends import MIN_LEVELS, Trend
+from repro.curves.trends import MAX_SCATTER, MIN_LEVELS, Trend
 from repro.errors import UserError
 from repro.text import listed
 
 # How many times beyond its data the forecast's error was measured, roughly: see docs/forecast.md.
 MEASURED_REACH = 10
-# Beyond this it gives no number. It gives none at all for a batch outside the swept range.
-MAX_REACH = 100
+# Beyond these it gives no number.
+MAX_REACH, MAX_BATCH_REACH = 100, 4
 # A second edge is given at this share of the margin, which can be all that a larger model gains.
 TIGHT_SHARE = 0.1
 # An axis that varies and is not asked about gives an answer for each of its values, up to here.
@@ -103,8 +103,11 @@ def predict(trend: Trend, target: Place, grid: Collection[float]) -> Prediction:
     return Prediction(trend, lr)
 
 
-def _out_of_range(axis: str, values: Sequence[float], target: float) -> str:
-    """Says why a sweep over these values cannot speak of the target. Empty if it can."""
+def _out_of_range(axis: str, values: Sequence[float], target: float, is_straight: bool) -> str:
+    """Says why a sweep over these values cannot speak of the target. Empty if it can.
+
+    `is_straight` says that the best LR keeps close to its law within the sweep.
+    """
     if not values:
         return "no seed has a whole LR curve."
     if any(reach([value], target) <= SAME for value in values):
@@ -121,7 +124,7 @@ def _out_of_range(axis: str, values: Sequence[float], target: float) -> str:
         )
     far = reach(values, target)
     # On Step Law's runs, a law that was extended to 4 times the batch came out 3 times too high.
-    if axis == "batch" and far > SAME:
+    if axis == "batch" and far > (MAX_BATCH_REACH * SAME if is_straight else SAME):
         return (
             f"batch {value_label(axis, target)} is {far:.3g} times beyond these runs ({span}), and "
             "the LR's trend with the batch bends too much to be extended. Sweep that batch at a "
@@ -140,8 +143,9 @@ def _forecast(curves: Sequence[Curve], asked: Place, margin: float, advice: str)
     labels, known = setting_labels(curves, asked), place(curves[0])
     whole = sorted((c for c in curves if c.is_swept), key=lambda c: [*place(c).values()])
     values = {axis: [place(curve)[axis] for curve in whole] for axis in asked if axis in known}
+    of_best = Trend.of_best(whole)
     reasons = [
-        _out_of_range(axis, values[axis], value)
+        _out_of_range(axis, values[axis], value, of_best.scatter <= MAX_SCATTER)
         if axis in known
         else f"these runs do not give their {axis} as a count, such as 124M or 1.3e9. In a CSV "
         f"file, call that column `{axis}`, or name it with --{axis}-column."
@@ -152,10 +156,12 @@ def _forecast(curves: Sequence[Curve], asked: Place, margin: float, advice: str)
     edges = (Trend.of_usable(whole, nats) for nats in (margin, TIGHT_SHARE * margin))
     usable, tight, best = (
         Prediction(trend, refusal=refusal) if refusal else predict(trend, target, grid)
-        for trend in (*edges, Trend.of_best(whole))
+        for trend in (*edges, of_best)
     )
     reaches = {axis: reach(each, asked[axis]) for axis, each in values.items() if each}
     notes = _notes(curves, asked, usable, reaches)
+    if (far := reaches.get("batch", 1.0)) > SAME:
+        usable, tight, best = (_lowered(each, far) for each in (usable, tight, best))
 
     if (lr := best.lr) and usable.trend.law:
         edge = usable.trend.law.at(target)
@@ -171,6 +177,12 @@ def _forecast(curves: Sequence[Curve], asked: Place, margin: float, advice: str)
         tight = replace(tight, lr=tight.lr.at_most(usable.lr))
     name = setting_name(labels)
     return SettingForecast(name, labels, target, reaches, whole, margin, usable, tight, best, notes)
+
+
+def _lowered(prediction: Prediction, factor: float) -> Prediction:
+    """Widens the interval downward, since past the swept batches the LR may stop following them."""
+    lr = prediction.lr
+    return replace(prediction, lr=lr and replace(lr, low=lr.low / factor))
 
 
 def _notes(curves: Sequence[Curve], asked: Place, usable: Prediction, reaches: Place) -> list[str]:
