@@ -413,5 +413,6 @@ def test_a_batch_beyond_the_sweep_gets_a_number_only_from_a_straight_law(tmp_pat
     (straight,) = ask(capsys, write_places(tmp_path, CUBE), *question)
     assert straight["best_lr"] == pytest.approx(joint_lr(1e8, 1e9, 1024), rel=1e-3)
     assert straight["best_low"] < joint_lr(1e8, 1e9, 256)
-    (bent,) = ask(capsys, write_places(tmp_path, CUBE, saturating), *question)
-    assert (bent["best_lr"], "bends" in bent["refusal"]) == (None, True)
+    bent = str(write_places(tmp_path, CUBE, saturating))
+    assert cli.run(["forecast", bent, "--size", "100m", *question]) == 2
+    assert "bends too much" in capsys.readouterr().err
