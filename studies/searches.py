@@ -10,7 +10,7 @@ from repro.store.records import Record
 from studies.publishing import Blocks, markdown_table, write_csv, write_page
 from studies.sweeps import RESULTS, RUNS, configs_of, train
 
-NORMS, SEEDS = ("none", "softcap", "layernorm"), (40, 41, 42)
+NORMS, SEEDS = ("none", "softcap", "layernorm"), (43, 44, 45)
 # The usual grid's range, and on to 0.5 so that it holds every edge.
 GRID = [float(f"{3e-4 * 1.2**power:.3g}") for power in range(42)]
 SETTINGS = "experiment=smoke", "train.steps=300", "probe.enabled=false", "run.keep_weights=false"

@@ -68,15 +68,31 @@ def explore(known: Losses, tolerance: float) -> list[float]:
         return lower if lrs[-1] in known.diverged else lower + higher
     wanted = lower if best == lrs[0] else []
     if bracket := known.bracket:
-        wanted += _between(*bracket, tolerance)
+        wanted += _between(*bracket, tolerance) or _below(bracket[0], best, lrs, tolerance)
     else:
         wanted += higher
     if lrs[0] < best < lrs[-1]:
-        near = lrs[lrs.index(best) - 1 : lrs.index(best) + 2]
-        floor = valley_floor(near, [known.by_lr[lr] for lr in near])
-        if all(abs(math.log(floor / lr)) > math.log(tolerance) for lr in (*lrs, *wanted)):
-            wanted.append(rounded(floor))
+        wanted += _near_the_best(known, best, wanted, tolerance)
     return wanted
+
+
+def _below(usable: float, best: float, lrs: list[float], tolerance: float) -> list[float]:
+    """Checks just under the last usable LR, since one lucky run can put the edge far too high."""
+    before = max((lr for lr in lrs if best <= lr < usable), default=usable)
+    return [rounded(usable / tolerance**2)] if usable / before > SLACK * tolerance**3 else []
+
+
+def _near_the_best(
+    known: Losses, best: float, planned: list[float], tolerance: float
+) -> list[float]:
+    at = known.lrs.index(best)
+    near = known.lrs[at - 1 : at + 2]
+    # Valleys are lopsided, so a parabola through far neighbours misses the floor.
+    side = min(near[::2], key=known.by_lr.__getitem__)
+    is_far = max(side / best, best / side) > tolerance**4
+    lr = math.sqrt(side * best) if is_far else valley_floor(near, [known.by_lr[x] for x in near])
+    is_new = all(abs(math.log(lr / other)) > math.log(tolerance) for other in (*near, *planned))
+    return [rounded(lr)] if is_new else []
 
 
 def confirm(known: Losses, lead: Losses, tolerance: float) -> list[float]:
