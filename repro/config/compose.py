@@ -23,6 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from repro.config.grid import compose_jobs, grid_jobs, make_current
+from repro.config.lengths import prefer_overrides
 from repro.config.parse import parse_config, unknown_setting
 from repro.config.schema import DESIGNS, Config
 from repro.config.ties import find_ties, over_lr, times_lr
@@ -36,6 +37,7 @@ CONFIG_PATH = "pkg://repro.configs" if _PACKAGED else str(_CHECKOUT_CONFIGS)
 
 # Untyped, because OmegaConf would refuse train.steps=1e4. `parse_config` checks the types.
 _SCHEMA = OmegaConf.create({**Config().sections, "norm": {}, "arch": {}})
+_SCHEMA.train.tokens = None
 # A factory's arguments need no `+`.
 OmegaConf.set_struct(_SCHEMA.arch, False)
 ConfigStore.instance().store("schema", _SCHEMA)
@@ -83,6 +85,7 @@ def to_config(composed: DictConfig, hydra: DictConfig | None = None) -> Config:
         values = {str(key): _plain(composed[key]) for key in composed if key != "hydra"}
     values["norm"] = {"name": hydra.runtime.choices["norm"], **values["norm"]}
     values["arch"] = _arch_values(hydra.runtime.choices.get("arch", DESIGNS[0]), values["arch"])
+    prefer_overrides(values, {text.lstrip("+").partition("=")[0] for text in hydra.overrides.task})
     return dataclasses.replace(parse_config(values), lr_ties=find_ties(composed))
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, get_type_hints
 
+from repro.config.lengths import WARMUP_STEPS
 from repro.config.schema import Config, Role
 from repro.config.user_code import source_digest
 
@@ -99,7 +100,7 @@ def _stored_values(config: Config) -> dict[str, Any]:
 def changed_settings(config: Config, stored: Mapping[str, Any]) -> list[str]:
     """Returns the keys in which a config differs from the `settings` of a run's header."""
     own = _stored_values(config)
-    keys = sorted({*own, *stored} - {*DERIVED_KEYS})
+    keys = sorted({*own, *stored} - {*DERIVED_KEYS, WARMUP_STEPS})
     # By digest, since a tuple comes back from JSON as a list.
     return [
         k for k in keys if (k in own, digest(own.get(k))) != (k in stored, digest(stored.get(k)))
@@ -110,9 +111,12 @@ def curve_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Drops the LR, the seed and the probes' settings from the `settings` of a run's header.
 
     Our trainer's runs get back the defaults that they left out, so that labels can show them.
+    A warm-up that was given in steps loses its share, which differs from budget to budget.
     """
     implied = _implied() if "recipe" in stored else {}
     whole = {**stored, **{key: value for key, value in implied.items() if key not in stored}}
+    if implied and whole[WARMUP_STEPS] is not None:
+        whole["optim.warmup"] = None
     along_curve = ("optim.lr", "seed", *keys_with(Role.OBSERVES))
     return {key: _by_value(value) for key, value in whole.items() if key not in along_curve}
 
@@ -120,6 +124,8 @@ def curve_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
 def folder_name(values: Mapping[str, Any]) -> str:
     """Names a run's folder by its norm, LR and seed, and a hash of all its `settings`."""
     norm = re.sub(r"[^A-Za-z0-9_]+", "_", str(values["norm.name"]))[:40]
+    if "recipe" in values:  # our trainer's `optim.warmup` says the same
+        values = {key: value for key, value in values.items() if key != WARMUP_STEPS}
     return f"{norm}-lr{values['optim.lr']:g}-seed{values['seed']}-{digest(values)}"
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from repro.config.compose import clear_errors, compose, make_loader, to_config
+from repro.config.lengths import prefer_overrides
 from repro.config.parse import parse_config
 from repro.config.schema import Config
 
@@ -55,6 +56,7 @@ def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
         with clear_errors():
             value = text if key in UNPARSED_KEYS else OmegaConf.from_dotlist([f"x={text}"]).x
         values[section][name] = list(value) if OmegaConf.is_list(value) else value
+    prefer_overrides(values, {override.lstrip("+").partition("=")[0] for override in overrides})
     return parse_config(values)
 
 

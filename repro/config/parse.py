@@ -7,7 +7,8 @@ from functools import cache
 from typing import Any
 
 from repro.config.identity import flatten
-from repro.config.schema import OPTIMIZERS, SCHEDULES, Config, DataConfig, ModelConfig
+from repro.config.lengths import TOKENS, with_lengths
+from repro.config.schema import OPTIMIZERS, SCHEDULES, Config, Count, DataConfig, ModelConfig
 from repro.errors import UserError
 
 # By the first word of pydantic's error type.
@@ -19,7 +20,11 @@ _BOUNDS = {"greater than or equal to": "at least", "greater than": "above", "les
 
 
 def parse_config(values: Mapping[str, Any]) -> Config:
-    config: Config = parse_value(Config, values)
+    tokens = None
+    if isinstance(train := values.get("train"), Mapping):
+        tokens = parse_value(Count | None, train.get("tokens"), TOKENS)
+        values = {**values, "train": {key: x for key, x in train.items() if key != "tokens"}}
+    config = with_lengths(parse_value(Config, values), tokens)
     check_combinations(config)
     return config
 
@@ -47,7 +52,7 @@ def parse_value(hint: Any, value: Any, key: str = "") -> Any:
 
 
 def unknown_setting(key: str, known: Iterable[str] = ()) -> UserError:
-    known = list(known) or [*flatten(Config().sections)]
+    known = list(known) or [*flatten(Config().sections), TOKENS]
     section, _, name = key.rpartition(".")
     siblings = [other for other in known if other.rpartition(".")[0] == section]
     elsewhere = [other for other in known if other.rpartition(".")[2] == name]

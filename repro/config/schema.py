@@ -118,6 +118,8 @@ class OptimConfig:
     vo_lr_factor: Annotated[NonNegative, Role.PER_RUN] = 1.0
     mlp_lr_factor: Annotated[NonNegative, Role.PER_RUN] = 1.0
     gain_lr_factor: Annotated[NonNegative, Role.PER_RUN] = 1.0
+    warmup_steps: Annotated[Annotated[int, Field(ge=0)] | None, Role.PER_RUN] = None
+    """Sets `warmup`, which is what is hashed."""
 
     def lr_factor(self, group: str) -> float:
         return float(getattr(self, f"{group}_lr_factor"))
@@ -149,6 +151,7 @@ class TrainConfig:
 
     @property
     def tokens(self) -> int:
+        """As a setting, `train.tokens` only sets `steps`."""
         return self.steps * self.batch_size * self.seq_len
 
 

@@ -8,11 +8,13 @@ from pathlib import Path
 
 from repro.config.arguments import signature
 from repro.config.identity import folder_name, program_key, settings
+from repro.config.lengths import WARMUP_STEPS
 from repro.config.schema import Config, DataConfig
 from repro.config.user_code import load
 from repro.data.cache import cache_root, prepare_corpus
 from repro.data.corpus import Corpus
 from repro.files.writing import children, ensure_writable, refuse_links_out
+from repro.iterables import group
 from repro.store.checkpoint import has_checkpoint, remove_checkpoints
 from repro.store.fingerprints import read_fingerprint, write_fingerprint
 from repro.store.records import Header, Record
@@ -124,6 +126,22 @@ def register(cells: Sequence[Cell]) -> None:
         elif stored.lr_ties and fresh.lr_ties and fresh.lr_ties[0] not in stored.lr_ties:
             # Another sweep asked for the same values, so the run lies on its curve too.
             folder.write_header(replace(stored, lr_ties=stored.lr_ties + fresh.lr_ties))
+    _share_warmup_steps(cells)
+
+
+def _share_warmup_steps(cells: Sequence[Cell]) -> None:
+    """Names a warm-up in steps for all runs that have it, once it is so named for any of them.
+
+    Otherwise a sweep that reuses runs written the other way would fall into two curves.
+    """
+    for same in group(cells, lambda cell: (cell.config.train.steps, cell.config.optim.warmup)):
+        headers = {cell.folder: header for cell in same if (header := cell.folder.header())}
+        given = {cell.config.optim.warmup_steps for cell in same}
+        for steps in (given | {h.settings.get(WARMUP_STEPS) for h in headers.values()}) - {None}:
+            for folder, header in headers.items():
+                if WARMUP_STEPS not in header.settings:
+                    header.settings[WARMUP_STEPS] = steps
+                    folder.write_header(header)
 
 
 def _header(cell: Cell) -> Header:
