@@ -131,6 +131,7 @@ class LossConfig:
     mu_loss: Annotated[NonNegative, Role.PER_RUN] = 0.0
     output_cap: Positive | None = None
     center: bool = False
+    router_z: Annotated[NonNegative, Role.PER_RUN] = 0.0
 
 
 @dataclass(frozen=True)

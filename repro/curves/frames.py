@@ -11,6 +11,7 @@ from repro.analysis.runs import Run, read_folder
 from repro.curves.study import DEFAULT_MARGIN, make_study
 from repro.errors import UserError
 from repro.importers.results_table import LABEL_PREFIX
+from repro.store.metric_names import EXPERT_LOAD, ROUTER_SIGNALS, flatten_probe
 from repro.store.records import Record
 from repro.store.run_folder import HEAD_MAPS, RunFolder
 
@@ -29,7 +30,7 @@ class Frames(NamedTuple):
     runs: "DataFrame"
     """A row for each run: its folder, outcome and settings."""
     steps: "DataFrame"
-    """A row for each run and step."""
+    """A row for each run and step. Steps with a probe also hold any routers' signals."""
     heads: "DataFrame"
     """A row for each run, probe, layer and head."""
 
@@ -50,7 +51,8 @@ def load_runs(folder: str | os.PathLike[str], margin: float = DEFAULT_MARGIN) ->
             runs.append(own | {LABEL_PREFIX * (k in own) + k: v for k, v in run.settings.items()})
             logs = run.logs
             assert logs is not None
-            steps += [{**keys, **_renamed(row)} for row in logs.metrics]
+            routers = {probe["step"]: _of_routers(probe) for probe in logs.probes}
+            steps += [keys | _renamed(row) | routers.get(row["step"], {}) for row in logs.metrics]
             heads += [{**keys, **row} for probe in logs.probes for row in _by_head(probe)]
     frames = Frames(
         *(
@@ -77,6 +79,7 @@ def _outcome(run: Run) -> Record:
     return {
         "path": run.folder and str(run.folder.path),
         "size": run.facts.get("size"),
+        "active_size": run.facts.get("active_size"),
         "status": run.status,
         "verdict": run.verdict and run.verdict.name,
         "at_risk": run.at_risk,
@@ -93,9 +96,15 @@ def _renamed(row: Record) -> Record:
     return {"step_lr" if k == "lr" else k: np.nan if v is None else v for k, v in row.items()}
 
 
+def _of_routers(probe: Record) -> Record:
+    return flatten_probe({name: probe[name] for name in ROUTER_SIGNALS if name in probe})
+
+
 def _by_head(probe: Record) -> Iterator[Record]:
     arrays = {name: np.array(v, dtype=float) for name, v in probe.items() if isinstance(v, list)}
-    arrays = {name: array for name, array in arrays.items() if array.ndim == 2}
+    arrays = {
+        name: array for name, array in arrays.items() if array.ndim == 2 and name != EXPERT_LOAD
+    }
     for layer, head in np.ndindex(next(iter(arrays.values())).shape) if arrays else ():
         values = {name: array[layer, head] for name, array in arrays.items()}
         yield {"step": probe["step"], "layer": layer, "head": head, **values}

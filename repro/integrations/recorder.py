@@ -23,6 +23,7 @@ from repro.integrations.settings import plain, run_settings
 from repro.integrations.watch import Seen
 from repro.probes.activations import measure_output
 from repro.probes.attention import MAX_LOGITS_AT_ONCE
+from repro.probes.routers import measure_routers
 from repro.store.provenance import provenance
 from repro.store.records import Header, Record, Ties
 from repro.store.run_folder import LOGS, METRICS, PROBES, RunFolder
@@ -142,6 +143,8 @@ class Recorder:
             with self._surviving("record the attention"):
                 record |= seen.record()
                 self.note(head_dim=seen.head_dim, seq_len=seen.seq_len, **seen.facts)
+            with self._surviving("measure the routers"):
+                record |= {k: x.tolist() for k, x in measure_routers(seen.routers).items()}
         if logits is not None:
             with self._surviving("measure the logits"):
                 vocab_size = logits.shape[-1]

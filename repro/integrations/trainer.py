@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -31,6 +31,7 @@ from repro.integrations.trainer_settings import (
     trainer_settings,
 )
 from repro.integrations.watch import Seen
+from repro.model.extras import routers_of
 from repro.store.records import Record
 from repro.store.run_folder import METRICS, RunFolder
 from repro.tracer.watcher import Watcher
@@ -154,12 +155,30 @@ class TrainerCallback(Base):
                 logits = output.get("logits") if isinstance(output, Mapping) else None
                 if isinstance(logits, Tensor) and logits.ndim == 3:
                     self._logits = _sample(logits.detach(), watcher.padding_mask)
+                    # Logits of another form must not end the user's training.
+                    with suppress(UserError):
+                        self._keep_routers(watcher, routers_of(output, logits[..., 0].numel()))
 
         # A hook on the model itself would be copied and pickled with it.
         with register_module_forward_hook(keep_logits), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*when there are global hooks on modules")
             with watcher.watching():
                 yield
+
+    def _keep_routers(self, watcher: Watcher, router_logits: list[Tensor]) -> None:
+        """Adds this micro-batch's real tokens to those of the step."""
+        mask, kept = watcher.padding_mask, self._seen.routers
+        for layer, (logits, chosen) in enumerate(watcher.choices.match(router_logits)):
+            if mask is not None and mask.numel() == len(logits):
+                is_real = mask.flatten().bool().to(logits.device)
+                logits, chosen = logits[is_real], chosen[is_real]
+            if layer == len(kept):
+                kept.append((logits, chosen))
+            else:
+                kept[layer] = (
+                    torch.cat([kept[layer][0], logits]),
+                    torch.cat([kept[layer][1], chosen]),
+                )
 
     def on_pre_optimizer_step(
         self, args: Any, state: Any, control: Any, model: Any, **_: Any

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from repro.errors import UserError
+from repro.probes.routers import Routed
 from repro.store.metric_names import flatten_probe
 from repro.tracer.watcher import Observed, Watcher
 
@@ -22,6 +23,11 @@ NOTHING_SEEN = (
 
 class Seen(Observed):
     """What `watch` measured."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.routers: list[Routed] = []
+        """Filled by TrainerCallback, for a model that gives `router_logits`."""
 
     def stat(self, name: str) -> Tensor:
         """Returns a statistic as [layer, head]. Layers with fewer heads are filled up with NaN."""

@@ -129,7 +129,8 @@ class Attention(Projections):
 class Block(Projections):
     """One Transformer block.
 
-    For another design, subclass it and override `forward`, which runs under vmap.
+    For another design, subclass it and override `forward`, which runs under vmap. As a third
+    output it may give a dictionary with any of `aux_loss`, `scalars` and `router_logits`.
     """
 
     def __init__(

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -14,6 +15,7 @@ from repro.config.user_code import file_digest, load, used_files
 from repro.errors import UserError
 from repro.model.block import Block
 from repro.model.custom import Behaviour, UserModel, _try_out, call_factory
+from repro.model.extras_trial import try_extras
 from repro.model.gpt import GPT
 from repro.model.interface import ModelParts, check_parts
 from repro.model.variants import Shape, Variant
@@ -97,6 +99,10 @@ class Counts:
     """Forward and backward, with attention counted over all T x T pairs."""
     channels: int
     """Numbers that enter or leave the blocks' matrices, for each token."""
+    routers_train: bool | None = None
+    """Whether the router logits that it gives have gradients. None if it gives none."""
+    active_size: int | None = None
+    """Of a mixture's `size`, the weights that one token uses, if that is known."""
 
 
 _known: dict[str, Counts] = {}
@@ -124,6 +130,11 @@ def _count(config: Config, vocab_size: int) -> Counts:
     matrices = [weights[name] for name in parts.block_matrices]
     size = sum(matrix.numel() for matrix in matrices)
     head = weights[parts.head].numel() if parts.head else vocab_size * config.model.width
+    if isinstance(model, UserModel):
+        routers, copies = model.behaviour.routers, 1
+    else:
+        routers, copies = _try_block(config, vocab_size), config.model.depth
+    idle = routers.get("idle_size")
     return Counts(
         parts,
         size,
@@ -133,7 +144,25 @@ def _count(config: Config, vocab_size: int) -> Counts:
         parameters=sum(weight.numel() for weight in weights.values()),
         flops_per_token=6 * (size + head) + 12 * parts.attention_width * config.train.seq_len,
         channels=sum(sum(matrix.shape[-2:]) for matrix in matrices),
+        routers_train=routers.get("routers_train"),
+        active_size=None if idle is None else size - copies * idle,
     )
+
+
+def _try_block(config: Config, vocab_size: int) -> dict[str, Any]:
+    """Tries the extras of a user's Block. The blocks are all alike, so one stands for them."""
+    if not config.arch.block:
+        return {}
+    model: Any = make_model(replace(config, model=replace(config.model, depth=1)), vocab_size)
+    model.initialise(0)
+    try:
+        with torch.random.fork_rng(devices=[]), noting_files(*model_targets(config)):
+            tokens_BT = torch.randint(vocab_size, (2, config.train.seq_len))
+            return try_extras(model, model.blocks, tokens_BT)
+    except UserError:
+        raise
+    except Exception:  # A Block may run only on a GPU. Training reports any error.
+        return {}
 
 
 def check_settings(config: Config, vocab_size: int) -> None:
@@ -152,6 +181,11 @@ def check_settings(config: Config, vocab_size: int) -> None:
                 f"{key} gives the head an LR of its own, but it is tied to the embedding. Unset "
                 "it, or untie them (model.tie_embeddings=false)."
             )
+    if loss.router_z and not count(config, vocab_size).routers_train:
+        raise UserError(
+            "loss.router_z needs router_logits with gradients, but the model gives none. Return "
+            "them beside its output, or unset it."
+        )
     for group, names in parts.lr_groups.items():
         if optim.lr_factor(group) != 1 and not names:
             raise UserError(

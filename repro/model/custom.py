@@ -18,8 +18,10 @@ from repro.config.arguments import parse_arguments
 from repro.config.schema import Config
 from repro.config.user_code import load
 from repro.errors import UserError, first_line
+from repro.model.extras import AUX_LOSS, field_of, read_extras
+from repro.model.extras_trial import try_extras
 from repro.model.interface import ModelParts, Stage, tensor_names, vector_gains
-from repro.model.kernels import Attended
+from repro.model.mixtures import Balancing
 from repro.model.variants import Variant
 from repro.tracer.watcher import Observed, Watcher
 
@@ -41,6 +43,7 @@ class Behaviour:
     cannot_stack: str | None = None
     facts: Mapping[str, Any] = field(default_factory=dict)
     cautions: Sequence[str] = ()
+    routers: Mapping[str, Any] = field(default_factory=dict)
 
 
 class UserModel(nn.Module):
@@ -55,18 +58,19 @@ class UserModel(nn.Module):
             center_head,
         )
         self.variants: list[Variant] = []
-        self.behaviour = Behaviour()
+        self.behaviour, self.balancing = Behaviour(), Balancing(user)
         self.train()  # transformers hands some models over in eval mode
 
-    def forward(self, tokens_BT: Tensor, bf16: bool = False) -> Attended:
-        """Returns the logits.
+    def forward(self, tokens_BT: Tensor, bf16: bool = False) -> tuple[Tensor, None, Any]:
+        """Returns the logits, no max logits, and the extras.
 
         Attention is eager, since no fused kernel has been checked on this model.
         """
         device = tokens_BT.device.type
         with sdpa_kernel(SDPBackend.MATH), torch.autocast(device, torch.bfloat16, bf16, False):
             output = self.user(tokens_BT.contiguous())
-        return getattr(output, "logits", output), None
+        logits = field_of(output, "logits")
+        return output if logits is None else logits, None, self.balancing.extras(output)
 
     def stages(self) -> list[Stage]:
         return [Stage(self, lambda model, tokens, _: model(tokens, self.bf16), tensor_names(self))]
@@ -176,7 +180,7 @@ def _try_out(model: UserModel, name: str, seq_len: int) -> Behaviour:
         torch.no_grad(),
         Watcher(model.user, seen).watching(),
     ):
-        logits, _ = model.eval()(tokens_BT)
+        logits, *_ = model.eval()(tokens_BT)
     shape = list(logits.shape) if isinstance(logits, Tensor) else []
     if shape[:-1] != [2, seq_len] or shape[-1] < model.vocab_size:
         raise UserError(
@@ -188,9 +192,12 @@ def _try_out(model: UserModel, name: str, seq_len: int) -> Behaviour:
     if not seen.layers:
         cautions.append("No attention was found in it, so no head is probed.")
     heads = sum(len(layer["entropy"]) for layer in seen.layers)
+    with as_user_error(f"Running {name}'s model"):
+        expects_loss = any(model.balancing.weights)
+        routers = try_extras(model, model.block_modules(), tokens_BT, expects_loss)
     return Behaviour(
         heads * seen.head_dim, seen.head_dim or 1, _why_not_stacked(model.train(), tokens_BT),
-        seen.facts, cautions,
+        seen.facts, cautions, routers,
     )  # fmt: skip
 
 
@@ -199,7 +206,8 @@ def _why_not_stacked(model: UserModel, tokens_BT: Tensor) -> str | None:
         return {name: torch.stack([tensor] * 2) for name, tensor in named}
 
     def forward(weights: dict[str, Tensor], tokens_BT: Tensor) -> Tensor:
-        return functional_call(model, weights, (tokens_BT, model.bf16))[0]
+        logits, _, given = functional_call(model, weights, (tokens_BT, model.bf16))
+        return logits.sum() + read_extras(given, logits).signals().get(AUX_LOSS, 0.0)
 
     try:
         with torch.enable_grad():

@@ -22,6 +22,7 @@ from repro.data.corpus import Corpus
 from repro.model import trial
 from repro.model.build import count, make_model, model_key
 from repro.model.custom import UserModel
+from repro.model.extras import AUX_LOSS
 from repro.model.probing import probe_gpt, probe_user_model
 
 SAMPLES = 64
@@ -42,7 +43,7 @@ def fingerprint(config: Config, vocab_size: int) -> dict[str, Any]:
 
 def _measure(config: Config, vocab_size: int) -> dict[str, Any]:
     tokens_BT = trial.trial_tokens(config, vocab_size)
-    samples: dict[str, list[Tensor]] = {"initial": [], "outputs": []}
+    samples: dict[str, list[Tensor]] = {"initial": [], "outputs": [], AUX_LOSS: []}
     # The second build shows the noise: rounding, and any draw that the seed does not reach.
     for is_second in (False, True):
         model = trial.trial_model(config, vocab_size)
@@ -55,6 +56,8 @@ def _measure(config: Config, vocab_size: int) -> dict[str, Any]:
         # A Block may run only on a GPU. Training reports any error.
         with suppress(Exception), noting_files(*model_targets(config)):
             samples["outputs"].append(_sample(trial.outputs(model, weights, tokens_BT), SAMPLES))
+            if losses := trial.aux_losses(model, weights, tokens_BT):
+                samples[AUX_LOSS].append(_sample(torch.stack(losses), len(losses)))
     shapes = [(name, list(w.shape), w.requires_grad) for name, w in parameters.items()]
     return {"shapes": digest(shapes)} | {
         name: {"values": pair[0].tolist(), "noise": trial.largest(pair[0] - pair[1])}
@@ -83,6 +86,9 @@ def what_changed(
     sizes = None, counted.size, counted.size - counted.added_size
     if then.get("shapes", now["shapes"]) != now["shapes"] or then.get("size") not in sizes:
         return "the shape of its weights"
+    # Releases before 0.3.0 dropped it.
+    if corpus and (AUX_LOSS in then) != (AUX_LOSS in now):
+        return "whether it trains on an auxiliary loss"
     # Another torch may draw other numbers. A killed run has recorded no version.
     if (then.get("torch") or now["torch"]).partition("+")[0] != now["torch"].partition("+")[0]:
         return None
@@ -90,6 +96,8 @@ def what_changed(
         return "what it computes"
     if corpus and _differ(then.get("initial"), now["initial"]):
         return "its initial weights"
+    if corpus and _differ(then.get(AUX_LOSS), now.get(AUX_LOSS)):
+        return "its auxiliary loss"
     if corpus and "first_probe" in then and _probes_differ(config, corpus, then, now):
         return "what it computes"
     return None

@@ -63,7 +63,7 @@ class GPT(nn.Module):
         x_BTC, _ = self._embed(tokens_BT, kernel)
         max_logits = []
         for block in self.blocks:
-            x_BTC, max_logit_H = block(x_BTC, self.rope, kernel)
+            x_BTC, max_logit_H, *_ = block(x_BTC, self.rope, kernel)
             if max_logit_H is not None:
                 max_logits.append(max_logit_H)
         max_logit_LH = torch.stack(max_logits) if max_logits else x_BTC.new_zeros(0)

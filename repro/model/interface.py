@@ -94,8 +94,8 @@ class Model(Protocol):
         """Returns the forward pass.
 
         Each takes the last one's output (the first, the tokens) and the attention kernel. It
-        returns its own output, with its heads' max logits or None. Stages that look alike compile
-        once.
+        returns its own output, with its heads' max logits or None, and perhaps what
+        `read_extras` takes. Stages that look alike compile once.
         """
 
     def after_step(self, max_logit_LH: Tensor) -> dict[str, Tensor]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch.func import functional_call
 
 from repro.config.schema import Config, LossConfig
 from repro.model.build import make_model
+from repro.model.extras_trial import stage_extras
 
 Weights = Mapping[str, Tensor]
 """Every parameter and buffer, by name."""
@@ -75,6 +77,17 @@ def outputs(
             return functional_call(model, own, (tokens_BT,))[0].float()
     finally:
         model.train()
+
+
+@torch.no_grad()
+def aux_losses(model: Any, weights: Weights, tokens_BT: Tensor) -> list[Tensor]:
+    """Returns the auxiliary losses of a training pass. The model keeps these weights."""
+    for name, tensor in weights_of(model).items():
+        tensor.copy_(weights[name])
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        found = stage_extras(model.train(), tokens_BT)
+    return [extras.aux_loss for extras in found if extras.aux_loss is not None]
 
 
 def largest(values: Tensor) -> float:

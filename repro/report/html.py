@@ -27,7 +27,7 @@ from repro.report.style import (
     line_looks,
     loss_label,
 )
-from repro.report.traces import collapsed_heads, read_trace
+from repro.report.traces import collapsed_heads, read_expert_load, read_scalars, read_trace
 from repro.store.cure_results import read_cure_results
 from repro.text import size_label
 
@@ -154,7 +154,7 @@ def _curve(curve: Curve, style: Style, addresses: dict[int, str]) -> dict[str, A
 
 
 def _run(run: Run) -> dict[str, Any]:
-    trace = read_trace(run)
+    trace, load, active = read_trace(run), read_expert_load(run), run.facts.get("active_size")
     return {
         "name": run.name,
         "lr": run.lr,
@@ -181,6 +181,10 @@ def _run(run: Run) -> dict[str, Any]:
         "inTable": run.origin == "table",
         "collapsed": collapsed_heads(run),
         "trace": trace and {name: _rounded(array) for name, array in vars(trace).items()},
+        "scalars": {name: [*map(_rounded, pair)] for name, pair in read_scalars(run).items()},
+        "expertLoad": load and [*map(_rounded, load)],
+        "active": active
+        and f"A token uses {size_label(active)} of its {size_label(run.facts['size'])} parameters.",
     }
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from repro.analysis.causes import SATURATED_SHARE
 from repro.analysis.runs import Run
 from repro.analysis.series import series
+from repro.store.metric_names import EXPERT_LOAD, ROUTER_SIGNALS, is_extra
 from repro.text import listed
 
 MAX_LOSS_POINTS = 200
@@ -44,9 +45,7 @@ def read_trace(run: Run) -> Trace | None:
     if not (len(steps) or len(probe_steps) or logs.heads is not None):
         return None
     starts, ends = _stretches(len(steps), MAX_LOSS_POINTS)
-    kept = (
-        np.linspace(0, len(probe_steps) - 1, min(len(probe_steps), MAX_PROBES)).round().astype(int)
-    )
+    kept = _spread(len(probe_steps))
     maps = [np.empty(0)] * 3
     if logs.heads is not None:
         maps = [logs.heads[name] for name in ("step", "max_logit", "entropy")]
@@ -56,6 +55,35 @@ def read_trace(run: Run) -> Trace | None:
         *_extremes(series(logs.metrics, "max_logit", "min_entropy"), MAX_LOSS_POINTS),
         *_extremes(maps, MAX_PROBES),
     )  # fmt: skip
+
+
+def read_scalars(run: Run) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Returns the steps and values of what a user's model logged, and of its routers by layer."""
+    if (logs := run.logs) is None:
+        return {}
+    found = {}
+    for name in filter(is_extra, logs.metrics[0] if logs.metrics else ()):
+        steps, values = series(logs.metrics, name)
+        starts, ends = _stretches(len(steps), MAX_LOSS_POINTS)
+        found[name] = steps[ends - 1], np.add.reduceat(values, starts) / (ends - starts)
+    for name in (name for name in ROUTER_SIGNALS if name != EXPERT_LOAD):
+        steps, values = series(logs.probes, name)
+        kept = _spread(len(steps))
+        for layer, column in enumerate(values.T):
+            found[f"{name}/L{layer}"] = steps[kept], column[kept]
+    return found
+
+
+def read_expert_load(run: Run) -> tuple[np.ndarray, np.ndarray] | None:
+    """Returns the probes' steps, and the load as [probe, layer, expert]."""
+    steps, load = series(run.logs.probes if run.logs else [], EXPERT_LOAD)
+    kept = _spread(len(steps))
+    return (steps[kept], load[kept]) if len(steps) else None
+
+
+def _spread(count: int) -> np.ndarray:
+    """Picks at most MAX_PROBES places, with the first and the last."""
+    return np.linspace(0, count - 1, min(count, MAX_PROBES)).round().astype(int)
 
 
 def _stretches(count: int, most: int) -> tuple[np.ndarray, np.ndarray]:

@@ -157,6 +157,8 @@ def _header(cell: Cell) -> Header:
         "bigram_loss": corpus.bigram_loss,
         "data": ", ".join(Path(p).name for p in (data.path or data.source, data.tokenizer)),
     }
+    if model.active_size is not None:
+        facts["active_size"] = model.active_size
     ties = None if config.lr_ties is None else [config.lr_ties]
     return Header("trainer", cell.settings, facts, lr_ties=ties)
 

@@ -14,6 +14,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from repro.errors import UserError
 from repro.tracer.calls import Call, flex_call, is_flex, run_flex, sdpa_call
+from repro.tracer.choices import Choices
 from repro.tracer.eager import PRODUCTS, SOFTMAXES, Trails, over_last_axis
 from repro.tracer.layers import Layers, Place
 from repro.tracer.recompute import keep_checkpoints_eager
@@ -50,7 +51,7 @@ class Watcher(TorchFunctionMode):
         self.seen, self.padding_mask, self._strict = seen, padding_mask, strict
         self._layers, self._trails = Layers(model, pool), Trails()
         self._unknown_softmax: Place | None = None
-        self._tracker = ModuleTracker()
+        self._tracker, self.choices = ModuleTracker(), Choices()
         modules = model.named_modules() if isinstance(model, nn.Module) else ()
         if any(n.endswith(QK_NORM_NAMES) and type(m) is not nn.Identity for n, m in modules):
             self.seen.facts["qk_normed"] = True
@@ -89,6 +90,7 @@ class Watcher(TorchFunctionMode):
 
     def _observe(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         name = getattr(func, "__name__", "").strip("_")
+        self.choices.note(name, args, kwargs, result)
         if func is F.scaled_dot_product_attention:
             self._measure(sdpa_call(*args, **kwargs))
         elif is_flex(func):

@@ -99,7 +99,9 @@ def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], boo
         val_losses = stepper.evaluate() if at_eval else None
         ending, frozen, leaking, probed = [], [], [], {}
         for run, log in live.items():
-            scalars, heads = np.split(signals[run], [len(SCALARS)], axis=1)
+            scalars, heads = np.split(
+                signals[run], [len(SCALARS) + len(stack.extra_names or ())], 1
+            )
             rows = _rows(stack, run, scalars)
             if heads.size:
                 heads = heads[: len(rows)].reshape(len(rows), -1, config.model.heads, 3)
@@ -152,7 +154,8 @@ def _rows(stack: Stack, run: int, scalars: np.ndarray) -> list[dict[str, Any]]:
         row |= zip(STEP_SIGNALS, values, strict=False)
         row["stalest"] = matrices[int(row["stalest"])]
         if config.optim.skip_steps or config.optim.zclip:
-            row |= zip(GUARD_SIGNALS, map(int, values[len(STEP_SIGNALS) :]), strict=True)
+            row |= zip(GUARD_SIGNALS, map(int, values[len(STEP_SIGNALS) :]), strict=False)
+        row |= zip(stack.extra_names or (), values[len(SCALARS) :], strict=True)
         rows.append(row)
         if not _is_finite(row):
             break

@@ -80,6 +80,7 @@ class Hyper(NamedTuple):
     z_loss: Tensor
     mu_loss: Tensor
     logit_push: Tensor
+    router_z: Tensor
     taken: Tensor = torch.ones(())
     """0 where a guard skips the step, and otherwise 1."""
 
@@ -100,6 +101,7 @@ def hyper_row(config: Config, step: int) -> list[float]:
         "clip": optim.clip or math.inf,
         "z_loss": config.loss.z_loss,
         "mu_loss": config.loss.mu_loss,
+        "router_z": config.loss.router_z,
         "taken": 1.0,
         **injected_faults(config, step),
     }

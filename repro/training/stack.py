@@ -20,9 +20,11 @@ from repro.config.identity import digest, program_key
 from repro.config.schema import Config
 from repro.data.batches import training_batch, validation_windows
 from repro.data.corpus import Corpus
+from repro.errors import UserError
 from repro.model.build import make_model
 from repro.model.causality import sees_later_tokens
 from repro.model.custom import UserModel
+from repro.model.extras import AUX_LOSS, ROUTER_Z, join_signals, read_extras
 from repro.model.interface import Stage, tensor_names
 from repro.model.kernels import QueryStats, choose_kernel, eager, summarise_heads
 from repro.model.loss import MAX_LOGITS_PER_RUN, logit_losses, token_losses
@@ -43,6 +45,8 @@ Snapshot = tuple[int, list[Tensor]]
 SAVED_STATE = ("params", "first_moment", "second_moment")
 
 Tensors = dict[str, Tensor]
+
+ATTENTION_SIGNALS = ("max_logit", "heads")
 
 # A GPU's fastest matmuls need aligned rows, which T5's 32,100 tokens do not give.
 GPU_HEAD_ROWS = 64
@@ -109,6 +113,8 @@ class Stack:
         """How the stack is training, kept up to date for the runs' provenance."""
         self._load_program()
         self.step = 0
+        self.extra_names: list[str] | None = None
+        """What a user's model or Block adds to each step's signals. None until the first step."""
         device = self.program.device
         by_seed = {seed: self.program.initial_weights(seed) for seed in {c.seed for c in configs}}
         flats, buffers = zip(*(by_seed[config.seed] for config in configs), strict=True)
@@ -197,10 +203,12 @@ class Stack:
     def train_step(self) -> Tensor:
         """Takes one step, without waiting for the device. Returns a row of signals for each run.
 
-        A row has STEP_SIGNALS, GUARD_SIGNALS and, with `each_step`, a flat [L, H, 3] of heads.
+        A row has STEP_SIGNALS, GUARD_SIGNALS, `extra_names` and, with `each_step`, a flat
+        [L, H, 3] of heads.
         """
         self._last_step = None
-        if self._may_capture:
+        # Only a plain step shows whether a user's Block gives extras, which stay out of a graph.
+        if self._may_capture and (not self.configs[0].arch.block or self.extra_names == []):
             self._capture()
         self._begin_step(self.step + 1)
         self._last_step = (self._replay or self._compute_step)()
@@ -221,6 +229,7 @@ class Stack:
             (part,) = torch.autograd.grad(objective, params)
             grads = part if grads is None else grads.add_(part)
             losses.append(loss_NB.mean(1, keepdim=True))
+            self._note_extras(seen)
             attention.append(seen)
         assert grads is not None
         if len(losses) > 1:
@@ -237,8 +246,18 @@ class Stack:
             if self.program.adjusts:
                 max_logit = seen.get("max_logit", loss[:, :0])
                 self.program.adjust(self.weights(), max_logit, self.state.alive)
-            signals += [of_guards, seen["heads"].flatten(1)] if "heads" in seen else [of_guards]
+            signals += [of_guards, *(seen[name][:, None] for name in self.extra_names or ())]
+            signals += [seen["heads"].flatten(1)] if "heads" in seen else []
             return StepOutputs(torch.cat(signals, 1), grads, hyper, factors)
+
+    def _note_extras(self, seen: Tensors) -> None:
+        names = sorted(seen.keys() - {*ATTENTION_SIGNALS})
+        if self.extra_names not in (None, names):
+            raise UserError(
+                f"The model gave {names} at step {self.step}, but {self.extra_names} before. Give "
+                "the same aux_loss, scalars and router_logits at every step."
+            )
+        self.extra_names = names
 
     def _trainable_params(self) -> Tensor:
         """Returns a new leaf over the optimiser's memory.
@@ -371,7 +390,7 @@ def _over_micro_batches(attention: list[Tensors]) -> Tensors:
     whole = {}
     for name in attention[0]:
         each = torch.stack([seen[name] for seen in attention])
-        whole[name] = each.amax(0)
+        whole[name] = each.amax(0) if name in ATTENTION_SIGNALS else each.mean(0)
         if name == "heads":
             whole[name][..., 1:] = each[..., 1:].mean(0)
     return whole
@@ -443,10 +462,12 @@ class Program:
         def forward(weights: Tensors, inputs: Tensor) -> Tensors:
             seen: list[QueryStats] = []
             kernel = partial(self.kernel, seen=seen) if self.each_step else self.kernel
-            output, max_logit = functional_call(stage, weights, (inputs, kernel))
+            output, max_logit, *extras = functional_call(stage, weights, (inputs, kernel))
             found = {"output": output} | ({} if max_logit is None else {"max_logit": max_logit})
             if seen:
                 found["heads"] = torch.stack([summarise_heads(stats) for stats in seen])
+            for given in extras:
+                found |= read_extras(given, output).signals()
             return found
 
         return self._each_run(forward, weights, inputs)
@@ -458,7 +479,7 @@ class Program:
         showed.
 
         That is `max_logit` as [N, L, H] if the variant needs it, and with `each_step`, `heads` as
-        [N, L, H, 3].
+        [N, L, H, 3]. With them come the signals of any extras, as [N].
         """
         if self.config.run.compile:
             # A copy hides where in the flat vector it lay, so other variants share the code.
@@ -479,10 +500,15 @@ class Program:
             by_stage.append(run(stage, stage.select(weights), x))
             x = by_stage[-1].pop("output")
         last, head = self._stages[-1], weights.get(self.parts.head or "")
-        objective, losses = self._run_ending(
+        objective, losses, extras = self._run_ending(
             last, last.select(weights), head, x, windows_NBT[..., 1:], hyper
         )
-        attention = {}
+        extras = extras | join_signals(by_stage[1:])
+        if AUX_LOSS in extras:
+            objective = objective + extras[AUX_LOSS].sum()
+        if ROUTER_Z in extras:
+            objective = objective + (hyper.router_z[:, 0] * extras[ROUTER_Z]).sum()
+        attention = {name: value.detach() for name, value in extras.items()}
         for name, join in (("max_logit", torch.stack), ("heads", torch.cat)):
             if any(name in found for found in by_stage):
                 attention[name] = join([found[name] for found in by_stage if name in found], 1)
@@ -496,8 +522,9 @@ class Program:
         inputs: Tensor,
         targets_NBT: Tensor,
         hyper: Hyper,
-    ) -> tuple[Tensor, Tensor]:
-        outputs = self._run_stage(stage, weights, inputs)["output"].flatten(1, 2)
+    ) -> tuple[Tensor, Tensor, Tensors]:
+        extras = self._run_stage(stage, weights, inputs)
+        outputs = extras.pop("output").flatten(1, 2)
         targets_NM, cap = targets_NBT.flatten(1), self.config.loss.output_cap
         if head_NVC is None or self.parts.returns_logits:
             cross_entropy, log_z = logit_losses(soft_cap(upcast(outputs), cap), targets_NM)
@@ -509,7 +536,7 @@ class Program:
         objective = per_token.mean(1).sum()
         if head_NVC is not None:
             objective = objective + (hyper.mu_loss * head_NVC.mean(1).square()).sum()
-        return objective, cross_entropy.detach().view_as(targets_NBT).mean(2)
+        return objective, cross_entropy.detach().view_as(targets_NBT).mean(2), extras
 
     def probe(self, weights: Tensors, tokens_BT: Tensor) -> Tensors:
         """Returns every run's signals on the same tokens, as [N, ...]."""

@@ -202,3 +202,36 @@ function headMap(run, key, prefix) {
   node.style.height = `${Math.min(700, 150 + 12 * heads.length)}px`;
   return node;
 }
+
+// Colours are in even shares, so that maps with any number of experts read alike.
+function expertMap({ expertLoad: [steps, loads] }, prefix) {
+  const experts = loads[0].flatMap((layer, l) => layer.map((_, e) => [l, e]));
+  const shares = experts.map(([l, e]) => loads.map((load) => load[l][e]));
+  const counts = loads[0].map((layer) => layer.filter((share) => share !== null).length);
+  const node = plot(() => [[{
+    type: "heatmap", x: steps, y: experts.map(([l, e]) => `L${l} E${e}`),
+    z: shares.map((row, at) => row.map((share) => (share === null ? null : share * counts[experts[at][0]]))),
+    customdata: shares, hovertemplate: "step %{x}, %{y}: %{customdata:.1%} of the load<extra></extra>",
+    colorscale: "Viridis", zmin: 0, zmax: 3,
+    colorbar: { thickness: 12, tickvals: [0, 1, 2, 3], ticktext: ["idle", "even", "2x", "3x+"] },
+  }], { title: heading(`${prefix}Expert load`), xaxis: axis("step"), yaxis: axis("", { autorange: "reversed" }) }], "expert-load");
+  node.style.height = `${Math.min(700, 150 + 12 * experts.length)}px`;
+  return node;
+}
+
+// A plot for each number that the runs' models logged, two to a row, with a line for each layer.
+function scalarPlots(lines) {
+  const kindOf = (name) => name.replace(/\/L\d+$/, "");
+  const kinds = [...new Set(lines.flatMap(([run]) => Object.keys(run.scalars).map(kindOf)))].slice(0, MAX_LINES);
+  const dashes = Object.keys(DASHES);
+  const traces = (kind) => lines.flatMap(([run, look]) => Object.entries(run.scalars)
+    .filter(([name]) => kindOf(name) === kind)
+    .map(([name, [x, y]], layer) => ({
+      ...lineLook({ ...look, name, dash: dashes[layer % dashes.length] }), mode: "lines", x, y,
+    })));
+  const plots = kinds.map((kind) => plot(() => [traces(kind), {
+    title: heading(plain(kind.replace(/^scalars\//, ""))), xaxis: axis("step"), yaxis: axis(""),
+  }], "short scalar"));
+  return plots.filter((_, at) => at % 2 === 0)
+    .map((_, row) => element("div", { className: "row" }, plots.slice(2 * row, 2 * row + 2)));
+}

@@ -45,7 +45,7 @@ function story(run) {
   return element("div", {},
     quiet([run.panel.title, run.name].filter(Boolean).join(" · ")),
     outcome(run),
-    [run.collapsed, missingLogs(run)].filter(Boolean).map((text) => element("p", {}, text)),
+    [run.collapsed, run.active, missingLogs(run)].filter(Boolean).map((text) => element("p", {}, text)),
     run.cures.map(cureTrials));
 }
 
@@ -112,11 +112,14 @@ function runPlots(shown) {
   ];
   const probed = lines.filter(([run]) => isProbed(run) || hasEachStep(run));
   const mapped = pick(lines, 0).filter((run) => headsOf(run).steps.length);
+  const routed = pick(lines, 0).filter((run) => run.expertLoad);
   const maps = (key) => element("div", { className: "row" }, mapped.map((run) => headMap(run, key, letter(run))));
   return [
     shown.length > 1 && legend(pick(lines, 1)),
     plot(() => [lines.flatMap(losses), { xaxis: axis("step"), yaxis: lossAxis(pick(pick(lines, 0), "trace")), ...stepMarks(lines) }], "short training-loss"),
     probed.length > 0 && [attentionOverTraining(() => probed, stepMarks(probed)), eachStepKey(shown), Object.keys(HEAD_MAPS).map(maps)],
+    routed.length > 0 && element("div", { className: "row" }, routed.map((run) => expertMap(run, letter(run)))),
+    scalarPlots(lines),
   ];
 }
 
