@@ -126,11 +126,19 @@ class Cause(ABC):
         self, logs: Logs, signal: str, step: float, value: float, threshold: float, **more: Any
     ) -> Evidence:
         cure = self.cure(logs)
-        advice = cure.overrides if cure.overrides and logs.header.has_our_model else cure.words
+        fits = logs.header.has_our_model and _reach_the_optimizer(cure.overrides, logs.header)
+        advice = cure.overrides if cure.overrides and fits else cure.words
         return Evidence(self.name, signal, int(step), float(value), threshold, advice, **more)
 
 
 CAUSES: dict[str, Cause] = {}
+
+
+def _reach_the_optimizer(overrides: str, header: Header) -> bool:
+    """Tells whether they work, since a user's optimiser may have its own betas and eps."""
+    takes = (header.facts.get("optimizer") or {}).get("takes", ("betas", "eps"))
+    keys = {"betas": "optim.beta", "eps": "optim.eps"}
+    return all(name in takes or key not in overrides for name, key in keys.items())
 
 
 def cause_words(name: str) -> str:

@@ -11,6 +11,8 @@ from typing import Any, get_type_hints
 from repro.config.parse import parse_value, unknown_setting
 from repro.errors import UserError
 
+# The modules of the base classes that take no settings.
+_ROOT_CLASSES = ("torch.nn.", "torch.optim.optimizer", "builtins")
 # A parameter without an annotation takes what its default suggests.
 _TYPE_OF_DEFAULT = {
     bool: bool, int: float | int | None, float: float | int | None, str: str | float | int | None,
@@ -46,7 +48,7 @@ def signature(target: Callable[..., Any]) -> tuple[dict[str, Parameter], bool]:
     """
     functions = [target]
     if isinstance(target, type):
-        bases = (b for b in target.__mro__ if not b.__module__.startswith(("torch.", "builtins")))
+        bases = (b for b in target.__mro__ if not b.__module__.startswith(_ROOT_CLASSES))
         functions = [vars(base)["__init__"] for base in bases if "__init__" in vars(base)]
     found: dict[str, Parameter] = {}
     passes_on, takes_any = True, False

@@ -155,6 +155,8 @@ def user_targets(config: Config) -> dict[str, str]:
     targets = dict(zip(SOURCE_KEYS, map(str, names), strict=True))
     if targets["norm.source"].rpartition(".")[0] == "repro.model.variants":
         del targets["norm.source"]
+    if re.fullmatch(r"torch\.optim\.[A-Z]\w+", optim.name):
+        del targets["optim.source"]
     return {key: target for key, target in targets.items() if "." in target}
 
 

@@ -12,7 +12,7 @@ from pydantic import Field
 DESIGNS = ("wortsman", "llama", "olmo2", "gpt2")
 
 
-# Either setting may also name a class of the user's.
+# Either setting may also name the user's code.
 OPTIMIZERS = ("adamw", "muon")
 SCHEDULES = ("cosine", "wsd", "linear", "constant")
 
@@ -120,6 +120,8 @@ class OptimConfig:
     gain_lr_factor: Annotated[NonNegative, Role.PER_RUN] = 1.0
     warmup_steps: Annotated[Annotated[int, Field(ge=0)] | None, Role.PER_RUN] = None
     """Sets `warmup`, which is what is hashed."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """Those of a user's optimiser."""
 
     def lr_factor(self, group: str) -> float:
         return float(getattr(self, f"{group}_lr_factor"))
@@ -213,7 +215,7 @@ class Config:
     model: ModelConfig = ModelConfig()
     # The fingerprint of the tokens is hashed in its place.
     data: Annotated[DataConfig, Role.UNHASHED] = field(default_factory=DataConfig)
-    optim: OptimConfig = OptimConfig()
+    optim: OptimConfig = field(default_factory=OptimConfig)
     loss: LossConfig = LossConfig()
     train: TrainConfig = TrainConfig()
     probe: Annotated[ProbeConfig, Role.OBSERVES] = ProbeConfig()

@@ -19,6 +19,7 @@ from repro.errors import UserError
 from repro.model.build import check_settings, variant_class
 from repro.model.interface import ModelParts
 from repro.sweep.costs import counts
+from repro.training.optimizer_check import check_optimizer
 
 GROUPS = {
     "qk": "q and k", "vo": "v and out", "mlp": "the MLPs", "gain": "the gains",
@@ -140,10 +141,11 @@ def _applicable(case: Case, remedies: Iterable[Remedy]) -> list[Remedy]:
 
 
 def _changed_config(case: Case, overrides: Sequence[str]) -> Config | None:
-    """Returns the run's config with these overrides, or None if its model cannot take them."""
+    """Returns the run's config with these overrides, or None if it cannot take them."""
     try:
         config = with_overrides(case.config, overrides)
         check_settings(config, case.cell.corpus.vocab_size)
+        check_optimizer(config, case.cell.corpus.vocab_size)
     except UserError:
         return None
     return config

@@ -1,6 +1,5 @@
 """Reads what it can from anyone's optimisers, and changes nothing."""
 
-import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from torch.optim import Optimizer
 
 from repro.probes.weights import adam_step, relative_step
 from repro.store.records import Record
+from repro.training.user_optimizer import steps_as_adam
 
 Optimizers = Optimizer | Sequence[Optimizer]
 
@@ -96,18 +96,13 @@ def unwrapped(optimizer: Any) -> Any:
     return optimizer
 
 
-def _steps_as_adam(optimizer: Optimizer) -> bool:
-    """Goes by the code, since NAdam, RAdam, LAMB and AdEMAMix name their state as Adam does."""
-    return inspect.unwrap(type(optimizer).step) is inspect.unwrap(torch.optim.Adam.step)
-
-
 def _with_gradients(
     optimizers: Sequence[Optimizer], names: Mapping[int, str]
 ) -> Iterator[tuple[str, Any, Record, Record]]:
     """Yields each parameter with its name, its group and Adam's state, if Adam trains it."""
     groups = [(optimizer, group) for optimizer in optimizers for group in optimizer.param_groups]
     for number, (optimizer, group) in enumerate(groups):
-        states = optimizer.state if _steps_as_adam(optimizer) else {}
+        states = optimizer.state if steps_as_adam(optimizer) else {}
         for index, parameter in enumerate(group["params"]):
             grad = parameter.grad
             if grad is not None and not grad.is_sparse and _shard(grad).numel():

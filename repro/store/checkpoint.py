@@ -22,7 +22,7 @@ GENERATIONS = 2
 CHECKPOINT, SNAPSHOT = "checkpoint", "snapshot"
 WEIGHTS = "weights.npz"
 # How the names start of a checkpoint's arrays that only further training needs.
-OPTIMIZER_STATE = ("first_moment", "second_moment", "guard.")
+OPTIMIZER_STATE = ("first_moment", "second_moment", "guard.", "optimizer.")
 
 
 @dataclass(frozen=True)

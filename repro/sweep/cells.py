@@ -145,10 +145,13 @@ def _share_warmup_steps(cells: Sequence[Cell]) -> None:
 
 
 def _header(cell: Cell) -> Header:
+    from repro.training.optimizer_check import check_optimizer
+
     config, corpus, data = cell.config, cell.corpus, cell.config.data
     model = counts(config, corpus.vocab_size)
     facts = {
         **model.parts.facts,
+        **check_optimizer(config, corpus.vocab_size),
         "size": model.size,
         "head_dim": model.parts.head_dim,
         "seq_len": config.train.seq_len,

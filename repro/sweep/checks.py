@@ -36,17 +36,22 @@ def resolve(config: Config, machine: Machine) -> Config:
 
 
 def check_model(config: Config, vocab_size: int, machine: Machine) -> None:
-    """Builds the model, the schedule and the update rule, so that mistakes show before training."""
+    """Builds the model, the schedule and the optimiser, so that mistakes show before training."""
     from repro.model.build import check_settings
     from repro.model.causality import check_causal
-    from repro.training.optimizer import make_rule
+    from repro.training.optimizer_check import check_optimizer
     from repro.training.schedule import schedule_class
 
     schedule_class(config.optim.schedule)
-    make_rule(config.optim)
     check_settings(config, vocab_size)
     _check_memory(config, vocab_size, machine)
     check_causal(config, vocab_size)
+    if about := check_optimizer(config, vocab_size).get("optimizer"):
+        _say_once(
+            f"{config.optim.name} applies its own weight decay, and optim.weight_decay is not used."
+            if about["decays_itself"]
+            else f"repro applies optim.weight_decay, and {config.optim.name} no decay of its own."
+        )
     parts = counts(config, vocab_size).parts
     for caution in parts.cautions:
         _warn_once(f"{config.arch.factory}: {caution}")
@@ -87,6 +92,11 @@ def check_corpus(config: Config, corpus: Corpus) -> None:
             f"Runs will repeat data: {train.tokens:,} tokens are "
             f"{train.tokens / corpus.train_tokens:.1f} passes over the corpus."
         )
+
+
+@cache
+def _say_once(message: str) -> None:
+    log.info(message)
 
 
 @cache

@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING
 
-from repro.config.schema import Config
+from repro.config.schema import OPTIMIZERS, Config
 
 if TYPE_CHECKING:
     from repro.model.build import Counts
@@ -13,6 +13,8 @@ FP32 = 4
 COPIES_OF_WEIGHTS = 7
 # The weights and moments that a stack on a fused kernel can go back to.
 COPIES_IN_SNAPSHOT = 3
+# The weights and gradient that a user's optimiser works on, and their last change.
+COPIES_FOR_USER_OPTIMIZER = 3
 # For each number that enters or leaves a matrix. The norms' inputs make it more than one.
 ACTIVATIONS_PER_CHANNEL = 10 / 9
 COPIES_OF_LOGITS = 3
@@ -51,6 +53,7 @@ def activation_bytes(config: Config, vocab_size: int) -> int:
 
 def run_bytes(config: Config, vocab_size: int) -> int:
     copies = COPIES_OF_WEIGHTS + COPIES_IN_SNAPSHOT * (config.run.device == "cuda")
+    copies += COPIES_FOR_USER_OPTIMIZER * (config.optim.name not in OPTIMIZERS)
     weights = FP32 * copies * parameter_count(config, vocab_size)
     return weights + activation_bytes(config, vocab_size)
 

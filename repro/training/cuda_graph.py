@@ -28,7 +28,7 @@ class GraphFault(Exception):
 def can_capture(config: Config) -> bool:
     """Tells whether to try a graph.
 
-    A user's model or rule may keep state in Python, which it would freeze.
+    A user's model, rule or optimiser may keep state in Python, which it would freeze.
     """
     run, is_ours = config.run, not config.arch.factory and config.optim.name in OPTIMIZERS
     return run.device == "cuda" and run.compile and run.cuda_graph and is_ours

@@ -13,7 +13,7 @@ from repro.config.identity import model_targets
 from repro.errors import first_line
 from repro.model.causality import leak_message
 from repro.training.guards import GUARD_SIGNALS
-from repro.training.optimizer import STEP_SIGNALS
+from repro.training.optimizer import ADAM_SIGNALS, STEP_SIGNALS
 from repro.training.schedule import learning_rate
 from repro.training.stack import Arrays, Snapshot, Stack, width_for
 
@@ -153,6 +153,8 @@ def _rows(stack: Stack, run: int, scalars: np.ndarray) -> list[dict[str, Any]]:
         row: dict[str, Any] = {"step": step, "lr": learning_rate(config, step)}
         row |= zip(STEP_SIGNALS, values, strict=False)
         row["stalest"] = matrices[int(row["stalest"])]
+        if stack.user_optimizers and not stack.user_optimizers.is_adam:
+            row = {name: value for name, value in row.items() if name not in ADAM_SIGNALS}
         if config.optim.skip_steps or config.optim.zclip:
             row |= zip(GUARD_SIGNALS, map(int, values[len(STEP_SIGNALS) :]), strict=False)
         row |= zip(stack.extra_names or (), values[len(SCALARS) :], strict=True)

@@ -23,6 +23,7 @@ ADAMW_UPDATE_RMS = 0.2
 
 # The last is a place in `Optimizer.matrices`.
 STEP_SIGNALS = ("loss", "grad_norm", "update_rms", "grad_over_v", "max_grad_over_v", "stalest")
+ADAM_SIGNALS = STEP_SIGNALS[3:]
 MATRIX_SIGNALS = ("matrix_grad_over_v", "relative_step")
 
 
@@ -63,7 +64,15 @@ class Muon(UpdateRule):
 RULE_CLASSES = {"adamw": UpdateRule, "muon": Muon}
 
 
+def has_user_optimizer(optim: OptimConfig) -> bool:
+    """Tells whether `optim.name` is no UpdateRule, and so must make a torch.optim.Optimizer."""
+    named = RULE_CLASSES.get(optim.name) or load(optim.name, "optim.name")
+    return not (isinstance(named, type) and issubclass(named, UpdateRule))
+
+
 def make_rule(optim: OptimConfig) -> UpdateRule:
+    if has_user_optimizer(optim):
+        return UpdateRule(optim)
     return (RULE_CLASSES.get(optim.name) or load(optim.name, "optim.name", UpdateRule))(optim)
 
 
@@ -116,7 +125,7 @@ class Optimizer:
         self._matrix_sizes = torch.tensor([parameters[n].numel() for n in self.matrices]).to(device)
         in_block = [[name in block for name in self.matrices] for block in parts.blocks]
         self._in_block = torch.tensor(in_block).to(device)
-        self._gate, self._move = _gate, self._move_weights
+        self._gate, self._move = gate, self._move_weights
 
     def mask(self, names: Iterable[str]) -> Tensor:
         mask = torch.zeros(self.layout.length, dtype=torch.bool)
@@ -142,7 +151,7 @@ class Optimizer:
         squares, sums = self._move(state, grads, scale, moves, hyper, lr_factors_NP)
         update_rms = (squares / self.trained_count).sqrt() * hyper.taken
         mean_grad_over_v = sums.sum(1, keepdim=True) / self.trained_count
-        return torch.cat([loss_N1, norm, update_rms, mean_grad_over_v, self._stalest(sums)], dim=1)
+        return torch.cat([loss_N1, norm, update_rms, mean_grad_over_v, self.stalest(sums)], dim=1)
 
     def compile(self) -> None:
         """Compiles the update in two parts, so that each run's scalars are worked out only once."""
@@ -193,7 +202,7 @@ class Optimizer:
             update[:, where] = self.rule.direction(*parts).reshape(len(update), -1)
         return update, grad_over_v
 
-    def _stalest(self, staleness: Tensor) -> Tensor:
+    def stalest(self, staleness: Tensor) -> Tensor:
         """Returns the largest mean `grad_over_v` of any matrix, and its index, as [N, 2]."""
         sums = [staleness[:, self.layout.aligned(name)].sum(1) for name in self.matrices]
         value, index = (torch.stack(sums, 1) / self._matrix_sizes).max(1)
@@ -206,10 +215,21 @@ class Optimizer:
         grads, _ = clip(grads, hyper)
         update, grad_over_v = self._update(state, grads, hyper)
         step = update * (self._lr(hyper, lr_factors_NP) * hyper.taken)
-        grads_M, updates_M, ratios_M, steps_M, weights_M = (
-            [views[name].flatten(2) for name in self.matrices]
-            for views in map(self.layout.views, (grads, update, grad_over_v, step, state.params))
-        )
+        return self.measure(state.params, grads, update, step, (grad_over_v, hyper.eps))
+
+    def measure(
+        self,
+        params: Tensor,
+        grads: Tensor,
+        update: Tensor,
+        step: Tensor,
+        of_adam: tuple[Tensor, Tensor] | None,
+    ) -> dict[str, Tensor]:
+        """Measures a step, which is `update` times the LR. `of_adam` is `grad_over_v` and eps."""
+
+        def by_matrix(flat: Tensor) -> list[Tensor]:
+            views = self.layout.views(flat)
+            return [views[name].flatten(2) for name in self.matrices]
 
         def sums(matrices: Iterable[Tensor]) -> Tensor:
             return torch.stack([matrix.sum((1, 2)) for matrix in matrices], 1)
@@ -218,15 +238,18 @@ class Optimizer:
             sizes = (self._in_block * self._matrix_sizes).sum(1)
             return torch.where(self._in_block, sums_NM[:, None], 0).sum(2) / sizes
 
-        grad_rms, ratios = block_means(sums(g * g for g in grads_M)).sqrt(), sums(ratios_M)
-        return {
-            "grad_rms": grad_rms,
-            "grad_over_eps": grad_rms / hyper.eps,
-            "update_rms": block_means(sums(u * u for u in updates_M)).sqrt(),
-            "grad_over_v": block_means(ratios),
-            "matrix_grad_over_v": ratios / self._matrix_sizes,
-            "relative_step": torch.stack(list(map(relative_step, steps_M, weights_M)), 1),
+        relative_steps = map(relative_step, by_matrix(step), by_matrix(params))
+        signals = {
+            "grad_rms": block_means(sums(g * g for g in by_matrix(grads))).sqrt(),
+            "update_rms": block_means(sums(u * u for u in by_matrix(update))).sqrt(),
+            "relative_step": torch.stack(list(relative_steps), 1),
         }
+        if of_adam is not None:
+            ratios = sums(by_matrix(of_adam[0]))
+            signals["grad_over_eps"] = signals["grad_rms"] / of_adam[1]
+            signals["grad_over_v"] = block_means(ratios)
+            signals["matrix_grad_over_v"] = ratios / self._matrix_sizes
+        return signals
 
 
 def gradient_norm(grads: Tensor, hyper: Hyper) -> Tensor:
@@ -242,7 +265,7 @@ def clip(grads: Tensor, hyper: Hyper) -> tuple[Tensor, Tensor]:
     return grads * _clip_scale(norm, hyper), norm
 
 
-def _gate(
+def gate(
     alive: Tensor, grads: Tensor, loss_N1: Tensor, hyper: Hyper
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns each run's gradient norm, clipping factor, and 1 if it moves."""

@@ -5,7 +5,7 @@ shape share: the model, its loss and its probes, compiled once.
 """
 
 import logging
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -34,14 +34,16 @@ from repro.training.cuda_graph import GraphFault, can_capture, checked_replay
 from repro.training.guards import Guards
 from repro.training.kernel_check import find_fault
 from repro.training.layout import Layout
-from repro.training.optimizer import MATRIX_SIGNALS, Optimizer, State
+from repro.training.optimizer import MATRIX_SIGNALS, Optimizer, State, clip, has_user_optimizer
 from repro.training.schedule import Hyper, hyper_row
+from repro.training.stack_optimizers import StackOptimizers
+from repro.training.user_optimizer import RunOptimizer
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Arrays = dict[str, np.ndarray]
-Snapshot = tuple[int, list[Tensor]]
+Snapshot = tuple[int, list[Tensor], list[dict[str, Tensor]]]
 SAVED_STATE = ("params", "first_moment", "second_moment")
 
 Tensors = dict[str, Tensor]
@@ -120,10 +122,21 @@ class Stack:
         flats, buffers = zip(*(by_seed[config.seed] for config in configs), strict=True)
         params = torch.stack(flats).to(device)
         alive = torch.ones(len(configs), 1, dtype=torch.bool, device=device)
-        self.state = State(params, torch.zeros_like(params), torch.zeros_like(params), alive)
+        self.user_optimizers = self._make_user_optimizers()
+        moment = params[:, :0] if self.user_optimizers else params
+        self.state = State(params, torch.zeros_like(moment), torch.zeros_like(moment), alive)
         self.buffers = {n: torch.stack([b[n] for b in buffers]).to(device) for n in buffers[0]}
         self.guards = Guards(configs, self.program.optimizer)
         self._prepare_steps()
+
+    def _make_user_optimizers(self) -> StackOptimizers | None:
+        if not has_user_optimizer(self.configs[0].optim):
+            return None
+        return StackOptimizers(self.configs, self.corpus.vocab_size, self.program.optimizer)
+
+    @property
+    def _run_optimizers(self) -> list[RunOptimizer]:
+        return self.user_optimizers.runs if self.user_optimizers else []
 
     def _load_program(self) -> None:
         self.program = _program(self.configs[0], self.corpus, len(self.configs))
@@ -242,7 +255,10 @@ class Stack:
             if self.guards.any_update_clip:
                 clipped = self.guards.update_factors(self.state, grads, hyper)
                 factors = clipped if factors is None else clipped * factors
-            signals = [self.program.optimizer.step(self.state, grads, loss, hyper, factors)]
+            if self.user_optimizers:
+                signals = [self.user_optimizers.step(self.step, self.state, grads, loss, hyper)]
+            else:
+                signals = [self.program.optimizer.step(self.state, grads, loss, hyper, factors)]
             if self.program.adjusts:
                 max_logit = seen.get("max_logit", loss[:, :0])
                 self.program.adjust(self.weights(), max_logit, self.state.alive)
@@ -324,7 +340,10 @@ class Stack:
         config, optimizer, last = self.configs[0], self.program.optimizer, self._last_step
         windows = validation_windows(self.corpus.val, config.probe.sequences, config.train.seq_len)
         signals = self.program.probe(self.weights(), self._upload(windows)[:, :-1])
-        of_step = optimizer.layer_signals(self.state, *last[1:]) if last else {}
+        if last and self.user_optimizers:
+            of_step = self.user_optimizers.layer_signals(self.state, clip(*last[1:3])[0])
+        else:
+            of_step = optimizer.layer_signals(self.state, *last[1:]) if last else {}
         records = download({**signals, **of_step})
         for run, record in enumerate(records):
             if "dead_heads" in record:
@@ -351,7 +370,10 @@ class Stack:
         return [self.state.alive, *self._saved().values()]
 
     def export(self, run: int) -> Arrays:
-        return {name: tensor[run].cpu().numpy() for name, tensor in self._saved().items()}
+        tensors = {name: tensor[run] for name, tensor in self._saved().items()}
+        if self.user_optimizers:
+            tensors |= self.user_optimizers.runs[run].export()
+        return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
 
     def restore(self, step: int, runs: Sequence[Arrays]) -> None:
         self.step = step
@@ -360,13 +382,20 @@ class Stack:
                 # A run without a guard may have been saved in a stack without one.
                 if name in arrays or name not in self.guards.state:
                     tensor[run] = torch.as_tensor(arrays[name])
+        self._restore_optimizers(runs)
+
+    def _restore_optimizers(self, states: Sequence[Mapping[str, Any]]) -> None:
+        for optimizer, state in zip(self._run_optimizers, states, strict=False):
+            optimizer.restore(state)
 
     def snapshot(self) -> Snapshot:
         """Returns a copy that stays on the device."""
-        return self.step, [tensor.clone() for tensor in self._changing()]
+        of_optimizers = [optimizer.export() for optimizer in self._run_optimizers]
+        return self.step, [tensor.clone() for tensor in self._changing()], of_optimizers
 
     def go_back(self, snapshot: Snapshot) -> None:
-        self.step, saved = snapshot
+        self.step, saved, of_optimizers = snapshot
+        self._restore_optimizers(of_optimizers)
         self._last_step = None
         for tensor, copy in zip(self._changing(), saved, strict=True):
             tensor.copy_(copy)
@@ -376,6 +405,10 @@ class Stack:
         self.configs = [self.configs[run] for run in runs]
         self._replay = self._last_step = None  # frees the graph's memory for the copies below
         self._load_program()
+        if self.user_optimizers:
+            states = [self.user_optimizers.runs[run].export() for run in runs]
+            self.user_optimizers = self._make_user_optimizers()
+            self._restore_optimizers(states)
         self.state = State(*(tensor[runs] for tensor in self.state))
         self.buffers = {name: buffer[runs] for name, buffer in self.buffers.items()}
         history, self.guards = self.guards.state, Guards(self.configs, self.program.optimizer)
