@@ -14,10 +14,9 @@ EXPERT_CLASS = re.compile(r"Expert|Router|Gating|MoE$|MoeBlock$")
 WEIGHT_NAMES = ("router_aux_loss_coef", "aux_loss_coef")
 
 
-def _is_of_transformers(thing: Any, base: str) -> bool:
-    """Goes by names, so that transformers need not be installed."""
-    kinds = type(thing).__mro__
-    return any(k.__name__ == base and k.__module__.startswith("transformers.") for k in kinds)
+def _is_of_transformers(kind: type) -> bool:
+    """Goes by its module's name, so that transformers need not be installed."""
+    return kind.__module__.startswith("transformers")
 
 
 class Balancing:
@@ -30,7 +29,7 @@ class Balancing:
         mixtures: list[Any] = [
             module
             for module in model.modules()
-            if _is_of_transformers(module, "PreTrainedModel")
+            if hasattr(module, "base_model") and any(map(_is_of_transformers, type(module).__mro__))
             if any(EXPERT_CLASS.search(type(part).__name__) for part in module.modules())
         ]
         for mixture in mixtures:
@@ -42,7 +41,7 @@ class Balancing:
         """Returns the extras of the model's output, with a balancing loss at its weight."""
         extras = {name: field_of(output, name) for name in NAMES}
         loss = extras[AUX_LOSS]
-        if self.is_present and loss is not None and _is_of_transformers(output, "ModelOutput"):
+        if self.is_present and loss is not None and _is_of_transformers(type(output)):
             if len(self.weights) != 1:
                 raise UserError(
                     "The weight of this model's aux_loss is not known. Wrap the model, and return "

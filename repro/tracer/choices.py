@@ -48,7 +48,8 @@ class Choices(TorchFunctionMode):
 
         A router whose choice was not seen gets each token's highest logit.
         """
-        calls, matched = self._calls, {}
+        calls = self._calls
+        matched: dict[int, Tensor] = {}
         for shape in {logits.shape for logits in router_logits}:
             places = [i for i, logits in enumerate(router_logits) if logits.shape == shape]
             fitting = [(name, x) for name, options, x in calls if (len(x), options) == shape]

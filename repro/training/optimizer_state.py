@@ -25,7 +25,8 @@ def pack(optimizers: Sequence[Optimizer], weights: Mapping[str, Tensor]) -> dict
 
     What is no plain data, such as a function, is left out.
     """
-    names, packed = {id(weight): name for name, weight in weights.items()}, {}
+    names = {id(weight): name for name, weight in weights.items()}
+    packed: dict[str, Tensor] = {}
 
     def encode(x: Any) -> list[Any] | None:
         if id(x) in names:
