@@ -12,7 +12,7 @@ from pydantic import Field
 DESIGNS = ("wortsman", "llama", "olmo2", "gpt2")
 
 
-# Either setting may also name a class of the user's.
+# Either setting may also name the user's code.
 OPTIMIZERS = ("adamw", "muon")
 SCHEDULES = ("cosine", "wsd", "linear", "constant")
 
@@ -118,6 +118,10 @@ class OptimConfig:
     vo_lr_factor: Annotated[NonNegative, Role.PER_RUN] = 1.0
     mlp_lr_factor: Annotated[NonNegative, Role.PER_RUN] = 1.0
     gain_lr_factor: Annotated[NonNegative, Role.PER_RUN] = 1.0
+    warmup_steps: Annotated[Annotated[int, Field(ge=0)] | None, Role.PER_RUN] = None
+    """Sets `warmup`, which is what is hashed."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """Those of a user's optimiser."""
 
     def lr_factor(self, group: str) -> float:
         return float(getattr(self, f"{group}_lr_factor"))
@@ -129,6 +133,7 @@ class LossConfig:
     mu_loss: Annotated[NonNegative, Role.PER_RUN] = 0.0
     output_cap: Positive | None = None
     center: bool = False
+    router_z: Annotated[NonNegative, Role.PER_RUN] = 0.0
 
 
 @dataclass(frozen=True)
@@ -149,6 +154,7 @@ class TrainConfig:
 
     @property
     def tokens(self) -> int:
+        """As a setting, `train.tokens` only sets `steps`."""
         return self.steps * self.batch_size * self.seq_len
 
 
@@ -211,7 +217,7 @@ class Config:
     model: ModelConfig = ModelConfig()
     # The fingerprint of the tokens is hashed in its place.
     data: Annotated[DataConfig, Role.UNHASHED] = field(default_factory=DataConfig)
-    optim: OptimConfig = OptimConfig()
+    optim: OptimConfig = field(default_factory=OptimConfig)
     loss: LossConfig = LossConfig()
     train: TrainConfig = TrainConfig()
     probe: Annotated[ProbeConfig, Role.OBSERVES] = ProbeConfig()

@@ -8,11 +8,13 @@ from pathlib import Path
 
 from repro.config.arguments import signature
 from repro.config.identity import folder_name, program_key, settings
+from repro.config.lengths import WARMUP_STEPS
 from repro.config.schema import Config, DataConfig
 from repro.config.user_code import load
 from repro.data.cache import cache_root, prepare_corpus
 from repro.data.corpus import Corpus
 from repro.files.writing import children, ensure_writable, refuse_links_out
+from repro.iterables import group
 from repro.store.checkpoint import has_checkpoint, remove_checkpoints
 from repro.store.fingerprints import read_fingerprint, write_fingerprint
 from repro.store.records import Header, Record
@@ -129,13 +131,32 @@ def register(cells: Sequence[Cell]) -> None:
             folder.write_header(stored)
         if stored and stored.in_search and not fresh.in_search:  # it is now part of a grid
             folder.write_header(replace(stored, in_search=False))
+    _share_warmup_steps(cells)
+
+
+def _share_warmup_steps(cells: Sequence[Cell]) -> None:
+    """Names a warm-up in steps for all runs that have it, once it is so named for any of them.
+
+    Otherwise a sweep that reuses runs written the other way would fall into two curves.
+    """
+    for same in group(cells, lambda cell: (cell.config.train.steps, cell.config.optim.warmup)):
+        headers = {cell.folder: header for cell in same if (header := cell.folder.header())}
+        given = {cell.config.optim.warmup_steps for cell in same}
+        for steps in (given | {h.settings.get(WARMUP_STEPS) for h in headers.values()}) - {None}:
+            for folder, header in headers.items():
+                if WARMUP_STEPS not in header.settings:
+                    header.settings[WARMUP_STEPS] = steps
+                    folder.write_header(header)
 
 
 def header_of(cell: Cell) -> Header:
+    from repro.training.optimizer_check import check_optimizer
+
     config, corpus, data = cell.config, cell.corpus, cell.config.data
     model = counts(config, corpus.vocab_size)
     facts = {
         **model.parts.facts,
+        **check_optimizer(config, corpus.vocab_size),
         "size": model.size,
         "head_dim": model.parts.head_dim,
         "seq_len": config.train.seq_len,
@@ -144,6 +165,8 @@ def header_of(cell: Cell) -> Header:
         "bigram_loss": corpus.bigram_loss,
         "data": ", ".join(Path(p).name for p in (data.path or data.source, data.tokenizer)),
     }
+    if model.active_size is not None:
+        facts["active_size"] = model.active_size
     ties = None if config.lr_ties is None else [config.lr_ties]
     return Header("trainer", cell.settings, facts, lr_ties=ties, in_search=config.run.in_search)
 

@@ -5,7 +5,7 @@ shape share: the model, its loss and its probes, compiled once.
 """
 
 import logging
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -20,9 +20,11 @@ from repro.config.identity import digest, program_key
 from repro.config.schema import Config
 from repro.data.batches import training_batch, validation_windows
 from repro.data.corpus import Corpus
+from repro.errors import UserError
 from repro.model.build import make_model
 from repro.model.causality import sees_later_tokens
 from repro.model.custom import UserModel
+from repro.model.extras import AUX_LOSS, ROUTER_Z, join_signals, read_extras
 from repro.model.interface import Stage, tensor_names
 from repro.model.kernels import QueryStats, choose_kernel, eager, summarise_heads
 from repro.model.loss import MAX_LOGITS_PER_RUN, logit_losses, token_losses
@@ -32,17 +34,21 @@ from repro.training.cuda_graph import GraphFault, can_capture, checked_replay
 from repro.training.guards import Guards
 from repro.training.kernel_check import find_fault
 from repro.training.layout import Layout
-from repro.training.optimizer import MATRIX_SIGNALS, Optimizer, State
+from repro.training.optimizer import MATRIX_SIGNALS, Optimizer, State, clip, has_user_optimizer
 from repro.training.schedule import Hyper, hyper_row
+from repro.training.stack_optimizers import StackOptimizers
+from repro.training.user_optimizer import RunOptimizer
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Arrays = dict[str, np.ndarray]
-Snapshot = tuple[int, list[Tensor]]
+Snapshot = tuple[int, list[Tensor], list[dict[str, Tensor]]]
 SAVED_STATE = ("params", "first_moment", "second_moment")
 
 Tensors = dict[str, Tensor]
+
+ATTENTION_SIGNALS = ("max_logit", "heads")
 
 # A GPU's fastest matmuls need aligned rows, which T5's 32,100 tokens do not give.
 GPU_HEAD_ROWS = 64
@@ -109,15 +115,28 @@ class Stack:
         """How the stack is training, kept up to date for the runs' provenance."""
         self._load_program()
         self.step = 0
+        self.extra_names: list[str] | None = None
+        """What a user's model or Block adds to each step's signals. None until the first step."""
         device = self.program.device
         by_seed = {seed: self.program.initial_weights(seed) for seed in {c.seed for c in configs}}
         flats, buffers = zip(*(by_seed[config.seed] for config in configs), strict=True)
         params = torch.stack(flats).to(device)
         alive = torch.ones(len(configs), 1, dtype=torch.bool, device=device)
-        self.state = State(params, torch.zeros_like(params), torch.zeros_like(params), alive)
+        self.user_optimizers = self._make_user_optimizers()
+        moment = params[:, :0] if self.user_optimizers else params
+        self.state = State(params, torch.zeros_like(moment), torch.zeros_like(moment), alive)
         self.buffers = {n: torch.stack([b[n] for b in buffers]).to(device) for n in buffers[0]}
         self.guards = Guards(configs, self.program.optimizer)
         self._prepare_steps()
+
+    def _make_user_optimizers(self) -> StackOptimizers | None:
+        if not has_user_optimizer(self.configs[0].optim):
+            return None
+        return StackOptimizers(self.configs, self.corpus.vocab_size, self.program.optimizer)
+
+    @property
+    def _run_optimizers(self) -> list[RunOptimizer]:
+        return self.user_optimizers.runs if self.user_optimizers else []
 
     def _load_program(self) -> None:
         self.program = _program(self.configs[0], self.corpus, len(self.configs))
@@ -197,10 +216,12 @@ class Stack:
     def train_step(self) -> Tensor:
         """Takes one step, without waiting for the device. Returns a row of signals for each run.
 
-        A row has STEP_SIGNALS, GUARD_SIGNALS and, with `each_step`, a flat [L, H, 3] of heads.
+        A row has STEP_SIGNALS, GUARD_SIGNALS, `extra_names` and, with `each_step`, a flat
+        [L, H, 3] of heads.
         """
         self._last_step = None
-        if self._may_capture:
+        # Only a plain step shows whether a user's Block gives extras, which stay out of a graph.
+        if self._may_capture and (not self.configs[0].arch.block or self.extra_names == []):
             self._capture()
         self._begin_step(self.step + 1)
         self._last_step = (self._replay or self._compute_step)()
@@ -221,6 +242,7 @@ class Stack:
             (part,) = torch.autograd.grad(objective, params)
             grads = part if grads is None else grads.add_(part)
             losses.append(loss_NB.mean(1, keepdim=True))
+            self._note_extras(seen)
             attention.append(seen)
         assert grads is not None
         if len(losses) > 1:
@@ -233,12 +255,25 @@ class Stack:
             if self.guards.any_update_clip:
                 clipped = self.guards.update_factors(self.state, grads, hyper)
                 factors = clipped if factors is None else clipped * factors
-            signals = [self.program.optimizer.step(self.state, grads, loss, hyper, factors)]
+            if self.user_optimizers:
+                signals = [self.user_optimizers.step(self.step, self.state, grads, loss, hyper)]
+            else:
+                signals = [self.program.optimizer.step(self.state, grads, loss, hyper, factors)]
             if self.program.adjusts:
                 max_logit = seen.get("max_logit", loss[:, :0])
                 self.program.adjust(self.weights(), max_logit, self.state.alive)
-            signals += [of_guards, seen["heads"].flatten(1)] if "heads" in seen else [of_guards]
+            signals += [of_guards, *(seen[name][:, None] for name in self.extra_names or ())]
+            signals += [seen["heads"].flatten(1)] if "heads" in seen else []
             return StepOutputs(torch.cat(signals, 1), grads, hyper, factors)
+
+    def _note_extras(self, seen: Tensors) -> None:
+        names = sorted(seen.keys() - {*ATTENTION_SIGNALS})
+        if self.extra_names not in (None, names):
+            raise UserError(
+                f"The model gave {names} at step {self.step}, but {self.extra_names} before. Give "
+                "the same aux_loss, scalars and router_logits at every step."
+            )
+        self.extra_names = names
 
     def _trainable_params(self) -> Tensor:
         """Returns a new leaf over the optimiser's memory.
@@ -305,7 +340,10 @@ class Stack:
         config, optimizer, last = self.configs[0], self.program.optimizer, self._last_step
         windows = validation_windows(self.corpus.val, config.probe.sequences, config.train.seq_len)
         signals = self.program.probe(self.weights(), self._upload(windows)[:, :-1])
-        of_step = optimizer.layer_signals(self.state, *last[1:]) if last else {}
+        if last and self.user_optimizers:
+            of_step = self.user_optimizers.layer_signals(self.state, clip(*last[1:3])[0])
+        else:
+            of_step = optimizer.layer_signals(self.state, *last[1:]) if last else {}
         records = download({**signals, **of_step})
         for run, record in enumerate(records):
             if "dead_heads" in record:
@@ -332,7 +370,10 @@ class Stack:
         return [self.state.alive, *self._saved().values()]
 
     def export(self, run: int) -> Arrays:
-        return {name: tensor[run].cpu().numpy() for name, tensor in self._saved().items()}
+        tensors = {name: tensor[run] for name, tensor in self._saved().items()}
+        if self.user_optimizers:
+            tensors |= self.user_optimizers.runs[run].export()
+        return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
 
     def restore(self, step: int, runs: Sequence[Arrays]) -> None:
         self.step = step
@@ -341,13 +382,20 @@ class Stack:
                 # A run without a guard may have been saved in a stack without one.
                 if name in arrays or name not in self.guards.state:
                     tensor[run] = torch.as_tensor(arrays[name])
+        self._restore_optimizers(runs)
+
+    def _restore_optimizers(self, states: Sequence[Mapping[str, Any]]) -> None:
+        for optimizer, state in zip(self._run_optimizers, states, strict=False):
+            optimizer.restore(state)
 
     def snapshot(self) -> Snapshot:
         """Returns a copy that stays on the device."""
-        return self.step, [tensor.clone() for tensor in self._changing()]
+        of_optimizers = [optimizer.export() for optimizer in self._run_optimizers]
+        return self.step, [tensor.clone() for tensor in self._changing()], of_optimizers
 
     def go_back(self, snapshot: Snapshot) -> None:
-        self.step, saved = snapshot
+        self.step, saved, of_optimizers = snapshot
+        self._restore_optimizers(of_optimizers)
         self._last_step = None
         for tensor, copy in zip(self._changing(), saved, strict=True):
             tensor.copy_(copy)
@@ -357,6 +405,10 @@ class Stack:
         self.configs = [self.configs[run] for run in runs]
         self._replay = self._last_step = None  # frees the graph's memory for the copies below
         self._load_program()
+        if self.user_optimizers:
+            states = [self.user_optimizers.runs[run].export() for run in runs]
+            self.user_optimizers = self._make_user_optimizers()
+            self._restore_optimizers(states)
         self.state = State(*(tensor[runs] for tensor in self.state))
         self.buffers = {name: buffer[runs] for name, buffer in self.buffers.items()}
         history, self.guards = self.guards.state, Guards(self.configs, self.program.optimizer)
@@ -371,7 +423,7 @@ def _over_micro_batches(attention: list[Tensors]) -> Tensors:
     whole = {}
     for name in attention[0]:
         each = torch.stack([seen[name] for seen in attention])
-        whole[name] = each.amax(0)
+        whole[name] = each.amax(0) if name in ATTENTION_SIGNALS else each.mean(0)
         if name == "heads":
             whole[name][..., 1:] = each[..., 1:].mean(0)
     return whole
@@ -443,10 +495,12 @@ class Program:
         def forward(weights: Tensors, inputs: Tensor) -> Tensors:
             seen: list[QueryStats] = []
             kernel = partial(self.kernel, seen=seen) if self.each_step else self.kernel
-            output, max_logit = functional_call(stage, weights, (inputs, kernel))
+            output, max_logit, *extras = functional_call(stage, weights, (inputs, kernel))
             found = {"output": output} | ({} if max_logit is None else {"max_logit": max_logit})
             if seen:
                 found["heads"] = torch.stack([summarise_heads(stats) for stats in seen])
+            for given in extras:
+                found |= read_extras(given, output).signals()
             return found
 
         return self._each_run(forward, weights, inputs)
@@ -458,7 +512,7 @@ class Program:
         showed.
 
         That is `max_logit` as [N, L, H] if the variant needs it, and with `each_step`, `heads` as
-        [N, L, H, 3].
+        [N, L, H, 3]. With them come the signals of any extras, as [N].
         """
         if self.config.run.compile:
             # A copy hides where in the flat vector it lay, so other variants share the code.
@@ -479,10 +533,15 @@ class Program:
             by_stage.append(run(stage, stage.select(weights), x))
             x = by_stage[-1].pop("output")
         last, head = self._stages[-1], weights.get(self.parts.head or "")
-        objective, losses = self._run_ending(
+        objective, losses, extras = self._run_ending(
             last, last.select(weights), head, x, windows_NBT[..., 1:], hyper
         )
-        attention = {}
+        extras = extras | join_signals(by_stage[1:])
+        if AUX_LOSS in extras:
+            objective = objective + extras[AUX_LOSS].sum()
+        if ROUTER_Z in extras:
+            objective = objective + (hyper.router_z[:, 0] * extras[ROUTER_Z]).sum()
+        attention = {name: value.detach() for name, value in extras.items()}
         for name, join in (("max_logit", torch.stack), ("heads", torch.cat)):
             if any(name in found for found in by_stage):
                 attention[name] = join([found[name] for found in by_stage if name in found], 1)
@@ -496,8 +555,9 @@ class Program:
         inputs: Tensor,
         targets_NBT: Tensor,
         hyper: Hyper,
-    ) -> tuple[Tensor, Tensor]:
-        outputs = self._run_stage(stage, weights, inputs)["output"].flatten(1, 2)
+    ) -> tuple[Tensor, Tensor, Tensors]:
+        extras = self._run_stage(stage, weights, inputs)
+        outputs = extras.pop("output").flatten(1, 2)
         targets_NM, cap = targets_NBT.flatten(1), self.config.loss.output_cap
         if head_NVC is None or self.parts.returns_logits:
             cross_entropy, log_z = logit_losses(soft_cap(upcast(outputs), cap), targets_NM)
@@ -509,7 +569,7 @@ class Program:
         objective = per_token.mean(1).sum()
         if head_NVC is not None:
             objective = objective + (hyper.mu_loss * head_NVC.mean(1).square()).sum()
-        return objective, cross_entropy.detach().view_as(targets_NBT).mean(2)
+        return objective, cross_entropy.detach().view_as(targets_NBT).mean(2), extras
 
     def probe(self, weights: Tensors, tokens_BT: Tensor) -> Tensors:
         """Returns every run's signals on the same tokens, as [N, ...]."""
