@@ -3,8 +3,10 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+from repro.curves.curve import Curve
 from repro.curves.study import DEFAULT_MARGIN, load_study
 from repro.store.records import Record
 from studies.publishing import Blocks, markdown_table, write_csv, write_page
@@ -31,13 +33,13 @@ def publish() -> Blocks:
         for found in json.loads(subprocess.check_output(command)):
             curve = curves[found["name"]]
             assert curve.best_loss
-            edge = curve.usable_lr(curve.best_loss.mean + DEFAULT_MARGIN)
-            assert edge and not edge.at_least
+            even, odd = (own_edge(replace(curve, runs=curve.runs[at::2])) for at in (0, 1))
             rows.append(
                 {
-                    "norm": curve.name, "seed": seed, "grid_edge": edge.lr,
+                    "norm": curve.name, "seed": seed, "grid_edge": own_edge(curve),
                     "search_edge": found["max_usable_lr"], "runs": found["runs"],
                     "regret": found["best_loss"] - curve.best_loss.mean,
+                    "halves_ratio": even / odd,
                 }
             )  # fmt: skip
     (RESULTS / "search").mkdir(exist_ok=True)
@@ -48,6 +50,13 @@ def publish() -> Blocks:
     )
     write_page("search", "The search against a fine grid", body, [], cells)
     return render(rows)
+
+
+def own_edge(curve: Curve) -> float:
+    assert curve.best_loss
+    edge = curve.usable_lr(curve.best_loss.mean + DEFAULT_MARGIN)
+    assert edge and not edge.at_least
+    return edge.lr
 
 
 def render(rows: list[Record]) -> Blocks:
@@ -63,4 +72,9 @@ def render(rows: list[Record]) -> Blocks:
         f"The search came within {CLOSE}x of the grid's edge in {close} of {len(rows)} cases, with "
         f"{min(runs)} to {max(runs)} runs against the grid's {len(GRID)}."
     )
-    return {"search-score": score, "search": f"{score}\n\n{markdown_table(lines)}"}
+    agree = sum(1 / CLOSE <= float(row["halves_ratio"]) <= CLOSE for row in rows)
+    noise = (
+        f"The grid's own two halves, of every other LR, agree within {CLOSE}x in {agree} of "
+        f"{len(rows)}."
+    )
+    return {"search-score": score, "search": f"{score} {noise}\n\n{markdown_table(lines)}"}
