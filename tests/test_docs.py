@@ -14,6 +14,7 @@ from repro.config.identity import flatten
 from repro.config.schema import Config
 from repro.curves.study import load_study
 from repro.report.tables import summary
+from studies import searches
 from studies.benchmark_tables import render
 from studies.claims import CLAIMS
 from studies.scorecard import tally
@@ -112,3 +113,9 @@ def test_the_architecture_names_files_that_exist():
     names = re.findall(r"`(\w+/[\w/.]*)`", (ROOT / "docs/architecture.md").read_text())
     assert len(names) > 30
     assert [n for n in names if not ((ROOT / n).exists() or (ROOT / "repro" / n).exists())] == []
+
+
+def test_the_searchs_score_follows_from_its_published_trials():
+    blocks = searches.render(rows_of("search/trials.csv"))
+    assert blocks["search-score"] in README
+    assert blocks["search"] in (ROOT / "docs/search.md").read_text()

@@ -16,8 +16,8 @@ def describe_answers(answers: Sequence[Answer], margin: float) -> str:
     counts = {len(each.seeds) for each in answers if each.high}
     if 1 in counts:
         legend += (
-            " With one seed, the interval is only the two runs on either side of the edge. Pass "
-            "seed=0,1,2 for one that covers the seeds' spread."
+            " With one seed, the interval is only the two runs on either side of the edge, and "
+            "noise can move the edge further. Pass seed=0,1,2 for one that covers that."
         )
     if counts - {1}:
         legend += " With several seeds, it is a 95% interval over them."
