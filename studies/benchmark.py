@@ -44,8 +44,8 @@ EACH_STEP_CASES = {
     "compiled, 2 x 512": ("train.batch_size=2", "train.seq_len=512"),
 }
 VARIANT_SWEEPS = {
-    "eager": ("experiment=league", "run.compile=false"),
-    "compiled": ("experiment=league",),
+    "eager": ("experiment=league", "train.precision=fp32", "run.compile=false"),
+    "compiled": ("experiment=league", "train.precision=fp32"),
     "quick": ("experiment=quick",),
 }
 

@@ -4,7 +4,7 @@ A difference counts if its 95% t interval excludes zero.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -12,15 +12,16 @@ from typing import Any
 import numpy as np
 
 from repro.analysis.runs import Run
-from repro.curves.curve import Curve, Estimate, UsableLR, paired_difference
+from repro.curves.curve import Curve, Estimate
 from repro.curves.study import Study
+from repro.curves.trends import best_point
 from repro.errors import UserError
 from repro.forecast.early_logit import Forecast, early_logit, forecast
 from repro.store.records import Record
 from repro.text import size_label
 from studies.benchmark_tables import overheads
 from studies.natural_failures import HARM_NATS, largest_rise
-from studies.sweeps import HEADLINE, HEADLINE_LARGEST, LONG
+from studies.sweeps import HEADLINE
 
 REPRODUCED, NOT_REPRODUCED, INCONCLUSIVE = (
     "reproduced",
@@ -33,8 +34,9 @@ Finding = tuple[str, str]
 """The outcome, and our figures in words."""
 Test = Callable[..., Finding]
 
-DRIFT = "claim03_output_drift seed=1,2,3 train.precision=bf16"
-LOGIT_FIT = f"claim09_forecast model=25k,0.1m,0.8m {LONG}"
+DRIFT, LOGIT_FIT = "claim03_output_drift", "claim09_forecast"
+# Two losses within this many nats of each other count as the same.
+SAME_LOSS = 0.05
 
 
 def within(estimate: Estimate, low: float = -math.inf, high: float = math.inf) -> str:
@@ -118,14 +120,20 @@ def as_ratio(logs: Estimate) -> str:
     return f"{math.exp(logs.mean):.2g} times ({spread})"
 
 
-def lower_sensitivity(better: Curve, worse: Curve) -> Finding:
-    difference = paired(better.sensitivities().values(), worse.sensitivities().values())
-    figures = f"sensitivity {better.sensitivity:.3f} against {worse.sensitivity:.3f}"
+def lower_sensitivity(
+    better: Curve, worse: Curve, grids: Sequence[list[float] | None] = (None, None)
+) -> Finding:
+    ours, theirs = (
+        [*curve.sensitivities(lrs).values()]
+        for curve, lrs in zip((better, worse), grids, strict=True)
+    )
+    difference = paired(ours, theirs)
+    figures = f"sensitivity {Estimate.of(ours):.3f} against {Estimate.of(theirs):.3f}"
     return within(difference, high=0), f"{figures}, a difference of {difference:+.3f}"
 
 
 @claim(
-    [f"claim01_size {LONG}"],
+    ["claim01_size"],
     "Without QK-norm the LR that fails falls with size. QK-norm lowers sensitivity, and the curves "
     "coincide below a critical LR.",
     "The largest size's usable LR is below the smallest's; layernorm has the lower sensitivity at "
@@ -137,7 +145,9 @@ def size(study: Study) -> Finding:
     fall = paired(*(log_usable_lrs(c, own_ceiling(c, study)) for c in (large, small)))
     changes = [paired(*(c.sensitivities().values() for c in pair)) for pair in pairs]
     gap = max(abs(fmean(a.points[lr]) - fmean(b.points[lr])) for a, b in pairs for lr in a.lrs[:2])
-    outcome = all_of(within(fall, high=0), *(within(c, high=0) for c in changes), holds(gap < 0.05))
+    outcome = all_of(
+        within(fall, high=0), *(within(c, high=0) for c in changes), holds(gap < SAME_LOSS)
+    )
     return outcome, (
         f"the largest size's usable LR is {as_ratio(fall)} the smallest's; layernorm changes "
         f"sensitivity by {', '.join(f'{c:+.3f}' for c in changes)}; the largest gap at low LRs is "
@@ -146,7 +156,7 @@ def size(study: Study) -> Finding:
 
 
 @claim(
-    [f"claim02_logit_source {LONG}"],
+    ["claim02_logit_source"],
     "Logits grow through the norms of q and k, not their alignment.",
     "In the head with the largest final logit, the norms account for over 80% of its growth in "
     "logs.",
@@ -167,112 +177,121 @@ def logit_source(study: Study) -> Finding:
 
 @claim(
     [DRIFT],
-    "Without z-loss and decay, output logits drift late in training. z-loss cures it.",
-    "The RMS of log Z ends over twice as high without z-loss as with it, and the loss ends higher "
-    "too. No drift, or drift that does no harm, is inconclusive.",
+    "Without z-loss and weight decay, output logits drift and the loss suffers. z-loss cures it.",
+    f"Without z-loss the RMS of log Z ends over twice as high, and the loss over {SAME_LOSS} nats "
+    "higher.",
 )
 def output_drift(study: Study) -> Finding:
     bare, held = (pick(study.curves, z_loss=z) for z in (0, 1e-4))
     sizes = [[probes(run)[-1]["log_z_rms"] for run in curve.runs] for curve in (bare, held)]
     growth = paired(*(map(math.log, each) for each in sizes))
     harm = paired(*(curve.points[curve.lrs[0]] for curve in (bare, held)))
-    drifts, suffers = within(growth, low=math.log(2)), within(harm, low=0)
-    figures = (
+    return all_of(within(growth, low=math.log(2)), within(harm, low=SAME_LOSS)), (
         f"without z-loss the RMS of log Z ends at {fmean(sizes[0]):.1f}, {as_ratio(growth)} that "
         f"with it, and the loss changes by {harm:+.3f}"
     )
-    if drifts == suffers == REPRODUCED:
-        return REPRODUCED, figures
-    return INCONCLUSIVE, figures + (": only the drift was seen" if drifts == REPRODUCED else "")
 
 
 @claim(
-    [f"claim04_warmup {LONG}"],
+    ["claim04_warmup"],
     "A longer warm-up lowers sensitivity.",
-    "25% of the steps beats 5%, without a norm.",
+    "With layernorm, a warm-up of 25% of the steps has a lower sensitivity than one of 5%.",
 )
 def warmup(study: Study) -> Finding:
     return lower_sensitivity(pick(study.curves, warmup=0.25), pick(study.curves, warmup=0.05))
 
 
 @claim(
-    [f"claim05_decay {LONG}"],
+    ["claim05_decay"],
     "Independent weight decay gives lower sensitivity than coupled decay.",
-    "Independent 1e-4 beats coupled 0.1, with layernorm.",
+    "With layernorm, independent decay of 1e-4 on LRs 3e-4 to 3e-1 has a lower sensitivity than "
+    "coupled decay of 0.1 on the better of that grid and 1e-4 to 1e-1.",
 )
 def decay(study: Study) -> Finding:
-    return lower_sensitivity(*(pick(study.curves, decay=d) for d in ("independent", "coupled")))
+    independent, coupled = (pick(study.curves, decay=d) for d in ("independent", "coupled"))
+    lower, usual = coupled.lrs[:-1], coupled.lrs[1:]
+    better = min(lower, usual, key=lambda lrs: fmean(coupled.sensitivities(lrs).values()))
+    outcome, figures = lower_sensitivity(independent, coupled, (usual, better))
+    return outcome, f"{figures}; coupled decay's grid is {better[0]:g} to {better[-1]:g}"
 
 
 @claim(
-    [f"claim06_depth {LONG}"],
+    ["claim06_depth"],
     "Depth raises sensitivity faster than width.",
-    "At four times the parameters, the wider model is less sensitive than the deeper one.",
+    "With layernorm and a fixed head dimension, a model made four times as large by width has a "
+    "lower sensitivity than one made so by depth.",
 )
 def depth(study: Study) -> Finding:
     outcome, figures = lower_sensitivity(pick(study.curves, width=64), pick(study.curves, depth=8))
-    return outcome, f"wide against deep: {figures}"
+    start = pick(study.curves, width=32, depth=2).sensitivity
+    return outcome, f"wide against deep: {figures}; both grew from a model with {start:.3f}"
 
 
 @claim(
-    ["claim07_mup seed=0,1,2 train.precision=bf16"],
+    ["claim07_mup"],
     "muParam holds the best LR still across widths, and does not replace QK-norm.",
-    "With layernorm, the best LR moves without muParam (else inconclusive) and not with it; and "
-    "under muParam layernorm is still the less sensitive.",
+    "With layernorm and a fixed head dimension, a fourfold width lowers the best LR without "
+    "muParam (else inconclusive), and moves it by less than a factor of 2 with it. Under muParam, "
+    "layernorm still lowers the wide model's sensitivity.",
 )
 def mup(study: Study) -> Finding:
     def curve(width: int, base: int | None, norm: str = "layernorm") -> Curve:
         return pick(study.curves, width=width, mup_base_width=base, norm=norm)
 
-    plain, scaled = ([curve(width, base).best_lr for width in (32, 128)] for base in (None, 32))
+    def log_best_lrs(of: Curve) -> list[float]:
+        return [math.log(best_point(seed).lr) for seed in of.seed_curves.values()]
+
+    plain, scaled = (
+        paired(*(log_best_lrs(curve(width, base)) for width in (128, 32))) for base in (None, 32)
+    )
     gain, figures = lower_sensitivity(curve(128, 32), curve(128, 32, "none"))
-    moved = REPRODUCED if plain[0] != plain[1] else INCONCLUSIVE
-    return all_of(moved, holds(scaled[0] == scaled[1]), gain), (
-        f"from width 32 to 128 the best LR goes from {plain[0]} to {plain[1]}, and with muParam "
-        f"from {scaled[0]} to {scaled[1]}; under muParam, layernorm against none: {figures}"
+    moves = REPRODUCED if within(plain, high=0) == REPRODUCED else INCONCLUSIVE
+    return all_of(moves, within(scaled, -math.log(2), math.log(2)), gain), (
+        f"from width 32 to 128 the best LR changes {as_ratio(plain)}, and with muParam "
+        f"{as_ratio(scaled)}; under muParam, layernorm against none: {figures}"
     )
 
 
 @claim(
-    [f"claim08_per_head {LONG}"],
-    "Per-head QK-norm is slightly better than the whole-projection form.",
-    "rmsnorm has a lower best loss than rmsnorm_full.",
+    ["claim08_per_head"],
+    "A LayerNorm of each head's queries and keys does better than one over all heads.",
+    "layernorm has a lower loss than layernorm_full, averaged over the LR grid.",
 )
 def per_head(study: Study) -> Finding:
-    difference = paired_difference(
-        *(pick(study.curves, norm=n) for n in ("rmsnorm", "rmsnorm_full"))
-    )
-    assert difference is not None
-    return within(difference.best_loss, high=0), (
-        f"best loss differs by {difference.best_loss:+.3f}, and sensitivity by "
-        f"{difference.sensitivity:+.3f}"
+    pair = [pick(study.curves, norm=n) for n in ("layernorm", "layernorm_full")]
+    difference = paired(*(map(fmean, curve.whole_seeds.values()) for curve in pair))
+    best = paired(*(map(min, curve.whole_seeds.values()) for curve in pair))
+    return within(difference, high=0), (
+        f"the mean loss differs by {difference:+.3f}, and the best loss by {best:+.3f}"
     )
 
 
-def forecast_and_truth(small: Study, largest: Study) -> tuple[Forecast, UsableLR, Curve]:
-    large = pick(largest.curves, norm="none")
-    truth = large.usable_lr(own_ceiling(large, small))
-    assert truth is not None
-    return forecast(small.curves, large.runs[0].facts["size"], small.margin), truth, large
+def forecast_of_largest(study: Study) -> tuple[Forecast, Curve]:
+    """Holds out the largest size, and predicts it from the others."""
+    *smaller, largest = sorted(study.curves, key=lambda curve: curve.size or 0)
+    return forecast(smaller, largest.size or 0, study.margin), largest
 
 
 @claim(
-    [LOGIT_FIT, HEADLINE_LARGEST],
+    [LOGIT_FIT],
     "A quadratic fit of block 0's early max logit predicts which larger model diverges; all runs "
     "above 1e4 did.",
-    "The predicted safe LR of the 2.4M model is within a factor of 2 of the real one, and every "
-    "run with an early logit above 1e4 diverged or degraded.",
+    "The safe LR predicted for the 2.4M model is within a factor of 2 of its largest usable LR, "
+    "and every run with an early logit above 1e4 diverged or degraded (if there is none, that is "
+    "inconclusive).",
 )
-def forecasting(study: Study, largest: Study) -> Finding:
+def forecasting(study: Study) -> Finding:
     try:
-        predicted, truth, large = forecast_and_truth(study, largest)
+        predicted, large = forecast_of_largest(study)
     except UserError as refusal:
         return INCONCLUSIVE, f"the fit was refused: {refusal}"
-    above = [run for run in study.runs + large.runs if early_logit(run) > 1e4]
+    real = log_usable_lrs(large, own_ceiling(large, study))
+    error = Estimate.of([math.log(predicted.safe_lr.value) - each for each in real])
+    above = [run for run in study.runs if early_logit(run) > 1e4]
     failed = sum(bool(r.verdict and r.verdict.name in ("diverged", "degraded")) for r in above)
-    close = holds(0.5 <= predicted.safe_lr.value / truth.lr <= 2)
+    close = within(error, -math.log(2), math.log(2))
     return all_of(close, holds(failed == len(above)) if above else INCONCLUSIVE), (
-        f"predicted {predicted.safe_lr}, real {truth}; {failed} of the {len(above)} runs above "
+        f"the prediction is {as_ratio(error)} the real LR; {failed} of the {len(above)} runs above "
         "1e4 failed"
     )
 
@@ -322,7 +341,7 @@ def epsilon(study: Study) -> Finding:
 
 
 @claim(
-    [f"claim12_usable_range {LONG}"],
+    ["claim12_usable_range"],
     "QK-norm widens the usable LR range about tenfold, and moves the threshold rather than the "
     "optimum.",
     "The largest usable LR grows 3 to 30 times, and the best LR moves by at most one grid step.",
@@ -342,13 +361,13 @@ def usable_range(study: Study) -> Finding:
 @claim(
     [],
     "QK-norm costs 3-5% of a step when unfused, and less when fused.",
-    "In the benchmark, layernorm's eager cost lies between 2% and 8%, and its compiled cost is "
+    "In the benchmark, layernorm's eager cost lies between 3% and 5%, and its compiled cost is "
     "lower.",
     is_the_papers=False,
 )
 def cost(rounds: Record) -> Finding:
     eager, fused = (overheads(rounds, mode, "layernorm") for mode in ("eager", "compiled"))
-    outcome = all_of(within(Estimate.of(eager), 2, 8), within(paired(fused, eager), high=0))
+    outcome = all_of(within(Estimate.of(eager), 3, 5), within(paired(fused, eager), high=0))
     return (
         outcome,
         f"on a CPU at 0.1M it costs {Estimate.of(eager):.1f}% eager and {Estimate.of(fused):.1f}% "
@@ -361,7 +380,7 @@ def cost(rounds: Record) -> Finding:
     "QK-norm does nothing for output-logit drift or optimiser spikes.",
     f"Of the seeds whose loss rises by over {HARM_NATS} nats by itself without a norm (fewer than "
     f"{FEWEST_SEEDS} is inconclusive), at least 80% still do with layernorm; and the runs of claim "
-    "3, which have layernorm, fail by drift.",
+    "3, which have layernorm, fail by drift (else inconclusive).",
     is_the_papers=False,
 )
 def other_causes(spikes: Study, drift: Study) -> Finding:
@@ -372,7 +391,8 @@ def other_causes(spikes: Study, drift: Study) -> Finding:
     kept = len(bare & normed)
     stay = holds(kept >= 0.8 * len(bare)) if len(bare) >= FEWEST_SEEDS else INCONCLUSIVE
     harmed, _ = output_drift(drift)
-    return all_of(stay, harmed), (
+    # Where drift harms no run, there is nothing for QK-norm to cure.
+    return all_of(stay, REPRODUCED if harmed == REPRODUCED else INCONCLUSIVE), (
         f"{len(bare)} seeds spike without a norm, and {kept} of them with layernorm, of "
         f"{len(normed)} in all; {'the' if harmed == REPRODUCED else 'no'} drift under layernorm "
         "was shown to harm the loss"

@@ -9,9 +9,8 @@ from repro.text import size_label
 from studies.benchmark_tables import overhead
 from studies.claims import pick
 from studies.publishing import Blocks, markdown_table, report, study_tables, write_page
-from studies.sweeps import HEADLINE, HEADLINE_LARGEST, LONG
+from studies.sweeps import HEADLINE, HEADLINE_LARGEST
 
-LEAGUE, DESIGNS = f"league {LONG}", f"designs {LONG}"
 NORMS = ("none", "layernorm")
 
 
@@ -49,7 +48,7 @@ def headline() -> Blocks:
 
 
 def league(variant_timings: Record) -> Blocks:
-    study = report("league", LEAGUE)
+    study = report("league", "league")
     (panel,) = study.panels
     header, *rows = tables.panel_table(panel)
     ranked = sorted(
@@ -66,13 +65,13 @@ def league(variant_timings: Record) -> Blocks:
         f"[benchmark](../../docs/performance.md).\n\n{markdown_table(lines)}\n\n"
         f"{markdown_table(tables.difference_table(panel))}"
     )
-    write_page("league", "Every variant", "\n\n".join([body, *study.notes]), [LEAGUE])
+    write_page("league", "Every variant", "\n\n".join([body, *study.notes]), ["league"])
     return {}
 
 
 def designs() -> Blocks:
-    body = study_tables(report("designs", DESIGNS))
-    write_page("designs", "Llama and OLMo 2 blocks, with and without QK-norm", body, [DESIGNS])
+    body = study_tables(report("designs", "designs"))
+    write_page("designs", "Llama and OLMo 2 blocks, with and without QK-norm", body, ["designs"])
     return {}
 
 

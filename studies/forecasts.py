@@ -8,13 +8,12 @@ import numpy as np
 from repro.curves.power_law import Point
 from repro.curves.study import Study, load_study
 from repro.curves.trends import Trend
-from repro.forecast.early_logit import early_logit
 from repro.forecast.figure import render_fits
 from repro.forecast.prediction import Prediction, SettingForecast, forecast_settings, predict
 from repro.text import size_label
-from studies.claims import LOGIT_FIT, forecast_and_truth
+from studies.claims import LOGIT_FIT, forecast_of_largest, own_ceiling
 from studies.publishing import Blocks, markdown_table
-from studies.sweeps import HEADLINE_LARGEST, RESULTS, study_of
+from studies.sweeps import RESULTS, study_of
 
 FOLDER = RESULTS / "forecast_errors"
 NEW_SETTINGS = {"llama": "arch=llama", "prose": "English prose"}
@@ -146,21 +145,14 @@ def blocks() -> dict[str, str]:
 
 
 def logit_fit() -> Blocks:
-    predicted, truth, large = forecast_and_truth(study_of(LOGIT_FIT), study_of(HEADLINE_LARGEST))
-    rows = [["LR", "predicted early max logit", "real", "verdict"]] + [
-        [
-            f"{run.lr:g}",
-            str(predicted.early_logit[run.lr]),
-            f"{early_logit(run):.2g}",
-            run.verdict.name,
-        ]
-        for run in large.runs
-        if run.verdict
-    ]
-    text = (
-        f"Fitted on {', '.join(map(size_label, predicted.fitted_sizes))} without a norm, the "
-        f"largest safe LR predicted for {size_label(predicted.size)} is {predicted.safe_lr}. The "
-        f"real sweep gives {truth}, so the prediction is {predicted.safe_lr.value / truth.lr:.2f} "
-        "times the real value."
-    )
-    return {"forecast": f"{text}\n\n{markdown_table(rows)}"}
+    study = study_of(LOGIT_FIT)
+    predicted, large = forecast_of_largest(study)
+    truth = large.usable_lr(own_ceiling(large, study))
+    assert truth is not None
+    return {
+        "forecast": (
+            f"Fitted on {', '.join(map(size_label, predicted.fitted_sizes))} without a norm, the "
+            f"safe LR predicted for {size_label(predicted.size)} is {predicted.safe_lr}. The real "
+            f"sweep's largest usable LR is {truth}."
+        )
+    }

@@ -19,9 +19,7 @@ RESULTS = ROOT / "results"
 RUNS = "outputs/published"
 
 # A sweep is an experiment's name, and then any overrides.
-LONG = "train.steps=4000 train.precision=bf16"
-HEADLINE = f"lr_sensitivity norm=none,layernorm {LONG}"
-HEADLINE_LARGEST = f"lr_sensitivity_2.4m {LONG}"
+HEADLINE, HEADLINE_LARGEST = "lr_sensitivity", "lr_sensitivity_2.4m"
 
 
 def cells_for(*overrides: str) -> list[Cell]:

@@ -45,8 +45,9 @@ def attention(x, weights, linear, config, softmaxes):
     prefix = "attention.variant."
     gains = {key[len(prefix) :]: w for key, w in weights.items() if key.startswith(prefix)}
     full = {side: linear(f"attention.{side}", x) for side in "qkv"}
-    if name == "rmsnorm_full":
-        full.update({side: rms_norm(full[side], gains[f"{side}_norm.gain"]) for side in "qk"})
+    if name.endswith("_full"):
+        norm = rms_norm if name == "rmsnorm_full" else layer_norm
+        full.update({side: norm(full[side], gains[f"{side}_norm.gain"]) for side in "qk"})
     outputs, max_logits = [], []
     for head in range(heads):
         shared = head * (config.model.kv_heads or heads) // heads

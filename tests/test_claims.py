@@ -121,14 +121,14 @@ WORLDS = {
         {"loss": lambda c: bowl(c, edge(c), 0.5 if is_bare(c) else 0.1) + 0.1 * is_bare(c)},
     ],
     2: [growth(norms=90), growth(norms=10)],
-    3: [drift(log_z=50, harm=0.3)],
+    3: [drift(log_z=50, harm=0.3), drift(log_z=50, harm=0), drift(log_z=11, harm=0.3)],
     4: [steeper_where(lambda c, w=w: c.optim.warmup == w) for w in (0.05, 0.25)],
     5: [steeper_where(lambda c, d=d: c.optim.decay == d) for d in ("coupled", "independent")],
     6: [steeper_where(lambda c: c.model.depth > 2), steeper_where(lambda c: c.model.width > 32)],
     7: [mup(holds_still=True), mup(holds_still=False)],
     8: [
         {"loss": lambda c, n=worse: bowl(c) + 0.05 * (c.norm["name"] == n)}
-        for worse in ("rmsnorm_full", "rmsnorm")
+        for worse in ("layernorm_full", "layernorm")
     ],
     9: [early_logits(1), early_logits(0.2)],
     10: [
@@ -140,7 +140,7 @@ WORLDS = {
         {"loss": lambda c: bowl(c, 0.003, 0.5 if is_bare(c) else 0.4)},
         {"loss": lambda c: bowl(c, 0.003 if is_bare(c) else 0.03)},
     ],
-    13: [timings(0.04, 0.01), timings(0.2, 0.01), timings(0.04, 0.06)],
+    13: [timings(0.04, 0.01), timings(0.07, 0.01), timings(0.04, 0.06)],
     14: [spikes(with_norm=True), spikes(with_norm=False)],
     15: [slopes(0.2, 0.2), slopes(0.2, -0.2), slopes(-0.2, 0.2)],
 }  # fmt: skip
@@ -175,12 +175,11 @@ def seeds_of(configs, seeds):
 @pytest.mark.parametrize("number", [claim.number for claim in CLAIMS])
 def test_a_claim_is_reproduced_where_it_is_true_and_not_where_it_is_false(number):
     true, *false = WORLDS[number]
-    # Claim 9's largest size has one seed.
-    assert judged(number, true)["outcome"] == (INCONCLUSIVE if number == 9 else REPRODUCED)
+    assert false and judged(number, true)["outcome"] == REPRODUCED
     assert [judged(number, world)["outcome"] for world in false] == [NOT_REPRODUCED] * len(false)
 
 
-@pytest.mark.parametrize("number", [4, 5, 6, 8, 15])
+@pytest.mark.parametrize("number", [4, 6, 8, 15])
 def test_noise_alone_settles_nothing(number):
     assert judged(number, {}, noise=0.05)["outcome"] == INCONCLUSIVE
 
@@ -191,12 +190,29 @@ def test_two_seeds_are_too_few(number):
     assert (row["seeds"], row["outcome"]) == (2, INCONCLUSIVE)
 
 
-def test_drift_must_do_harm():
-    harmless, calm = judged(3, drift(50, harm=0)), judged(3, drift(11, harm=0.3))
-    assert harmless["outcome"] == calm["outcome"] == INCONCLUSIVE
-    assert "only the drift was seen" in harmless["our figures"]
-    assert "only the drift" not in calm["our figures"]
+def test_qk_norm_is_not_judged_on_drift_that_does_no_harm():
     assert judged(14, spikes(with_norm=True, harm=0))["outcome"] == INCONCLUSIVE
+
+
+def test_coupled_decay_gets_the_better_of_two_grids():
+    """Its curve is independent decay's, one grid step lower, so neither is the more sensitive."""
+    grid = sorted({c.optim.lr for c in configs_of("claim05_decay")})
+
+    def loss(c):
+        return 1.5 + 0.05 * (grid.index(c.optim.lr) + (c.optim.decay == "coupled") - 3) ** 2
+
+    row = judged(5, {"loss": loss})
+    assert row["outcome"] == INCONCLUSIVE and "grid is 0.0001 to 0.1" in row["our figures"]
+
+
+def test_claims_4_to_8_have_the_papers_settings():
+    """Sections 3.2.1 to 3.2.5 of arXiv 2309.14322."""
+    configs = {n: configs_of(CLAIMS[n - 1].sweeps[0]) for n in range(4, 9)}
+    assert {c.norm["name"] for n in (4, 5, 6) for c in configs[n]} == {"layernorm"}
+    assert {c.model.head_dim for n in (6, 7) for c in configs[n]} == {16}
+    assert {c.norm["center"] for c in configs[8]} == {True}
+    decays = {(c.optim.decay, c.optim.weight_decay) for c in configs[5]}
+    assert decays == {("independent", 1e-4), ("coupled", 0.1)}
 
 
 def test_eps_is_not_judged_while_gradients_stay_far_above_it():

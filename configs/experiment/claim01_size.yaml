@@ -3,6 +3,8 @@
 defaults:
   - /base/study
 
+train: {steps: 4000, precision: bf16}
+
 hydra:
   sweeper:
     params:

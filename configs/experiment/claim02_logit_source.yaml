@@ -4,6 +4,8 @@ defaults:
   - /base/study
   - override /model: 0.8m
 
+train: {steps: 4000, precision: bf16}
+
 hydra:
   sweeper:
     params:

@@ -14,4 +14,4 @@ hydra:
     params:
       loss.z_loss: 0,1e-4
       optim.lr: 1e-1
-      seed: 0
+      seed: 4,5,6

@@ -2,7 +2,10 @@
 # A longer warm-up lowers sensitivity.
 defaults:
   - /base/study
-  - override /model: 0.1m
+  - override /model: 0.1m_wide
+  - override /norm: layernorm
+
+train: {steps: 2000}
 
 hydra:
   sweeper:

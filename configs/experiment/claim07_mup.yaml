@@ -1,13 +1,12 @@
 # @package _global_
 # muParam holds the best LR still across widths, and does not replace QK-norm.
+# Every head has 16 dimensions.
 defaults:
   - /base/study
-  - override /model: 25k
 
 hydra:
   sweeper:
     params:
-      model.width: 32,128
+      model: 25k,0.4m_wide
       optim.mup_base_width: null,32
       norm: none,layernorm
-      seed: 0

@@ -1,10 +1,12 @@
 # @package _global_
-# Per-head QK-norm is slightly better than the whole-projection form.
+# Per-head QK-norm is better than one LayerNorm over all heads.
 defaults:
   - /base/study
-  - override /model: 0.1m
+  - override /model: 0.1m_wide
+
+train: {steps: 2000}
 
 hydra:
   sweeper:
     params:
-      norm: rmsnorm,rmsnorm_full
+      norm: layernorm,layernorm_full

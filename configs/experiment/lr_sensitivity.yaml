@@ -1,10 +1,12 @@
 # @package _global_
-# The five main variants at three sizes.
+# QK-norm against none, at three sizes.
 defaults:
   - /base/study
+
+train: {steps: 4000, precision: bf16}
 
 hydra:
   sweeper:
     params:
       model: 25k,0.1m,0.8m
-      norm: none,layernorm,rmsnorm,l2,softcap
+      norm: none,layernorm

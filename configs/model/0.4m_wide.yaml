@@ -1,0 +1,3 @@
+width: 128
+depth: 2
+heads: 8

@@ -1,0 +1,3 @@
+_target_: repro.model.variants.ProjectionNorm
+center: true
+gain: true
