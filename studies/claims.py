@@ -16,7 +16,7 @@ from repro.curves.curve import Curve, Estimate
 from repro.curves.study import Study
 from repro.curves.trends import best_point
 from repro.errors import UserError
-from repro.forecast.early_logit import Forecast, early_logit, forecast
+from repro.forecast.early_logit import early_logit, forecast
 from repro.store.records import Record
 from repro.text import size_label
 from studies.benchmark_tables import overheads
@@ -34,7 +34,7 @@ Finding = tuple[str, str]
 """The outcome, and our figures in words."""
 Test = Callable[..., Finding]
 
-DRIFT, LOGIT_FIT = "claim03_output_drift", "claim09_forecast"
+DRIFT = "claim03_output_drift"
 # Two losses within this many nats of each other count as the same.
 SAME_LOSS = 0.05
 
@@ -266,14 +266,8 @@ def per_head(study: Study) -> Finding:
     )
 
 
-def forecast_of_largest(study: Study) -> tuple[Forecast, Curve]:
-    """Holds out the largest size, and predicts it from the others."""
-    *smaller, largest = sorted(study.curves, key=lambda curve: curve.size or 0)
-    return forecast(smaller, largest.size or 0, study.margin), largest
-
-
 @claim(
-    [LOGIT_FIT],
+    ["claim09_forecast"],
     "A quadratic fit of block 0's early max logit predicts which larger model diverges; all runs "
     "above 1e4 did.",
     "The safe LR predicted for the 2.4M model is within a factor of 2 of its largest usable LR, "
@@ -281,8 +275,9 @@ def forecast_of_largest(study: Study) -> tuple[Forecast, Curve]:
     "inconclusive).",
 )
 def forecasting(study: Study) -> Finding:
+    *smaller, large = sorted(study.curves, key=lambda curve: curve.size or 0)
     try:
-        predicted, large = forecast_of_largest(study)
+        predicted = forecast(smaller, large.size or 0, study.margin)
     except UserError as refusal:
         return INCONCLUSIVE, f"the fit was refused: {refusal}"
     real = log_usable_lrs(large, own_ceiling(large, study))
@@ -291,8 +286,8 @@ def forecasting(study: Study) -> Finding:
     failed = sum(bool(r.verdict and r.verdict.name in ("diverged", "degraded")) for r in above)
     close = within(error, -math.log(2), math.log(2))
     return all_of(close, holds(failed == len(above)) if above else INCONCLUSIVE), (
-        f"the prediction is {as_ratio(error)} the real LR; {failed} of the {len(above)} runs above "
-        "1e4 failed"
+        f"the prediction, {predicted.safe_lr}, is {as_ratio(error)} the real LR; {failed} of the "
+        f"{len(above)} runs above 1e4 failed"
     )
 
 

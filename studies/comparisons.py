@@ -1,6 +1,5 @@
 """The published LR sweeps: by size, by variant, by block design and on English."""
 
-from collections import Counter
 from statistics import fmean
 
 from repro.report import tables
@@ -18,33 +17,19 @@ def headline() -> Blocks:
     sweeps = HEADLINE, HEADLINE_LARGEST
     study = report("lr_sensitivity", *sweeps)
     write_page("lr_sensitivity", "LR sensitivity by size", study_tables(study), sweeps)
-    measures = "sensitivity", "high side", "largest usable LR"
-    rows = [["parameters", "seeds", *(f"{m}, `{norm}`" for m in measures for norm in NORMS)]]
+    rows = [["parameters", "seeds", "largest usable LR without QK-norm", "with QK-norm",
+             "LR sensitivity without QK-norm", "with QK-norm"]]  # fmt: skip
     for panel in study.panels:
         pair = [pick(panel.curves, norm=norm) for norm in NORMS]
         rows.append(
             [
                 size_label(panel.size or 0),
                 str(len(pair[0].whole_seeds)),
-                *(f"{curve.sensitivity:.3f}" for curve in pair),
-                *(f"{curve.parts_on(None)[2].mean:.3f}" for curve in pair),
                 *(str(curve.usable_lr(panel.ceiling)) for curve in pair),
+                *(f"{curve.sensitivity:.3f}" for curve in pair),
             ]
         )
-    counts = Counter(
-        (curve.labels["norm"], run.verdict and run.verdict.name)
-        for curve in study.curves
-        for run in curve.runs
-    )
-    bare, normed = (
-        f"{counts[norm, 'diverged']} diverged and {counts[norm, 'degraded']} degraded"
-        for norm in NORMS
-    )
-    failures = (
-        f"Nothing is planted. Of the {len(study.runs) // len(NORMS)} runs without a norm, {bare}; "
-        f"of as many with it, {normed}."
-    )
-    return {"headline": f"{markdown_table(rows)}\n\n{failures}"}
+    return {"headline": markdown_table(rows)}
 
 
 def league(variant_timings: Record) -> Blocks:
@@ -62,7 +47,7 @@ def league(variant_timings: Record) -> Blocks:
     body = (
         f"{panel.title}. {tables.legend(study)} The cost is that of a compiled step in "
         f"{variant_timings['compiled_precision']} against `none`, from the "
-        f"[benchmark](../../docs/performance.md).\n\n{markdown_table(lines)}\n\n"
+        f"[benchmark](../benchmark/README.md).\n\n{markdown_table(lines)}\n\n"
         f"{markdown_table(tables.difference_table(panel))}"
     )
     write_page("league", "Every variant", "\n\n".join([body, *study.notes]), ["league"])

@@ -2,18 +2,19 @@
 
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout
 from statistics import median
 
 from repro.analysis.runs import read_run
 from repro.cli import cure
+from repro.iterables import group
 from repro.store.cure_results import read_cure_results
 from repro.store.records import Record
 from repro.store.run_folder import RunFolder
 from repro.sweep.cells import Cell
 from studies.natural_failures import HARM_NATS, RECIPES, read_arms, train_arms
-from studies.publishing import markdown_table
+from studies.publishing import Blocks, markdown_table
 from studies.sweeps import RUNS
 
 # The remedies and the rule were fixed before any trial was trained.
@@ -43,27 +44,46 @@ def run_trials() -> tuple[list[Record], list[Cell]]:
     return rows, failed
 
 
-def render(rows: Sequence[Record]) -> dict[str, str]:
-    best = [row for row in rows if row["rank"] == 1]
-    groups = {f"`{name}`": [row for row in best if row["recipe"] == name] for name in RECIPES}
+def on_another_seed(rows: Sequence[Record]) -> list[tuple[Record, Record]]:
+    """Pairs each run's best trial with its trial of the remedy that was best on the next seed.
 
-    def closing(group: Sequence[Record], key: str) -> str:
-        shares = [row[key] or 0.0 for row in group]
-        return f"{sum(share >= TARGET for share in shares)} (median {median(shares):.0%})"
+    The best of some 16 remedies is partly the luckiest, so it is scored where it was not chosen.
+    """
+    pairs = []
+    for setting in group(rows, lambda row: (row["recipe"], row["model"])):
+        runs = group(setting, lambda row: row["seed"])
+        for trials, chooser in zip(runs, [*runs[1:], runs[0]], strict=True):
+            if chooser is not trials:
+                same = (trial for trial in trials if _changes(trial) == _changes(chooser[0]))
+                pairs.append((trials[0], next(same, {"share": 0, "benchmark_share": 0})))
+    return pairs
 
-    def conclusions(group: Sequence[Record]) -> str:
-        counts = Counter(row["conclusion"] for row in group).most_common()
-        return ", ".join(f"{count} `{name}`" for name, count in counts)
 
-    summary = [
-        ["failure", "runs", f"{TARGET:.0%} closed", "by the benchmark's measure", "conclusions"],
-        *(
-            [name, str(len(g)), closing(g, "share"), closing(g, "benchmark_share"), conclusions(g)]
-            for name, g in {**groups, "all": best}.items()
-            if g
-        ),
-    ]  # fmt: skip
-    winners = Counter((row["recipe"], row["purpose"]) for row in best)
-    by_remedy = [[f"`{recipe}`", purpose, str(n)] for (recipe, purpose), n in winners.items()]
-    tables = summary, [["failure", "best remedy", "runs"], *by_remedy]
-    return {"cures": "\n\n".join(map(markdown_table, tables))}
+def _changes(trial: Record) -> list[str]:
+    """Names a remedy by its keys, since `cure` works its amounts out from each run."""
+    return [override.partition("=")[0] for override in trial["overrides"].split()]
+
+
+def render(rows: Sequence[Record]) -> Blocks:
+    pairs = on_another_seed(rows)
+
+    def closing(trials: Iterable[Record], key: str = "share") -> tuple[int, float]:
+        shares = [float(trial[key] or 0) for trial in trials]
+        return sum(share >= TARGET for share in shares), median(shares)
+
+    lines = [["failure", "runs", "chosen on another seed", "the same, by the benchmark's measure",
+              "chosen on its own seed", "conclusions"]]  # fmt: skip
+    for same in group(pairs, lambda pair: pair[0]["recipe"]):
+        own, held_out = zip(*same, strict=True)
+        scores = closing(held_out), closing(held_out, "benchmark_share"), closing(own)
+        conclusions = Counter(trial["conclusion"] for trial in own).most_common()
+        lines.append([
+            f"`{own[0]['recipe']}`", str(len(same)),
+            *(f"{count} (median {share:.0%})" for count, share in scores),
+            ", ".join(f"{count} `{name}`" for name, count in conclusions),
+        ])  # fmt: skip
+    score = (
+        f"The best remedy of one seed closed at least {TARGET:.0%} of the gap on another seed in "
+        f"{closing(trial for _, trial in pairs)[0]} of {len(pairs)} failed runs."
+    )
+    return {"cures-score": score, "cures": f"{score}\n\n{markdown_table(lines)}"}

@@ -16,41 +16,18 @@ def natural(rows: list[Record]) -> dict[str, str]:
     healthy = [row for row in rows if row["truth"] == "healthy"]
     score = (
         f"The diagnosis names the right cause in {_share(failures, _is_right)} failures that arose "
-        f"by themselves, on held-out seeds, with a median lead of {_lead(failures)} steps over the "
-        f"loss. It raises a false alarm in {_share(healthy, _is_flagged)} healthy runs."
+        f"by themselves, on held-out seeds. It raises a false alarm in {_share(healthy, _is_flagged)} healthy runs."
     )
-    results = [["true cause", "size", "runs", "proven", "named", "median lead", "lead known in"]]
+    results = [["true cause", "size", "runs", "proven", "named", "median lead, in steps"]]
     for (cause, size), group in _grouped(rows, "recipe", "model").items():
         tried = [row for row in group if row["arm"] == "failing"]
         proven = [row for row in tried if row["truth"] == cause]
         counts = map(str, (len(tried), len(proven), sum(map(_is_right, proven))))
-        results.append([f"`{cause}`", size, *counts, _lead(proven), str(len(_leads(proven)))])
-
-    rules: dict[str, Callable[[Record], bool]] = {
-        "our verdict or cause": _is_flagged,
-        "our verdict": lambda row: row["verdict"] != "stable",
-        "our verdict, each run alone": lambda row: row["verdict_alone"] != "stable",
-        "OLMo-core": lambda row: row["olmo_alarms"] > 0,
-        "ZClip": lambda row: row["zclip_alarms"] > 0,
-    }
-    groups = {
-        f"`{cause}`": [row for row in failures if row["truth"] == cause] for cause in RECIPES
-    } | {
-        f"healthy: `{RECIPES[cause].arms[arm]}`": group
-        for (cause, arm), group in _grouped(healthy, "recipe", "arm").items()
-        if arm != "failing"
-    }
-    groups["all healthy runs"] = healthy
-    peers = [["runs flagged by", *rules]]
-    peers += [[name, *(_share(group, r) for r in rules.values())] for name, group in groups.items()]
-    return {
-        "diagnosis-score": score,
-        "diagnosis-natural": f"{score}\n\n{markdown_table(results)}",
-        "diagnosis-peers": markdown_table(peers),
-    }
+        results.append([f"`{cause}`", size, *counts, _lead(proven)])
+    return {"diagnosis-score": score, "diagnosis-natural": f"{score}\n\n{markdown_table(results)}"}
 
 
-def planted(rows: list[Record]) -> dict[str, str]:
+def injected(rows: list[Record]) -> dict[str, str]:
     causes = list(PLANTS)
 
     def arm(name: str, cause: str | None = None) -> list[Record]:
@@ -65,7 +42,7 @@ def planted(rows: list[Record]) -> dict[str, str]:
 
     named = Counter((row["planted"], row["cause"]) for row in arm("planted") + arm("healthy"))
     columns = [*causes, "unknown", ""]
-    confusion = [["planted \\ named", *(f"`{c}`" if c else "nothing" for c in columns)]]
+    confusion = [["injected \\ named", *(f"`{c}`" if c else "nothing" for c in columns)]]
     confusion += [
         [f"`{p}`" if p else "healthy", *(str(named[p, c]) for c in columns)] for p in [*causes, ""]
     ]
@@ -73,10 +50,10 @@ def planted(rows: list[Record]) -> dict[str, str]:
     cures = [
         [
             "cause",
-            "planted with",
+            "injected with",
             "sign with the suggested cure",
             "sign with QK-norm",
-            "mean loss, planted and cured",
+            "mean loss, injected and cured",
         ]
     ]
     cures += [
@@ -90,8 +67,8 @@ def planted(rows: list[Record]) -> dict[str, str]:
         for c in causes
     ]
     score = (
-        f"The diagnosis names the right cause in {right} of {len(arm('planted'))} planted runs, "
-        f"and raises {alarms} false alarm(s) in {len(arm('healthy'))} healthy ones."
+        f"The diagnosis names the right cause in {right} of {len(arm('planted'))} injected "
+        f"faults, and raises a false alarm in {alarms} of {len(arm('healthy'))} healthy runs."
     )
     return {"diagnosis": f"{score}\n\n{markdown_table(confusion)}\n\n{markdown_table(cures)}"}
 
@@ -124,12 +101,9 @@ def _is_flagged(row: Record) -> bool:
     return bool(row["cause"] or row["verdict"] != "stable")
 
 
-def _leads(rows: list[Record]) -> list[int]:
-    return [row["lead"] for row in rows if _is_right(row) and row["lead"] is not None]
-
-
 def _lead(rows: list[Record]) -> str:
-    return f"{median(leads):g}" if (leads := _leads(rows)) else "no"
+    leads = [row["lead"] for row in rows if _is_right(row) and row["lead"] is not None]
+    return f"{median(leads):g}" if leads else ""
 
 
 def _share(rows: list[Record], counts: Callable[[Record], bool]) -> str:

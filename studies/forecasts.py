@@ -11,9 +11,8 @@ from repro.curves.trends import Trend
 from repro.forecast.figure import render_fits
 from repro.forecast.prediction import Prediction, SettingForecast, forecast_settings, predict
 from repro.text import size_label
-from studies.claims import LOGIT_FIT, forecast_of_largest, own_ceiling
-from studies.publishing import Blocks, markdown_table
-from studies.sweeps import RESULTS, study_of
+from studies.publishing import markdown_table
+from studies.sweeps import RESULTS
 
 FOLDER = RESULTS / "forecast_errors"
 NEW_SETTINGS = {"llama": "arch=llama", "prose": "English prose"}
@@ -142,17 +141,3 @@ def measured_blocks() -> dict[str, str]:
 
 def blocks() -> dict[str, str]:
     return measured_blocks() | {"forecast-synthetic": synthetic_table()}
-
-
-def logit_fit() -> Blocks:
-    study = study_of(LOGIT_FIT)
-    predicted, large = forecast_of_largest(study)
-    truth = large.usable_lr(own_ceiling(large, study))
-    assert truth is not None
-    return {
-        "forecast": (
-            f"Fitted on {', '.join(map(size_label, predicted.fitted_sizes))} without a norm, the "
-            f"safe LR predicted for {size_label(predicted.size)} is {predicted.safe_lr}. The real "
-            f"sweep's largest usable LR is {truth}."
-        )
-    }

@@ -9,9 +9,7 @@ from repro.analysis.runs import Run, read_run
 from repro.analysis.series import series
 from repro.curves.grouping import with_degraded
 from repro.store.records import Record
-from repro.store.run_folder import METRICS
 from repro.sweep.cells import Cell
-from studies.peers import olmo_alarms, zclip_alarms
 from studies.sweeps import RUNS, configs_of, train
 
 # The recipes, the scoring rule and the diagnosis's thresholds were fixed on seeds 0 to 2.
@@ -100,7 +98,6 @@ def run_trials(seeds: Sequence[int] = SEEDS) -> tuple[list[Record], list[Cell]]:
     cases, rows = train_arms(seeds), []
     for (cause, size, seed), cells in cases.items():
         recipe, arms = RECIPES[cause], read_arms(cells)
-        alone = {arm: run.verdict and run.verdict.name for arm, run in arms.items()}
         if "reference" in arms:
             pair = [arms["reference"], arms["failing"]]
             arms["failing"] = with_degraded([pair], HARM_NATS)[0][1]
@@ -113,7 +110,6 @@ def run_trials(seeds: Sequence[int] = SEEDS) -> tuple[list[Record], list[Cell]]:
                 "arm": arm,
                 "harm": harms[arm],
                 "truth": truth(arm, harms, cause),
-                "verdict_alone": alone[arm],
                 **_findings(run),
             }
             for arm, run in arms.items()
@@ -134,10 +130,8 @@ def truth(arm: str, harms: dict[str, float], cause: str) -> str:
 
 
 def _findings(run: Run) -> Record:
-    assert run.folder is not None and run.verdict is not None
-    _, loss, grad_norm = series(run.folder.read(METRICS), "loss", "grad_norm")
+    assert run.verdict is not None
     blamed = next((item for item in run.evidence if not item.doubt), None)
-    alarms = {"olmo": olmo_alarms(loss, grad_norm), "zclip": zclip_alarms(grad_norm)}
     return {
         "final_loss": run.final_loss,
         "verdict": run.verdict.name,
@@ -145,5 +139,4 @@ def _findings(run: Run) -> Record:
         "cause": run.cause,
         "lead": blamed and blamed.lead,
         "tensor": blamed and blamed.tensor,
-        **{f"{rule}_alarms": len(found) for rule, found in alarms.items()},
     }

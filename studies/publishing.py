@@ -13,14 +13,15 @@ from repro.report.build import write_report
 from repro.store.records import Record
 from repro.sweep.cells import Cell
 from repro.text import table
-from studies.sweeps import RESULTS, cells_of, study_of
+from studies.sweeps import RESULTS, ROOT, cells_of, study_of
 
 BLOCK = re.compile(r"(<!-- generated: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 markdown_table = partial(table, markdown=True)
 Blocks = dict[str, str]
-"""Markdown by name, for the marked places in the README and docs."""
+"""Markdown by name, for the marked places in the README, the manual and results/."""
 
 MAX_SWEEPS_LISTED = 3
+TERMS = "The [glossary](../../docs/glossary.md) defines the terms on this page."
 
 
 def hardware(origin: Record) -> str:
@@ -38,11 +39,14 @@ def study_tables(study: Study) -> str:
     return "\n\n".join([tables.legend(study), *parts, *study.notes])
 
 
-def fill_blocks(path: Path, blocks: Mapping[str, str]) -> None:
+def fill_blocks(blocks: Mapping[str, str]) -> None:
+    """Writes each block wherever the README, the manual or a page of results/ marks its place."""
+
     def fill(match: re.Match[str]) -> str:
         return f"{match[1]}{blocks[match[2]]}\n{match[3]}" if match[2] in blocks else match[0]
 
-    path.write_text(BLOCK.sub(fill, path.read_text(encoding="utf-8")), encoding="utf-8")
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *RESULTS.glob("*/README.md")]:
+        page.write_text(BLOCK.sub(fill, page.read_text(encoding="utf-8")), encoding="utf-8")
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -62,21 +66,30 @@ def origin_facts(commits: set[str], machines: set[str]) -> list[str]:
     ]
 
 
-def write_page(
-    name: str, title: str, body: str, sweeps: Sequence[str], more: Sequence[Cell] = ()
-) -> None:
-    cells = {cell.folder: cell for cell in [*more, *(c for s in sweeps for c in cells_of(s))]}
+def origin_block(name: str, cells: Iterable[Cell]) -> Blocks:
+    """For a page whose text is written by hand: the command, commit and hardware of its runs."""
+    return {f"{name}-origin": _listed(name, _run_facts(cells))}
+
+
+def write_page(name: str, title: str, body: str, sweeps: Sequence[str]) -> None:
     listed = sweeps if len(sweeps) <= MAX_SWEEPS_LISTED else ()
     facts = [f"Sweep: `repro train -m experiment={sweep}`" for sweep in listed]
-    facts += [f"Runs: {len(cells)}", *origin_facts(*origins(cells.values()))]
-    write_readme(name, title, facts, body)
+    write_readme(name, title, facts + _run_facts(c for s in sweeps for c in cells_of(s)), body)
 
 
 def write_readme(name: str, title: str, facts: Sequence[str], body: str) -> None:
-    listed = "\n".join(f"- {fact}" for fact in [f"Command: `scripts/results {name}`", *facts])
     figures = [f"![{path.stem}]({path.name})" for path in sorted((RESULTS / name).glob("*.png"))]
-    text = "\n\n".join([f"# {title}", listed, body, *figures])
+    text = "\n\n".join([f"# {title}", _listed(name, facts), TERMS, body, *figures])
     write_text(RESULTS / name / "README.md", f"{text}\n")
+
+
+def _run_facts(cells: Iterable[Cell]) -> list[str]:
+    distinct = {cell.folder: cell for cell in cells}
+    return [f"Runs: {len(distinct)}", *origin_facts(*origins(distinct.values()))]
+
+
+def _listed(name: str, facts: Sequence[str]) -> str:
+    return "\n".join(f"- {fact}" for fact in [f"Command: `scripts/results {name}`", *facts])
 
 
 def report(name: str, *sweeps: str) -> Study:

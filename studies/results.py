@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection
 from functools import cache, partial
 
 from repro.errors import Interrupted, RunsFailed, UserError
-from repro.files.writing import write_text
 from repro.report import tables
 from repro.store.records import Record
 from repro.sweep.cells import Cell
@@ -28,8 +27,8 @@ from studies import (
     transfer,
 )
 from studies.claims import CLAIMS
-from studies.publishing import Blocks, fill_blocks, write_csv, write_page
-from studies.sweeps import RESULTS, ROOT, study_of
+from studies.publishing import Blocks, fill_blocks, origin_block, write_csv
+from studies.sweeps import RESULTS, cells_of, study_of
 
 BENCHMARK_FILE = RESULTS / "benchmark" / "benchmark.json"
 
@@ -49,32 +48,21 @@ def diagnosis_benchmark() -> Blocks:
     cells: list[Cell] = []
     for file, run, render in (
         ("natural.csv", natural_failures.run_trials, diagnosis_tables.natural),
-        ("trials.csv", injected_faults.run_trials, diagnosis_tables.planted),
+        ("trials.csv", injected_faults.run_trials, diagnosis_tables.injected),
         ("normed.csv", normed_failures.run_trials, diagnosis_tables.normed),
     ):
         rows, trained = run()
         write_csv(RESULTS / "diagnosis" / file, rows)
         blocks |= render(rows)
         cells += trained
-    body = (
-        "Every run is a row of natural.csv (failures that arise by themselves), trials.csv "
-        "(planted faults) or normed.csv (cures tried on normed runs). The method and tables are in "
-        "[the manual](../../docs/diagnosis.md)."
-    )
-    write_page("diagnosis", "The diagnosis benchmark", body, [], cells)
-    return blocks
+    return blocks | origin_block("diagnosis", cells)
 
 
 def cure_benchmark() -> Blocks:
     rows, cells = cures.run_trials()
     (RESULTS / "cures").mkdir(exist_ok=True)
     write_csv(RESULTS / "cures" / "trials.csv", rows)
-    body = (
-        "Each row of trials.csv is one remedy on one failed run. The method and tables are in "
-        "[the manual](../../docs/cures.md)."
-    )
-    write_page("cures", "Cures tried on the natural failures", body, [], cells)
-    return cures.render(rows)
+    return cures.render(rows) | origin_block("cures", cells)
 
 
 def forecast_errors() -> Blocks:
@@ -85,25 +73,13 @@ def forecast_errors() -> Blocks:
         write_csv(forecasts.FOLDER / f"{name}.csv", tables.run_rows(study_of(*pair)))
         experiments += pair
     (forecasts.FOLDER / "fits.png").write_bytes(forecasts.figure())
-    body = (
-        "Settings that the forecast was not designed on. NAME.csv holds the runs of "
-        "`experiment=forecast_NAME` and `forecast_NAME_0.8m`. The prose is the GNU Collaborative "
-        "International Dictionary of English (GPL). The errors are in [the "
-        "manual](../../docs/forecast.md)."
-    )
-    write_page("forecast_errors", "The forecast on new settings", body, experiments)
-    return forecasts.blocks()
+    cells = [cell for experiment in experiments for cell in cells_of(experiment)]
+    return forecasts.blocks() | origin_block("forecast_errors", cells)
 
 
 def performance() -> Blocks:
-    results = benchmark_results()
-    write_text(
-        BENCHMARK_FILE.with_name("README.md"),
-        "# Benchmark\n\n- Command: `scripts/benchmark --nanogpt DIR --out "
-        "results/benchmark/benchmark.json`\n\nbenchmark.json holds every timing. The method, "
-        "hardware and tables are in [the manual](../../docs/performance.md).\n",
-    )
-    return {f"benchmark-{part}": text for part, text in benchmark_tables.render(results).items()}
+    tables = benchmark_tables.render(benchmark_results())
+    return {f"benchmark-{part}": text for part, text in tables.items()}
 
 
 def claims(only: Collection[int] = ()) -> Blocks:
@@ -119,7 +95,6 @@ PARTS: dict[str, Callable[[], Blocks]] = {
     "guards": guards.publish,
     "diagnosis": diagnosis_benchmark,
     "cures": cure_benchmark,
-    "forecast": forecasts.logit_fit,
     "forecast_errors": forecast_errors,
     "search": searches.publish,
     "transfer": transfer.publish,
@@ -147,9 +122,7 @@ def main(arguments: list[str]) -> None:
     show_logs()
     try:
         for name in names:
-            blocks = parts[name]()
-            for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-                fill_blocks(page, blocks)
+            fill_blocks(parts[name]())
     except (UserError, RunsFailed) as error:
         sys.exit(f"error: {error}")
     except Interrupted:

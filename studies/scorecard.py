@@ -27,7 +27,7 @@ from studies.publishing import (
 )
 from studies.sweeps import RESULTS, cells_of, study_of
 
-SOURCES = {"paper": "The paper's claims", "common": "Common claims"}
+SOURCES = {"paper": "The paper's claims", "common": "Common beliefs"}
 RUN_COLUMNS = ("panel", "curve", "lr", "seed", "verdict", "cause", "final_loss", "max_attn_logit")
 
 
@@ -54,7 +54,7 @@ def tally(rows: Sequence[Record]) -> str:
         outcomes = REPRODUCED, NOT_REPRODUCED, INCONCLUSIVE
         return counts.total(), ", ".join(f"{counts[o]} {o}" for o in outcomes if counts[o])
 
-    return "Of the paper's {} claims: {}. Of {} common ones: {}.".format(
+    return "Of the paper's {} claims: {}. Of {} common beliefs: {}.".format(
         *counted("paper"), *counted("common")
     )
 
@@ -62,6 +62,19 @@ def tally(rows: Sequence[Record]) -> str:
 def _kept_rows(path: Path, number_column: str, judged: Collection[int]) -> list[Record]:
     with path.open(encoding="utf-8", newline="") as stream:
         return [row for row in csv.DictReader(stream) if int(row[number_column]) not in judged]
+
+
+def _section(row: Record) -> str:
+    sweeps = [
+        f"`repro train -m experiment={sweep}`" for sweep in row["sweeps"].split("; ") if sweep
+    ]
+    return (
+        f"### {row['number']}. {row['claim']}\n\n"
+        f"- Outcome: **{row['outcome']}**\n"
+        f"- Test: {row['test']}\n"
+        f"- Found, over {row['seeds']} {'seeds' if sweeps else 'rounds'}: {row['our figures']}.\n"
+        f"- Runs: {' and '.join(sweeps) or 'the [benchmark](../benchmark/README.md)'}"
+    )
 
 
 def publish(variant_timings: Record, only: Collection[int] = ()) -> Blocks:
@@ -84,18 +97,23 @@ def publish(variant_timings: Record, only: Collection[int] = ()) -> Blocks:
     rows.sort(key=lambda row: int(row["number"]))
     write_csv(folder / "scorecard.csv", rows)
     write_csv(folder / "runs.csv", sorted(runs, key=lambda run: int(run["claim"])))
-    columns = [key for key in rows[0] if key not in ("source", *origin)]
     parts = [
         f"The paper is Wortsman et al. (arXiv 2309.14322). {tally(rows)}",
-        f'"Reproduced" needs {FEWEST_SEEDS} seeds in every curve, and a test that was fixed before '
-        "its runs were read; studies/claims.py holds each. ± and brackets are 95% intervals over "
-        "paired seeds or, for a timing, over rounds. An outcome whose interval ends near its "
-        "threshold can change with a machine's rounding. `repro train -m experiment=SWEEP` runs a "
-        "sweep, with 400 steps unless it or its experiment says otherwise.",
-    ]
+        f'"Reproduced" needs {FEWEST_SEEDS} seeds in every curve and a 95% interval that lies '
+        'wholly on the side of the claim. "Not reproduced" means that an interval lies wholly on '
+        "the other side, or that a count fails. ± and brackets are such intervals, over paired "
+        "seeds or a timing's rounds. One that ends near its threshold can change with a machine's "
+        "rounding. The models are far smaller than the paper's, and train far less.",
+        "Each test is in studies/claims.py, and was fixed before the runs that it judges were "
+        "read. The tests of claims 3 and 9 were written with other seeds' results in hand, and "
+        "that of claim 13 with its timings. `scripts/results --claims 7 8` trains and judges only "
+        "those two.",
+        markdown_table([
+            ["", "claim", "outcome"], *([r["number"], r["claim"], r["outcome"]] for r in rows)
+        ]),
+    ]  # fmt: skip
     for source, title in SOURCES.items():
-        own = [[row[key] for key in columns] for row in rows if row["source"] == source]
-        parts.append(f"## {title}\n\n{markdown_table([columns, *own])}")
+        parts += [f"## {title}", *(_section(row) for row in rows if row["source"] == source)]
     every = ({each for row in rows for each in row[key].split("; ") if each} for key in origin)
     write_readme("claims", "Scorecard", origin_facts(*every), "\n\n".join(parts))
     return {"claims": tally(rows)}

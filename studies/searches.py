@@ -9,7 +9,7 @@ from pathlib import Path
 from repro.curves.curve import Curve
 from repro.curves.study import DEFAULT_MARGIN, load_study
 from repro.store.records import Record
-from studies.publishing import Blocks, markdown_table, write_csv, write_page
+from studies.publishing import Blocks, markdown_table, origin_block, write_csv
 from studies.sweeps import RESULTS, RUNS, configs_of, train
 
 NORMS, SEEDS = ("none", "softcap", "layernorm"), (43, 44, 45)
@@ -44,12 +44,7 @@ def publish() -> Blocks:
             )  # fmt: skip
     (RESULTS / "search").mkdir(exist_ok=True)
     write_csv(RESULTS / "search" / "trials.csv", rows)
-    body = (
-        "Each row of trials.csv is one search beside its grid, whose runs are counted above. The "
-        "method and table are in [the manual](../../docs/search.md)."
-    )
-    write_page("search", "The search against a fine grid", body, [], cells)
-    return render(rows)
+    return render(rows) | origin_block("search", cells)
 
 
 def own_edge(curve: Curve) -> float:

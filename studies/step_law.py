@@ -16,7 +16,6 @@ from repro.curves.trends import Trend, best_point, usable_point
 from repro.forecast.prediction import forecast_settings, predict
 from repro.importers.results_table import TableOptions
 from studies.publishing import Blocks, fill_blocks, markdown_table
-from studies.sweeps import ROOT
 
 COLUMNS = {"size": "N", "tokens": "D", "batch": "bs", "final_loss": "smooth loss"}
 MARGINS = (0.2, 0.02)
@@ -107,5 +106,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m studies.step_law", description=__doc__)
     parser.add_argument("file", type=Path, help="dense_lr_bs_loss.csv")
     tables = blocks(parser.parse_args().file)
-    fill_blocks(ROOT / "docs" / "forecast.md", tables)
+    fill_blocks(tables)
     print(*tables.values(), sep="\n\n")

@@ -1,21 +1,11 @@
 """Tests the verdict that an LR transfers, on three widths with and without muParam."""
 
-from collections.abc import Sequence
-
 from repro.curves.axes import AXES, group_settings, setting_labels
-from repro.curves.study import Study, load_study
+from repro.curves.study import load_study
 from repro.curves.trends import Trend
 from repro.report.figures import render_figures
 from repro.report.tables import run_rows
-from repro.sweep.cells import Cell
-from studies.publishing import (
-    Blocks,
-    markdown_table,
-    origin_facts,
-    origins,
-    write_csv,
-    write_readme,
-)
+from studies.publishing import Blocks, markdown_table, origin_block, write_csv
 from studies.sweeps import RESULTS, cells_of, study_of
 
 NAME = "transfer"
@@ -41,22 +31,11 @@ def blocks() -> Blocks:
     return {NAME: markdown_table(rows)}
 
 
-def write(study: Study, cells: Sequence[Cell]) -> Blocks:
+def publish() -> Blocks:
+    study = study_of(NAME)
     (RESULTS / NAME).mkdir(exist_ok=True)
     write_csv(RESULTS / NAME / "runs.csv", run_rows(study))
     figures = render_figures(study)
     for name in ("lr_transfer.png", "lr_sensitivity.png"):
         (RESULTS / NAME / name).write_bytes(figures[name])
-    done = [cell for cell in cells if cell.folder.result().is_finished]
-    facts = [f"Sweep: `repro train -m experiment={NAME}`", f"Runs: {len(done)} of {len(cells)}"]
-    body = (
-        "Widths 32, 80 and 192, with 16 dimensions in every head. [The manual]"
-        f"(../../docs/forecast.md#does-the-lr-transfer) has the rule.\n\n{blocks()[NAME]}"
-    )
-    facts += origin_facts(*origins(done))
-    write_readme(NAME, "Does the best LR transfer across widths?", facts, body)
-    return blocks()
-
-
-def publish() -> Blocks:
-    return write(study_of(NAME), cells_of(NAME))
+    return blocks() | origin_block(NAME, cells_of(NAME))

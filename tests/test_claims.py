@@ -228,10 +228,12 @@ def test_an_interval_decides_only_from_one_side():
 
 def test_the_papers_claims_are_counted_apart():
     rows = [judged(number, WORLDS[number][0]) for number in (2, 3, 13)]
-    assert tally(rows) == "Of the paper's 2 claims: 2 reproduced. Of 1 common ones: 1 reproduced."
+    assert (
+        tally(rows) == "Of the paper's 2 claims: 2 reproduced. Of 1 common beliefs: 1 reproduced."
+    )
 
 
-def test_a_test_reads_every_claims_experiment_and_nothing_is_planted():
+def test_a_test_reads_every_claims_experiment_and_no_fault_is_injected():
     sweeps = {sweep for claim in CLAIMS for sweep in claim.sweeps}
     shipped = {path.stem for path in ROOT.glob("configs/experiment/claim*.yaml")}
     assert shipped <= {sweep.split()[0] for sweep in sweeps}
