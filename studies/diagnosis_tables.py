@@ -16,7 +16,8 @@ def natural(rows: list[Record]) -> dict[str, str]:
     healthy = [row for row in rows if row["truth"] == "healthy"]
     score = (
         f"The diagnosis names the right cause in {_share(failures, _is_right)} failures that arose "
-        f"by themselves, on held-out seeds. It raises a false alarm in {_share(healthy, _is_flagged)} healthy runs."
+        f"by themselves, on held-out seeds. It raises a false alarm in "
+        f"{_share(healthy, _is_flagged)} healthy runs."
     )
     results = [["true cause", "size", "runs", "proven", "named", "median lead, in steps"]]
     for (cause, size), group in _grouped(rows, "recipe", "model").items():

@@ -397,7 +397,7 @@ def test_the_figure_shows_the_forecast(tmp_path, capsys):
 
 
 def test_the_manuals_errors_follow_from_the_published_runs():
-    page = "".join((ROOT / name).read_text("utf-8") for name in ("README.md", "docs/forecast.md"))
+    page = "".join(p.read_text("utf-8") for p in [ROOT / "README.md", *ROOT.glob("results/*/*.md")])
     assert all(
         block in page for block in (forecasts.measured_blocks() | transfer.blocks()).values()
     )
