@@ -97,8 +97,8 @@ def test_a_difference_within_the_noise_is_called_one_with_its_interval():
 
 def test_one_variant_is_compared_with_nothing():
     assert advice(make_study(curve("a", [3.0, 2.0, 3.0]))) == [
-        "For a, use a learning rate of 0.01. It stays within 0.2 nats of that loss up to about "
-        "0.016."
+        "For a, use a learning rate of 0.01. Its loss stays within 0.2 nats of its best up to an "
+        "LR of about 0.016."
     ]
 
 

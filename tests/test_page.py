@@ -93,7 +93,9 @@ def show(page, report):
 
 def test_it_gives_one_answer_with_its_budget_and_counts_that_match_the_table(page):
     answer = page.locator("#answer")
-    expect(answer.locator(".headline")).to_contain_text("Use none with a learning rate of 0.01.")
+    expect(answer.locator(".headline")).to_contain_text(
+        "Use the variant none with a learning rate of 0.01."
+    )
     expect(answer).to_contain_text("poems, bytes. Each run trains for 20 steps")
     expect(answer).to_contain_text("1,280 tokens")
     expect(answer).to_contain_text(
@@ -272,5 +274,5 @@ def test_odd_runs_stay_readable(browser, tmp_path):
         expect(logits.locator(".ytick", has_text="40")).to_have_count(1)
         assert page.locator(".training-loss").evaluate("node => node.layout.yaxis.range[1]") < 20
         page.evaluate(f"location.hash = 'run={lossless.path.name}'")
-        expect(page.locator("#diagnosis")).to_contain_text("The first 1 had by step 10")
+        expect(page.locator("#diagnosis")).to_contain_text("The collapse had begun by step 10")
         assert page.locator("#run .max_logit").evaluate("node => node.data[0].z[1][1]") == 3

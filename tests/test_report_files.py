@@ -11,6 +11,7 @@ from repro.report import ownership
 from repro.report.ownership import MANIFEST, replace_files
 
 TABLE = "norm,size,lr,final_loss\na,1M,1,2\na,1M,2,3\na,2M,1,2\na,2M,2,4\n"
+SUMMARIES = ["summary.json", "summary.csv", "summary.md", "summary.tex"]
 
 
 def contents(folder):
@@ -47,7 +48,7 @@ def test_a_refresh_removes_stale_files_and_keeps_the_users(folder, has_manifest)
 
 
 @pytest.mark.parametrize("has_manifest", [True, False])
-@pytest.mark.parametrize("name", ["index.html", "runs.csv", "lr_sensitivity.pdf", "summary.json"])
+@pytest.mark.parametrize("name", ["index.html", "runs.csv", "lr_sensitivity.pdf", *SUMMARIES])
 def test_a_file_that_is_foreign_or_edited_stops_the_report(folder, tmp_path, name, has_manifest):
     files = contents(folder)
     if not has_manifest:
@@ -83,6 +84,19 @@ def test_a_report_with_no_digests_is_kept_beside_the_new_one(folder):
     replace_files(folder, {"summary.json": b"new", "runs.csv": b"new"})
     assert table.read_bytes() == b"new"
     assert (folder / "superseded-1/runs.csv").read_bytes() == edited
+
+
+@pytest.mark.parametrize("name", SUMMARIES[1:])
+def test_without_digests_a_users_summary_is_told_from_the_reports(folder, name):
+    for path in (MANIFEST, "index.html"):
+        (folder / path).unlink()
+    ours = (folder / name).read_bytes()
+    shutil.copy(folder / "runs.csv", folder / name)
+    with pytest.raises(UserError, match=f"holds {name}, which no report wrote"):
+        replace_files(folder, {name: b"new"})
+    (folder / name).write_bytes(ours)
+    replace_files(folder, {name: b"new"})
+    assert (folder / "superseded-1" / name).read_bytes() == ours
 
 
 def test_the_lock_is_not_taken_through_a_link(tmp_path):

@@ -63,7 +63,7 @@ def main(arguments: list[str]) -> None:
     forecasts = forecast_settings(study, asked)
     if args.json:
         print(json.dumps(json_safe([tables.record(f) for f in forecasts]), indent=1))
-        for note in tables.reading_notes(study):
+        for note in study.reading_notes:
             log.warning("%s", printable(note))
     else:
         print(tables.printed(forecasts, study, args.detail, args.logit_fit))
@@ -71,7 +71,7 @@ def main(arguments: list[str]) -> None:
         write_figure(forecasts, args.figure)
         log.info("Figure: %s", args.figure)
     elif not (args.json or args.detail):
-        print("--detail prints the fit, and --figure fit.png draws it.")
+        print("note: --detail prints the fit, and --figure fit.png draws it.")
     if not any(f.usable.lr for f in forecasts):
         alike = group(forecasts, lambda f: f.usable.refusal)
         reasons = [

@@ -48,15 +48,22 @@ def panel_advice(panel: Panel) -> list[str]:
     if (choice := choose(panel)) is None:
         return [_no_answer(panel.curves)]
     if winner := choice.winner:
-        name, rate = winner.curve.name, f"a learning rate of {winner.lr:g}"
-        use = f"Use {name} with {rate}." if len(panel.ranked) > 1 else f"For {name}, use {rate}."
+        name, rate = winner.curve.title, f"a learning rate of {winner.lr:g}"
+        is_alone = len(panel.ranked) == 1
+        use = f"For {name}, use {rate}." if is_alone else f"Use the variant {name} with {rate}."
         return [f"{use} {_reach(winner)}", *_grounds(choice)]
-    names = listed([f"{o.curve.name} at LR {o.lr:g}" for o in choice.leaders], MAX_NAMED)
+    names = listed([f"{o.curve.title} at LR {o.lr:g}" for o in choice.leaders], MAX_NAMED)
     behind = [option.curve for option in (*choice.tight, *choice.worse, *choice.on_cliffs)]
-    out = listed([curve.name for curve in (*behind, *choice.failed)], MAX_NAMED)
     headline = f"Cannot tell yet which is best: {names}. "
-    headline += (out and f"Ruled out: {out}. ") + _next_runs(choice.leaders)
-    return [headline, *_grounds(choice)]
+    if out := [*behind, *choice.failed]:
+        headline += f"{_variants_are(out, MAX_NAMED)} ruled out. "
+    return [headline + _next_runs(choice.leaders), *_grounds(choice)]
+
+
+def _variants_are(curves: list[Curve], limit: int) -> str:
+    """Says "variant", since a bare "none" would read as "no variant"."""
+    names = listed([curve.title for curve in curves], limit)
+    return f"The variant {names} is" if len(curves) == 1 else f"The variants {names} are"
 
 
 def _reach(option: Option) -> str:
@@ -73,7 +80,10 @@ def _reach(option: Option) -> str:
     elif edge.at_least:
         text = f"It is still usable at {edge.lr:g}, the highest that was tried"
     else:
-        text = f"It stays within {option.margin:g} nats of that loss up to about {edge.lr:.2g}"
+        text = (
+            f"Its loss stays within {option.margin:g} nats of its best up to an LR of about "
+            f"{edge.lr:.2g}"
+        )
     # The mean over seeds can be usable where some of them fail.
     if edge and (failed := [lr for lr in curve.worst_verdicts if option.lr < lr <= edge.lr]):
         runs = [run for run in curve.runs if run.lr == min(failed)]
@@ -86,9 +96,9 @@ def _reach(option: Option) -> str:
 
 def _next_runs(leaders: list[Option]) -> str:
     wanted = []
-    if low := [o.curve.name for o in leaders if o.fall_at_the_end and o.next_lr]:
+    if low := [o.curve.title for o in leaders if o.fall_at_the_end and o.next_lr]:
         wanted.append(f"lower LRs for {listed(low, MAX_NAMED)}")
-    if high := [o.curve.name for o in leaders if not o.next_lr or (o.edge and o.edge.at_least)]:
+    if high := [o.curve.title for o in leaders if not o.next_lr or (o.edge and o.edge.at_least)]:
         wanted.append(f"higher LRs for {listed(high, MAX_NAMED)}")
     seeds = min(len(option.losses) for option in leaders)
     wanted.append(f"more seeds ({max(3, 2 * seeds)} in all)")
@@ -97,36 +107,36 @@ def _next_runs(leaders: list[Option]) -> str:
 
 def _grounds(choice: Choice) -> list[str]:
     first, named = choice.leaders[0], choice.worse[:1]
-    lines = [
-        f"{_beside(other, first)}: {_why_tied(other, first)}."
-        for other in choice.leaders[1:MAX_NAMED]
-    ]
+    lines = []
+    for same in group(choice.leaders[1:MAX_NAMED], lambda other: _why_tied(other, first)):
+        lines += [f"{_beside(other, first)}." for other in same]
+        lines[-1] += f" {'That' if len(same) == 1 else 'Each'} {_why_tied(same[0], first)}."
     if choice.tight:
         roomiest = max(choice.leaders, key=lambda option: option.room)
         rival = max(choice.tight, key=lambda option: option.room)
         named.append(rival)
         at_least = "at least " if roomiest.edge and roomiest.edge.at_least else ""
         lines.append(
-            f"{_beside(rival, roomiest)}, but less room: its LR can rise {_fold(rival)} "
+            f"{_beside(rival, roomiest)}, but its LR can rise only {_fold(rival)} "
             f"before the loss is {rival.margin:g} nats worse, against {at_least}"
-            f"{_fold(roomiest)} (the difference in decades is "
+            f"{_fold(roomiest)} (the difference in factors of 10 is "
             f"{_with_interval(room_gap(roomiest, rival), '.2f')})."
         )
     if choice.worse:
-        lines.append(f"{_beside(choice.worse[0], first)}, which is higher.")
-    if rest := [o.curve.name for o in (*choice.tight, *choice.worse) if o not in named]:
-        lines.append(f"Also behind: {listed(rest)}.")
+        lines.append(f"{_beside(choice.worse[0], first)}, which is clearly worse.")
+    if rest := [o.curve for o in (*choice.tight, *choice.worse) if o not in named]:
+        lines.append(f"{_variants_are(rest, 10)} also behind.")
     lines += [
-        f"{_beside(option, first)}, but diverges at {option.next_lr:g}, the next LR that was tried."
+        f"{_beside(option, first)}, but it diverges at the next LR tried, {option.next_lr:g}."
         for option in choice.on_cliffs[:1]
     ]
     if choice.failed:
-        names = listed([curve.name for curve in choice.failed], MAX_NAMED)
+        names = listed([curve.title for curve in choice.failed], MAX_NAMED)
         lines.append(f"A run failed at every LR of {names}.")
     for option in choice.leaders[:MAX_NAMED]:
         if risky := [run for run in option.curve.runs if run.lr == option.lr and run.at_risk]:
             cause = cause_words(risky[0].cause)
-            lines.append(f"At LR {option.lr:g}, {option.curve.name} is at risk: {cause}.")
+            lines.append(f"At LR {option.lr:g}, {option.curve.title} is at risk: {cause}.")
     return lines
 
 
@@ -136,14 +146,15 @@ def _fold(option: Option) -> str:
 
 def _why_tied(option: Option, first: Option) -> str:
     if loss_gap(option, first).is_clear:
-        return "that is higher, but it is still falling at the end of its grid"
-    return "a tie within the noise, and neither has clearly more room above its LR"
+        return "is higher, but still falling at the end of its LR grid"
+    return "is a tie within the noise, and neither side clearly tolerates a larger rise in LR"
 
 
 def _beside(option: Option, other: Option) -> str:
     return (
-        f"{option.curve.name} has a loss of {option.loss:.3f} against {other.loss:.3f} for "
-        f"{other.curve.name} ({_with_interval(loss_gap(option, other), '.3f')})"
+        f"The variant {option.curve.title} has a loss of {option.loss:.3f} against "
+        f"{other.loss:.3f} for {other.curve.title} "
+        f"({_with_interval(loss_gap(option, other), '.3f')})"
     )
 
 
@@ -169,7 +180,7 @@ def budget(panel: Panel) -> str:
     lengths = [settings.get(f"train.{key}") for key in ("steps", "batch_size", "seq_len")]
     parts = []
     if facts.get("data"):
-        parts.append(f"Data and tokenizer: {facts['data']}.")
+        parts.append(f"The data and tokenizer are {facts['data']}.")
     if facts.get("bigram_loss"):
         parts.append(f"A bigram model's loss on it is {facts['bigram_loss']:.2f}.")
     if all(isinstance(length, int) for length in lengths):
@@ -180,10 +191,13 @@ def budget(panel: Panel) -> str:
         )
     if not parts:
         sources = listed(list(dict.fromkeys(Path(run.source).name or "." for run in runs)))
-        parts.append(f"From {sources}, where the data and the token budget are not recorded.")
+        parts.append(f"The runs come from {sources}.")
+        if count := facts.get("tokens"):
+            parts.append(f"Each trains on {count:,} tokens.")
     lrs, seeds = {run.lr for run in runs}, {run.seed for run in runs}
     span = " to ".join(dict.fromkeys(f"{lr:g}" for lr in (min(lrs), max(lrs))))
-    parts.append(f"{_count(len(lrs), 'learning rate')} ({span}), {_count(len(seeds), 'seed')}.")
+    grid = f"{_count(len(lrs), 'learning rate')} ({span}) and {_count(len(seeds), 'seed')}"
+    parts.append(f"The sweep has {grid}.")
     return " ".join(parts)
 
 

@@ -141,6 +141,18 @@ class Curve:
     name: str
     labels: dict[str, Any]
     runs: list[Run]
+    user_label: str = ""
+
+    @property
+    def title(self) -> str:
+        """Returns what a reader sees. `name` stays the key in files that programs read."""
+        return self.user_label or self.name
+
+    @property
+    def active_size(self) -> int | None:
+        """Returns the parameters that one token uses, in a mixture of experts."""
+        size: int | None = self.runs[0].facts.get("active_size")
+        return size
 
     @property
     def size(self) -> int | None:

@@ -1,7 +1,7 @@
 """Writes the notes that a reader needs before trusting a panel's numbers."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
@@ -10,6 +10,10 @@ from repro.curves.curve import Curve
 from repro.iterables import group
 from repro.text import listed
 
+Note = tuple[str, str]
+"""A sentence with a {} in it, and what goes there."""
+
+MAX_PLACES = 6
 HOW_TO_TIE = {
     "trainer": "repeat the sweep with an override such as 'optim.min_lr=${times_lr:0.1}', which "
     "reuses finished runs",
@@ -28,73 +32,85 @@ def about_fallbacks(runs: Iterable[Run]) -> Iterator[str]:
         yield f"In {count} run(s): {text}"
 
 
-def about_panel(title: str, curves: Sequence[Curve], ranked: Sequence[Curve]) -> Iterator[str]:
-    where = f" in {title}" if title else ""
-    for curve in curves:
-        yield from _about_curve(f"{curve.name}{where}", curve)
+def about_comparisons(
+    panels: Sequence[tuple[str, Sequence[Curve], Sequence[Curve]]],
+) -> Iterator[str]:
+    """Yields each note once, with all that it applies to.
+
+    A panel comes as its title, its curves, and those of them that are ranked.
+    """
+    places: dict[str, list[str]] = defaultdict(list)
+    for title, curves, ranked in panels:
+        where = f" in {title}" if title and len(panels) > 1 else ""
+        found = [*(note for c in curves for note in _about_curve(c)), *_about_panel(curves, ranked)]
+        for same in group(found, lambda note: note[0]):
+            places[same[0][0]].append(listed([subject for _, subject in same]) + where)
+    for form, each in places.items():
+        more = f"; and in {len(each) - MAX_PLACES:,} more tables" * (len(each) > MAX_PLACES)
+        yield form.replace("{}", "; ".join(each[:MAX_PLACES]) + more)
+
+
+def _about_panel(curves: Sequence[Curve], ranked: Sequence[Curve]) -> Iterator[Note]:
     if _may_hide_a_tie(curves):
-        yield (
-            f"Every curve{where} has one LR, because another setting changes along with it. If "
-            f"that follows the LR, say so: {HOW_TO_TIE[curves[0].runs[0].origin]}."
+        form = (
+            "Another setting changes along with the LR, which leaves one LR to {}. If that "
+            f"setting follows the LR, say so: {HOW_TO_TIE[curves[0].runs[0].origin]}."
         )
-    shares = [
-        f"{curve.name} ({low.mean / (low.mean + high.mean):.0%})"
-        for curve in curves
-        for low, high in filter(None, [curve.sides])
-        if low.mean > high.mean
-    ]
-    if shares:
-        yield (
-            f"The low side dominates the sensitivity of {listed(shares)}{where}. That part comes "
-            "from LRs below the best, so it measures under-training, not instability. Compare the "
-            "high sides, or train for longer."
-        )
-    if pilots := [curve.name for curve in curves if curve.whole_seeds and curve not in ranked]:
-        yield (
-            f"Too few LRs to be ranked{where}: {listed(pilots)}. Train on the others' grid: "
-            f"{lr_list(max(ranked, key=lambda curve: len(curve.lrs)).lrs)}."
-        )
+        yield form, "every curve"
+    for curve in curves:
+        if curve.sides and (low := curve.sides[0].mean) > (high := curve.sides[1].mean):
+            form = (
+                "The low side dominates the sensitivity of {}. That part comes from LRs below the "
+                "best, so it measures under-training, not instability. Compare the high sides, or "
+                "train for longer."
+            )
+            yield form, f"{curve.title} ({low / (low + high):.0%})"
+        if curve.whole_seeds and curve not in ranked:
+            grid = lr_list(max(ranked, key=lambda curve: len(curve.lrs)).lrs)
+            form = f"There are too few LRs to rank {{}}. Train on the others' grid: {grid}."
+            yield form, curve.title
     if len({tuple(curve.lrs) for curve in ranked if curve.has_sensitivity}) > 1:
-        yield (
-            f"The LR grids differ{where}. Each sensitivity covers its own grid, so compare the "
+        form = (
+            "The LR grids differ between {}. Each sensitivity covers its own grid, so compare the "
             "usable decades, or the paired differences, which use the LRs that a pair shares."
         )
+        yield form, "the curves"
     versions = {version for curve in ranked for version in chain(*curve.torch_versions.values())}
     if len(versions) > 1:
-        yield (
-            f"The runs{where} were trained under torch {listed(sorted(versions))}, which can draw "
-            "different weights from one seed. Only seeds of one version are paired."
+        form = (
+            "The runs were trained under {}. Two versions can draw different weights from one "
+            "seed, so only seeds of one version are paired."
         )
+        yield form, f"torch {listed(sorted(versions))}"
 
 
-def _about_curve(name: str, curve: Curve) -> Iterator[str]:
-    seeds = len(curve.by_seed)
+def _about_curve(curve: Curve) -> Iterator[Note]:
+    seeds, name = len(curve.by_seed), curve.title
     if seeds == len(curve.runs) > 2 and len(curve.lrs) > 2:
-        yield (
-            f"Each run of {name} has a seed of its own, so no seed has a whole curve. To read a "
+        form = (
+            "Each run of {} has a seed of its own, so no seed has a whole curve. To read a "
             "table's rows as one curve, pass --seed-column ''."
         )
+        yield form, name
     elif curve.missing_count:
         counts = Counter(lr for done in curve.by_seed.values() for lr in done)
-        whole = len(curve.whole_seeds)
-        effect = f"rest on {whole} whole seed(s)" if whole else "wait for a whole seed"
-        yield (
-            f"{name} is incomplete: {curve.missing_count} run(s) at LR "
-            f"{lr_list(lr for lr in curve.lrs if counts[lr] < seeds)} have no result. Its figures "
-            f"{effect}."
+        lrs = lr_list(lr for lr in curve.lrs if counts[lr] < seeds)
+        form = (
+            "The runs are incomplete for {}. A curve's sensitivity uses only the seeds that "
+            "finished every LR."
         )
+        yield form, f"{name} ({curve.missing_count:,} without a result, at LR {lrs})"
     if math.inf in curve.means.values() and not curve.all_diverged:
-        yield (
-            f"{name} has no sensitivity, because a NaN counts at the initial loss, which is "
+        form = (
+            "There is no sensitivity for {}, because a NaN counts as the initial loss, which is "
             "unknown. Pass --init-loss."
         )
+        yield form, name
     if curve.all_diverged:
-        yield f"Every finished run of {name} diverged, so no LR is usable. Try lower ones."
+        yield "Every finished run of {} diverged, so no LR is usable. Try lower ones.", name
     if curve.best_on_edge and curve.whole_seeds:
-        yield (
-            f"The best LR of {name}, {curve.best_lr:g}, is on the edge of the grid. The true "
-            "optimum may lie beyond it."
-        )
+        form = "The best LR is on the edge of the grid for {}. The true optimum may lie beyond it."
+        yield form, f"{name} ({curve.best_lr:g})"
 
 
 def _may_hide_a_tie(curves: Sequence[Curve]) -> bool:

@@ -17,7 +17,8 @@ from repro.curves.grouping import (
     size_free_key,
     sort_into_curves,
 )
-from repro.curves.notes import about_fallbacks, about_panel, lr_list
+from repro.curves.labels import give_labels
+from repro.curves.notes import about_comparisons, about_fallbacks, lr_list
 from repro.errors import UserError
 from repro.importers.results_table import TableOptions, read_results
 from repro.iterables import group
@@ -50,10 +51,6 @@ class Panel:
         return without_pilots(self.curves)
 
     @cached_property
-    def notes(self) -> list[str]:
-        return list(about_panel(self.title, self.curves, self.ranked))
-
-    @cached_property
     def ceiling(self) -> float:
         """Returns the highest loss that still counts as usable."""
         best = [curve.best_loss.mean for curve in self.ranked or self.curves if curve.best_loss]
@@ -76,6 +73,8 @@ class Study:
     notes: list[str]
     duplicates: list[Run] = field(default_factory=list)
     """Runs that are judged like the others, but count toward no curve's figures."""
+    reading_notes: list[str] = field(default_factory=list)
+    """Those of the notes that are about the runs themselves, and not about comparing curves."""
 
     @property
     def by_folder(self) -> dict[RunFolder, Run]:
@@ -110,10 +109,11 @@ def make_study(
     notes: Iterable[str] = (),
     margin: float = DEFAULT_MARGIN,
     panel_by: Sequence[str] = (),
+    labels: Sequence[str] = (),
 ) -> Study:
     """Sorts runs into curves and panels.
 
-    `panel_by` names more settings whose values each get a panel.
+    `panel_by` names more settings whose values each get a panel. Each of `labels` is `NAME=LABEL`.
     """
     notes, splitting = list(notes), (*PANEL_KEYS, *panel_by)
     curves = sort_into_curves(runs, margin, notes, splitting)
@@ -135,9 +135,11 @@ def make_study(
         panel.title = f"{panel.title} from {panel.curves[0].runs[0].source}".strip()
     # A table keeps its own order: small, medium, large.
     panels.sort(key=lambda p: (p.size or 0, p.title if p.curves[0].runs[0].folder else ""))
-    notes += [note for panel in panels for note in panel.notes]
     study = Study(panels, margin, notes, [r for curve in curves for r in curve if r.is_duplicate])
-    notes += about_fallbacks(study.runs)
+    give_labels(study.curves, labels)
+    fallbacks = list(about_fallbacks(study.runs))
+    study.reading_notes = [*notes, *fallbacks]
+    notes += [*about_comparisons([(p.title, p.curves, p.ranked) for p in panels]), *fallbacks]
     if len({tuple(c.lrs) for line in study.size_lines for _, c in line}) > 1:
         shared = study.size_lrs
         notes.append(
@@ -257,7 +259,10 @@ def panel_title(run: Run, sizes: Sequence[int], keys: Sequence[str]) -> str:
 
 
 def load_study(
-    sources: Sequence[Path], margin: float = DEFAULT_MARGIN, options: TableOptions | None = None
+    sources: Sequence[Path],
+    margin: float = DEFAULT_MARGIN,
+    options: TableOptions | None = None,
+    labels: Sequence[str] = (),
 ) -> Study:
     """Reads sweep folders and CSV files into one study."""
     options = options or TableOptions()
@@ -268,4 +273,4 @@ def load_study(
         found = read_folder(source) if source.is_dir() else read_results(source, options)
         runs += found[0]
         notes += found[1]
-    return make_study(runs, notes, margin, options.panel_by)
+    return make_study(runs, notes, margin, options.panel_by, labels)

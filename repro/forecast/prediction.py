@@ -168,7 +168,9 @@ def _forecast(curves: Sequence[Curve], asked: Place, margin: float, advice: str)
         if usable.lr:
             best = replace(best, lr=lr.at_most(edge))
             if lr.value > edge.value:
-                notes.append("The best LR's trend passes the edge, so the best LR is held at it.")
+                notes.append(
+                    "The best LR's trend passes the largest usable LR, so it is held there."
+                )
         elif lr.value > edge.value:
             best = Prediction(best.trend, refusal="its trend passes that of the largest usable LR.")
     if tight.lr and best.lr and tight.lr.value < best.lr.value:
@@ -203,7 +205,8 @@ def _notes(curves: Sequence[Curve], asked: Place, usable: Prediction, reaches: P
     if (exponent := usable.trend.exponent("size")) and exponent.value > exponent.error:
         notes.append("The usable LR rises with size, which is unusual. Check the size column.")
     return notes + [
-        f"The error was measured only to about {MEASURED_REACH} times beyond in {axis}."
+        f"This method's error was measured only to about {MEASURED_REACH} times beyond the swept "
+        f"{axis}, so the intervals may be too narrow."
         for axis, far in reaches.items()
         if far > SAME * MEASURED_REACH
     ]

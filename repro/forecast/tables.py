@@ -10,7 +10,9 @@ from repro.curves.trends import Trend
 from repro.errors import UserError
 from repro.forecast.early_logit import attention_is_the_cause, forecast
 from repro.forecast.prediction import Prediction, SettingForecast
-from repro.text import printable, table
+from repro.iterables import group
+from repro.report.transfer import EXPONENT
+from repro.text import listed, printable, table
 
 CONDITIONS = {"size": "model", "tokens": "token budget", "batch": "batch size"}
 
@@ -18,12 +20,6 @@ CONDITIONS = {"size": "model", "tokens": "token budget", "batch": "batch size"}
 def conditions(setting: SettingForecast) -> str:
     same = [words for axis, words in CONDITIONS.items() if axis not in setting.best.trend.axes]
     return f"A forecast holds only for the same {', '.join([*same, 'data'])} and schedule."
-
-
-def reading_notes(study: Study) -> list[str]:
-    """Returns what was assumed about the sources, without the advice on comparing sensitivities."""
-    advice = {note for panel in study.panels for note in panel.notes}
-    return [note for note in study.notes if note not in advice and "sensitivities" not in note]
 
 
 def record(setting: SettingForecast) -> dict[str, Any]:
@@ -59,32 +55,53 @@ def record(setting: SettingForecast) -> dict[str, Any]:
 def printed(
     forecasts: list[SettingForecast], study: Study, detail: bool = False, logit_fit: bool = False
 ) -> str:
+    """Returns the answers, then what their words mean, and then each note once."""
     parts = []
     for setting in forecasts:
         parts.append(_answer(setting))
         parts += [_detail(setting)] if detail and setting.curves else []
         parts += [_from_logits(setting)] if logit_fit else []
-    closing = [*dict.fromkeys(conditions(f) for f in forecasts if f.usable.lr or f.best.lr)]
-    closing += [f"note: {printable(note)}" for note in reading_notes(study)]
-    return "\n\n".join([*parts, "\n".join(closing)]).strip()
+    legend = []
+    if any(f.usable.lr for f in forecasts):
+        legend.append(
+            f"An LR is usable if its loss is within {study.margin:g} nats of that setting's best."
+        )
+    if any(f.best.trend.law for f in forecasts):
+        legend.append(EXPONENT)
+    legend += dict.fromkeys(conditions(f) for f in forecasts if f.usable.lr or f.best.lr)
+    notes = [f"note: {printable(note)}" for note in (*_notes(forecasts), *study.reading_notes)]
+    return "\n\n".join(filter(None, [*parts, " ".join(legend), "\n".join(notes)]))
+
+
+def _notes(forecasts: list[SettingForecast]) -> list[str]:
+    """Says which settings a note is about, unless it is about them all."""
+    notes = []
+    for same in group(((note, f) for f in forecasts for note in f.notes), lambda pair: pair[0]):
+        whose = listed([_heading(setting) for _, setting in same])
+        notes.append(same[0][0] if len(same) == len(forecasts) else f"{whose}: {same[0][0]}")
+    return notes
+
+
+def _heading(setting: SettingForecast) -> str:
+    return f"{printable(setting.name)} at {place_label(setting.target)}"
 
 
 def _answer(setting: SettingForecast) -> str:
     usable, best = setting.usable, setting.best
-    lines = [f"{printable(setting.name)} at {place_label(setting.target)}"]
+    lines = [_heading(setting)]
     if usable.refusal and usable.refusal == best.refusal:
         lines.append(f"No forecast, because {usable.refusal}")
     else:
         lines += [f"Best LR: {_lr(best)}", f"Largest usable LR: {_lr(usable)}"]
     if usable.lr:
         lines[-1] += f" To be safe, stay below {usable.lr.low:.2g}."
-        lines.append(f"Usable means within {setting.margin:g} nats of the best loss.")
-        if setting.tight.lr:
-            lines[-1] += f" Within {setting.tight_margin:g}: {setting.tight.lr}."
+        if tight := setting.tight.lr:
+            lines.append(f"Largest LR within {setting.tight_margin:g} nats of the best: {tight}.")
     if usable.lr or best.lr:
-        lines.append(f"Reach: {'; '.join(_reach(setting, axis) for axis in setting.reach)}.")
+        reaches = "; ".join(_reach(setting, axis) for axis in setting.reach)
+        lines.append(f"Against the range that was swept, this run has {reaches}.")
     lines += [best.trend.transfer_words(axis) for axis in best.trend.axes if best.trend.law]
-    return "\n  ".join([*lines, *(f"note: {note}" for note in setting.notes)])
+    return "\n  ".join(lines)
 
 
 def _lr(found: Prediction) -> str:
@@ -94,7 +111,8 @@ def _lr(found: Prediction) -> str:
 def _reach(setting: SettingForecast, axis: str) -> str:
     far = setting.reach[axis]
     span = span_label(axis, [point.at[axis] for point in setting.best.trend.points])
-    return f"{axis} {f'{far:.3g} times beyond' if far > SAME else 'within'} {span}"
+    where = f"{far:.3g} times beyond" if far > SAME else "within"
+    return f"{axis} {where} {span}"
 
 
 def _detail(setting: SettingForecast) -> str:

@@ -2,21 +2,25 @@
 
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from repro.curves.study import Study
 from repro.errors import UserError
 from repro.files.writing import csv_text, ensure_writable, json_safe, refuse_links_out
-from repro.report import tables
+from repro.report import paper_tables, tables
 from repro.report.ownership import replace_files, with_digests
-from repro.report.tables import printed
+from repro.report.style import EVERY_CURVE, FigureChoice
 
 log = logging.getLogger(__name__)
 
 FIX = "Choose another folder with `repro report --out DIR`."
 
 
-def write_report(study: Study, folder: Path, with_page: bool = True) -> Path:
+def write_report(
+    study: Study, folder: Path, with_page: bool = True, choice: FigureChoice = EVERY_CURVE
+) -> Path:
     """Returns the file to open. A machine without the plotting libraries still gets the tables."""
     if folder.name == "report" and folder.is_symlink():  # the default, which no user named
         refuse_links_out(folder.parent, folder)
@@ -24,17 +28,19 @@ def write_report(study: Study, folder: Path, with_page: bool = True) -> Path:
     texts = {
         "summary.json": json.dumps(json_safe(tables.summary(study)), indent=1) + "\n",
         "runs.csv": csv_text(tables.run_rows(study)),
+        "summary.csv": csv_text(tables.curve_rows(study)),
+        "summary.md": paper_tables.markdown(study),
     }
+    with _if_installed("summary.tex"):
+        texts["summary.tex"] = paper_tables.latex(study)
     figures = {}
-    try:
+    with _if_installed("its figures or page"):
         from repro.report.figures import render_figures
         from repro.report.html import render_page
 
-        figures = render_figures(study)
+        figures = render_figures(study, choice)
         if with_page:
             texts["index.html"] = render_page(study)
-    except ModuleNotFoundError as error:
-        log.warning("%s is not installed, so the report lacks its figures or page.", error.name)
     files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()} | figures
     try:
         replace_files(folder, with_digests(files))
@@ -43,6 +49,21 @@ def write_report(study: Study, folder: Path, with_page: bool = True) -> Path:
     return folder / ("index.html" if "index.html" in files else "summary.json")
 
 
-def publish(study: Study, out: Path) -> None:
-    print(f"\n{printed(study)}\n", flush=True)
-    print(f"Report: {write_report(study, out)}")
+@contextmanager
+def _if_installed(part: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        log.warning("%s is not installed, so the report lacks %s.", error.name, part)
+
+
+def publish(study: Study, out: Path, choice: FigureChoice = EVERY_CURVE) -> None:
+    """Prints the results and then the notes, even if the files cannot be written."""
+    print(f"\n{tables.printed_results(study)}\n", flush=True)
+    try:
+        print(f"Report: {write_report(study, out, choice=choice)}")
+        if choice.only:
+            print("The figures show the chosen curves. The tables and the page have them all.")
+    finally:
+        if study.notes:
+            print(f"\n{tables.printed_notes(study)}", flush=True)

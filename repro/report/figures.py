@@ -6,14 +6,17 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from matplotlib.textpath import TextToPath
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from repro.curves.axes import AXES, TITLES, value_label
@@ -25,8 +28,10 @@ from repro.report import transfer
 from repro.report.ownership import FIGURE_DPI
 from repro.report.style import (
     DASHES,
+    EVERY_CURVE,
     MARKERS,
     PARTS,
+    FigureChoice,
     Style,
     curve_styles,
     drawn_points,
@@ -39,6 +44,7 @@ from repro.text import size_label
 SETTINGS: dict[Any, Any] = {
     "font.size": 9,
     "axes.titlesize": 9,
+    "figure.titlesize": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
@@ -55,6 +61,7 @@ MAX_ATTENTION_FIGURES = 8
 MAX_ATTENTION_COLUMNS = 8
 PALE = 0.35
 PLAIN_NUMBER = FuncFormatter(lambda value, _: f"{value:g}")
+LARGE_NUMBER = FuncFormatter(lambda value, _: f"{value:,.10g}" if value < 1e9 else f"{value:g}")
 BOUND_MARKERS = {"": "o", "at least": "^", "at most": "v"}
 
 # In one plot, colour is taken by the size, so each setting needs a dash of its own.
@@ -71,12 +78,20 @@ UNSTABLE_MARKS: dict[str, dict[str, Any]] = {
 }
 
 
-def render_figures(study: Study) -> dict[str, bytes]:
+class SizeLine(NamedTuple):
+    """One setting's curves by size, and how its line looks."""
+
+    points: list[tuple[int, Curve]]
+    name: str
+    style: Style
+
+
+def render_figures(study: Study, choice: FigureChoice = EVERY_CURVE) -> dict[str, bytes]:
     """Returns each figure's bytes by its file name."""
     files = {}
     with matplotlib.rc_context(SETTINGS), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        for name, figure in _figures(study, curve_styles(study)):
+        for name, figure in figures(study, choice):
             for kind, metadata in (("png", {}), ("pdf", {"CreationDate": None})):
                 stream = io.BytesIO()
                 figure.savefig(stream, format=kind, dpi=FIGURE_DPI, metadata=metadata)
@@ -84,22 +99,48 @@ def render_figures(study: Study) -> dict[str, bytes]:
     return files
 
 
-def _figures(study: Study, styles: Styles) -> Iterator[tuple[str, Figure]]:
-    panels = [_first_curves(panel) for panel in study.panels[:MAX_PANELS]]
+def figures(study: Study, choice: FigureChoice = EVERY_CURVE) -> Iterator[tuple[str, Figure]]:
+    """Yields each figure and its name. Looks and numbers come from the whole study."""
+    for name, figure in _untitled(study, choice):
+        if choice.title:
+            title = textwrap.fill(choice.title, int(12 * figure.get_figwidth()))
+            figure.suptitle(f"{title}\n{figure.get_suptitle()}".strip())
+        yield name, figure
+
+
+def _untitled(study: Study, choice: FigureChoice) -> Iterator[tuple[str, Figure]]:
+    styles, is_alone = curve_styles(study), len(study.panels) == 1
+    chosen = {
+        number: replace(panel, curves=curves)
+        for number, panel in enumerate(study.panels, start=1)
+        if (curves := [curve for curve in panel.curves if choice.shows(curve)])
+    }
+    if is_alone and choice.title is not None:
+        chosen[1].title = ""
+    panels = [_first_curves(panel) for panel in [*chosen.values()][:MAX_PANELS]]
     figure = _loss_against_lr(panels, styles)
-    if len(panels) < len(study.panels):
-        figure.suptitle(f"The first {len(panels)} of {len(study.panels):,} panels")
+    if len(panels) < len(chosen):
+        figure.suptitle(f"The first {len(panels)} of {len(chosen):,} panels")
     yield "lr_sensitivity", figure
-    if study.size_lines:
-        yield "all_sizes", all_sizes(study, styles)
-        yield "sensitivity_vs_size", sensitivity_against_size(study, styles)
+    lines = [
+        SizeLine(points, *look)
+        for points, look in zip(study.size_lines, line_looks(study, styles), strict=True)
+        if choice.shows(*(curve for _, curve in points))
+    ]
+    if lines:
+        yield "all_sizes", _all_sizes(lines, study.size_lrs, styles)
+        yield "sensitivity_vs_size", _sensitivity_against_size(lines, study.size_lrs)
     elif any(c.sides and not c.all_diverged for panel in panels for c in panel.curves):
         yield "sensitivity_sides", _sides(panels, styles)
-    if found := transfer.transfers(study):
-        yield "lr_transfer", lr_against_axes(study, found)
-    for index, panel in enumerate(panels[:MAX_ATTENTION_FIGURES], start=1):
-        if any(run.max_attn_logit is not None for curve in panel.curves for run in curve.runs):
-            name = "attention" if len(study.panels) == 1 else f"attention_{index}"
+    found = transfer.transfers(study)
+    looks = zip(found, transfer.looks(study, found), strict=True)
+    if settings := [(setting, style) for setting, style in looks if choice.shows(*setting.curves)]:
+        yield "lr_transfer", _lr_against_axes(settings)
+    for number, panel in zip(chosen, panels[:MAX_ATTENTION_FIGURES], strict=False):
+        # A row of runs.csv has a largest logit, but no logs to draw.
+        runs = (run for curve in panel.curves for run in curve.runs)
+        if any(run.folder and run.max_attn_logit is not None for run in runs):
+            name = "attention" if is_alone else f"attention_{number}"
             yield name, _attention_over_training(panel, styles)
 
 
@@ -122,7 +163,7 @@ def _loss_against_lr(panels: list[Panel], styles: Styles) -> Figure:
             marks |= draw_curve(axes, curve, styles[curve], band=True)
         label_loss_against_lr(axes, panel.curves)
         axes.set_title(textwrap.fill(panel.title, 55, max_lines=3))
-    add_legend(figure, [(c.name, styles[c]) for panel in panels for c in panel.curves], **marks)
+    add_legend(figure, [(c.title, styles[c]) for panel in panels for c in panel.curves], **marks)
     return figure
 
 
@@ -131,10 +172,10 @@ def _sides(panels: list[Panel], styles: Styles) -> Figure:
     bars = [(p, c, c.sides) for p in panels for c in p.curves if c.sides and not c.all_diverged]
     total, bars = len(bars), bars[:MAX_CURVES]
     names = [
-        short(f"{panel.title}: {curve.name}" if len(panels) > 1 else curve.name)
+        short(f"{panel.title}: {curve.title}" if len(panels) > 1 else curve.title)
         for panel, curve, _ in bars
     ]
-    size = (4.8 + 0.07 * max(map(len, names)), 1.3 + 0.26 * len(bars))
+    size = (4.8 + max(map(_inches, names)), 1.3 + 0.26 * len(bars) * max(map(_line_count, names)))
     figure = Figure(size, layout="constrained")
     axes = figure.add_subplot()
     low, high = ([sides[side].mean for *_, sides in bars] for side in (0, 1))
@@ -157,7 +198,7 @@ def _attention_over_training(panel: Panel, styles: Styles) -> Figure:
     """Draws a column for each LR, from each curve's first seed."""
     lrs = sorted({lr for curve in panel.curves for lr in curve.lrs})
     lrs = lrs[:: -(-len(lrs) // MAX_ATTENTION_COLUMNS)]
-    figure = Figure((max(5.5, 1 + 1.6 * len(lrs)), 6), layout="constrained")
+    figure = Figure((max(5.5, 1 + 1.6 * len(lrs)), 6.4), layout="constrained")
     loss, logit, entropy = figure.subplots(3, len(lrs), sharex=True, sharey="row", squeeze=False)
     for column, lr in enumerate(lrs):
         for curve in panel.curves:
@@ -175,67 +216,71 @@ def _attention_over_training(panel: Panel, styles: Styles) -> Figure:
     starts = [run.init_loss for curve in panel.curves for run in curve.runs if run.init_loss]
     low, high = loss[0].get_ylim()
     top = min(high, 1.2 * max(starts, default=high))
-    loss[0].set(ylabel="training loss (nats)", ylim=(max(low, 0), top) if low < top else None)
+    loss[0].set(ylabel="training loss\n(nats)", ylim=(max(low, 0), top) if low < top else None)
     logit[0].update_datalim([(0, 1), (0, 10)])  # a log axis needs some positive data
-    logit[0].set(yscale="log", ylabel="max logit, before any cap")
-    logit[0].yaxis.set(major_formatter=PLAIN_NUMBER, minor_formatter=NullFormatter())
-    entropy[0].set(ylabel="lowest head entropy (nats)", ylim=(-0.05, None))
-    figure.suptitle(panel.title, fontsize=9)
-    add_legend(figure, [(curve.name, styles[curve]) for curve in panel.curves])
+    logit[0].set(yscale="log", ylabel="largest attention logit\n(before any cap)")
+    logit[0].yaxis.set(major_formatter=LARGE_NUMBER, minor_formatter=NullFormatter())
+    entropy[0].set(ylabel="lowest head entropy\n(nats)", ylim=(-0.05, None))
+    figure.align_ylabels()
+    figure.suptitle(textwrap.fill(panel.title, int(12 * figure.get_figwidth()), max_lines=3))
+    plain = [(c.title, styles[c]._replace(marker=("none", ""))) for c in panel.curves]
+    add_legend(figure, plain)
     return figure
 
 
-def all_sizes(study: Study, styles: Styles) -> Figure:
+def _all_sizes(every_line: list[SizeLine], lrs: list[float] | None, styles: Styles) -> Figure:
     """Draws loss against LR for all sizes together, over sensitivity against size."""
-    lines = study.size_lines[:MAX_SETTINGS_TOGETHER]
-    every_size = sorted({size for line in lines for size, _ in line})
+    lines = [
+        line._replace(style=Style("0.2", DASHES[index], MARKERS[index]))
+        for index, line in enumerate(every_line[:MAX_SETTINGS_TOGETHER])
+    ]
+    every_size = sorted({size for line in lines for size, _ in line.points})
     sizes = every_size[:: -(-len(every_size) // MAX_SIZES_TOGETHER)]
     palette = matplotlib.colormaps["viridis_r"]
     colours = {
         s: to_hex(palette(0.15 + 0.85 * i / max(1, len(sizes) - 1))) for i, s in enumerate(sizes)
     }
-    names = [name for name, _ in line_looks(study, styles)]
-    looks = [(n, Style("0.2", DASHES[i], MARKERS[i])) for i, n in enumerate(names[: len(lines)])]
 
-    figure = Figure((6.5, 6.2), layout="constrained")
+    figure = Figure((7, 6.2), layout="constrained")
     top, bottom = figure.subplots(2, height_ratios=(5, 3))
     marks: dict[str, Line2D] = {}
-    for line, (_, style) in zip(lines, looks, strict=True):
-        for size, curve in (point for point in line if point[0] in colours):
+    for points, _, style in lines:
+        for size, curve in (point for point in points if point[0] in colours):
             marks |= draw_curve(
                 top, curve, style._replace(colour=colours[size], top=styles[curve].top), band=False
             )
-    label_loss_against_lr(top, [curve for line in lines for _, curve in line])
+    label_loss_against_lr(top, [curve for line in lines for _, curve in line.points])
     keys = [Line2D([], [], color=colour, linewidth=4) for colour in colours.values()]
-    top.legend(keys, map(size_label, sizes), title="parameters", ncols=-(-len(sizes) // 6))
-    _draw_parts([bottom], study, [style for _, style in looks])
+    beside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+    top.legend(keys, map(size_label, sizes), title="parameters", **beside)
+    _draw_parts([bottom], lines, lrs)
     bottom.set(ylabel=f"{PARTS[0]} (nats)", ylim=(0, None))
-    if len(lines) < len(names) or sizes != every_size:
+    if len(lines) < len(every_line) or sizes != every_size:
         figure.suptitle(
-            f"{len(lines)} of {len(names):,} settings, at {len(sizes)} of {len(every_size):,} sizes"
+            f"{len(lines)} of {len(every_line):,} settings, "
+            f"at {len(sizes)} of {len(every_size):,} sizes"
         )
-    add_legend(figure, looks, **marks)
+    add_legend(figure, [(line.name, line.style) for line in lines], **marks)
     return figure
 
 
-def sensitivity_against_size(study: Study, styles: Styles) -> Figure:
+def _sensitivity_against_size(lines: list[SizeLine], lrs: list[float] | None) -> Figure:
     """Draws the sensitivity and its two sides against size."""
     figure = Figure((10, 3.3), layout="constrained")
-    if (count := len(study.size_lines)) > MAX_CURVES:
+    if (count := len(lines)) > MAX_CURVES:
         figure.suptitle(f"The first {MAX_CURVES} of {count:,} settings")
     row = figure.subplots(1, len(PARTS), sharey=True)
-    looks = line_looks(study, styles)[:MAX_CURVES]
-    _draw_parts(row, study, [style for _, style in looks])
+    _draw_parts(row, lines[:MAX_CURVES], lrs)
     for axes, title in zip(row, PARTS, strict=True):
         axes.set_title(title)
     row[0].set(ylabel="nats", ylim=(0, None))
-    add_legend(figure, looks)
+    add_legend(figure, [(line.name, line.style) for line in lines[:MAX_CURVES]])
     return figure
 
 
-def lr_against_axes(study: Study, found: list[transfer.Transfer]) -> Figure:
+def _lr_against_axes(found: list[tuple[transfer.Transfer, Style]]) -> Figure:
     """Draws the best LR and the edge against each axis that varies. Hollow marks are bounds."""
-    shown = list(zip(found[:MAX_CURVES], transfer.looks(study, found), strict=False))
+    shown = found[:MAX_CURVES]
     names = [axis for axis in AXES if any(axis in setting.axes for setting, _ in shown)]
     figure = Figure((8.4, 0.3 + 3 * len(names)), layout="constrained")
     marks = {}
@@ -256,16 +301,17 @@ def lr_against_axes(study: Study, found: list[transfer.Transfer]) -> Figure:
             ticks = spaced([values[0], values[-1], *values])
             log_x(axes, ticks, [value_label(axis, tick) for tick in ticks])
             axes.set(xlabel=TITLES[axis], ylabel=quantity)
-            log_lr_axis(axes)
+            axes.set_yscale("log")
             # A decade at least, so that an LR that stays put looks flat.
             low, high = axes.get_ylim()
             room = max(1.0, (10 * low / high) ** 0.5)
             axes.set_ylim(low / room, high * room)
+            log_lr_axis(axes)
     title = [transfer.MOVED] if any(len(setting.best.axes) > 1 for setting, _ in shown) else []
     if len(shown) < len(found):
         title.append(f"The first {len(shown)} of {len(found):,} settings.")
     figure.suptitle(" ".join(title), fontsize=8)
-    add_legend(figure, [(setting.name, style) for setting, style in shown], **marks)
+    add_legend(figure, [(setting.title, style) for setting, style in shown], **marks)
     return figure
 
 
@@ -280,15 +326,15 @@ def spaced(values: Sequence[float]) -> list[float]:
 
 def log_lr_axis(axes: Axes) -> None:
     axes.set_yscale("log")
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    low, high = axes.get_ylim()
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 50 * low else (1, 3)))
     axes.yaxis.set(major_formatter=PLAIN_NUMBER, minor_formatter=NullFormatter())
     axes.tick_params(which="minor", length=0)
 
 
-def _draw_parts(row: Sequence[Axes], study: Study, styles: Sequence[Style]) -> None:
-    """Draws one of PARTS on each of the axes, for as many settings as there are styles."""
-    lines, lrs = study.size_lines[: len(styles)], study.size_lrs
-    for line, style in zip(lines, styles, strict=True):
+def _draw_parts(row: Sequence[Axes], lines: Sequence[SizeLine], lrs: list[float] | None) -> None:
+    """Draws one of PARTS on each of the axes, measured on these LRs."""
+    for line, _, style in lines:
         look = line_look(style)
         if len(dict(line)) < len(line):  # two shapes of one size lie on no line
             look["linestyle"] = "none"
@@ -296,9 +342,10 @@ def _draw_parts(row: Sequence[Axes], study: Study, styles: Sequence[Style]) -> N
         for axes, part in zip(row, parts, strict=False):
             errors = [(e.high or e.mean) - e.mean for e in part]
             axes.errorbar([s for s, _ in line], [e.mean for e in part], errors, capsize=2, **look)
-    sizes = sorted({size for line in lines for size, _ in line})
+    sizes = sorted({size for line in lines for size, _ in line.points})
+    ticks = spaced([sizes[0], sizes[-1], *sizes])
     for axes in row:
-        log_x(axes, [*sizes], [size_label(size) for size in sizes])
+        log_x(axes, ticks, [size_label(round(size)) for size in ticks])
         axes.set_xlabel("parameters, without embedding and head")
 
 
@@ -307,17 +354,39 @@ def line_look(style: Style) -> dict[str, Any]:
 
 
 def short(name: str) -> str:
-    return name if len(name) <= 70 else f"{name[:40]}...{name[-27:]}"
+    """Wraps a name, and cuts a very long one. It keeps the end, which tells settings apart."""
+    text = name if len(name) <= 110 else f"{name[:65]}...{name[-42:]}"
+    return textwrap.fill(text, 64, break_on_hyphens=False)
+
+
+def _line_count(text: str) -> int:
+    return text.count("\n") + 1
+
+
+def _inches(text: str) -> float:
+    measure = TextToPath().get_text_width_height_descent
+    return max(measure(line, FontProperties(), ismath=False)[0] for line in text.split("\n")) / 72
 
 
 def add_legend(figure: Figure, looks: Iterable[tuple[str, Style]], **more: Line2D) -> None:
-    entries = {name: Line2D([], [], **line_look(style)) for name, style in looks} | more
-    names = [short(name) for name in entries]
-    inches = 0.6 + 0.08 * max(map(len, names))
-    figure.set_figwidth(max(figure.get_figwidth(), inches))
-    columns = max(1, int(figure.get_figwidth() / inches))
-    figure.set_figheight(figure.get_figheight() + 0.2 * -(-len(names) // columns))
-    figure.legend(entries.values(), names, loc="outside lower center", ncols=columns)
+    """Adds a legend below the plots, in as few rows as fit, and makes room for it."""
+    entries = {name: Line2D([], [], **line_look(style)) for name, style in looks}
+    names = [*map(short, entries), *more]
+    widths = [0.62 + _inches(name) for name in names]
+    figure.set_figwidth(max(figure.get_figwidth(), *widths))
+    # Matplotlib splits the entries among the columns as `array_split` does.
+    columns = max(
+        count
+        for count in range(1, min(len(names), 8) + 1)
+        if sum(map(max, np.array_split(widths, count))) <= figure.get_figwidth()
+    )
+    rows = max(map(sum, np.array_split([*map(_line_count, names)], columns)))
+    figure.set_figheight(figure.get_figheight() + 0.2 * rows)
+    handles = [*entries.values(), *more.values()]
+    legend = figure.legend(handles, ["-"] * len(names), loc="outside lower center", ncols=columns)
+    # Set afterward, because Matplotlib before 3.10 drops a label that starts with an underscore.
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set_text(name)
 
 
 def log_x(axes: Axes, ticks: list[float], labels: list[str]) -> None:

@@ -58,12 +58,13 @@ def _page_data(study: Study) -> dict[str, Any]:
         "advisedPanel": advice.advised_panel(study),
         "tally": advice.tally(study.runs),
         "notes": study.notes,
+        "legend": tables.legend(study),
         "causes": {name: cause_words(name) for name in (*CAUSES, "unknown", "")},
         "causeLetters": {name: cause.letter for name, cause in CAUSES.items()},
         "variants": _variants(study),
         "parts": PARTS,
         "transfer": transfer.page_data(study),
-        "panels": [_panel(panel, styles, addresses) for panel in study.panels],
+        "panels": [_panel(panel, study, styles, addresses) for panel in study.panels],
         "sizeLines": [
             {
                 **_look(*look),
@@ -101,20 +102,23 @@ def _addresses(study: Study) -> dict[int, str]:
 
 def _variants(study: Study) -> dict[str, str]:
     """Explains our own variants. In anyone else's runs, a name may mean something else."""
-    firsts = (curve.runs[0] for curve in study.curves)
-    names = (
-        r.settings["norm.name"] for r in firsts if r.origin == "trainer" or "own_table" in r.facts
-    )
-    return {name: VARIANT_WORDS[name] for name in names if name in VARIANT_WORDS}
+    words = {}
+    for curve in study.curves:
+        run, norm = curve.runs[0], curve.labels["norm"]
+        if norm in VARIANT_WORDS and (run.origin == "trainer" or "own_table" in run.facts):
+            words[curve.user_label or norm] = VARIANT_WORDS[norm]
+    return words
 
 
-def _panel(panel: Panel, styles: dict[Curve, Style], addresses: dict[int, str]) -> dict[str, Any]:
+def _panel(
+    panel: Panel, study: Study, styles: dict[Curve, Style], addresses: dict[int, str]
+) -> dict[str, Any]:
     return {
         "title": panel.title,
         "lossLabel": loss_label(panel.curves),
         "budget": advice.budget(panel),
         "tally": advice.tally([run for curve in panel.curves for run in curve.runs]),
-        "table": tables.panel_table(panel),
+        "table": tables.reader_table(panel, study),
         "differences": tables.difference_table(panel),
         "curves": [_curve(curve, styles[curve], addresses) for curve in panel.curves],
     }
@@ -132,7 +136,7 @@ def _look(name: str, style: Style) -> dict[str, str]:
 def _curve(curve: Curve, style: Style, addresses: dict[int, str]) -> dict[str, Any]:
     worst = curve.worst_verdicts
     return {
-        **_look(curve.name, style),
+        **_look(curve.title, style),
         "isCloud": len(curve.lrs) > MAX_LRS_OF_A_GRID,
         "isCut": max(map(max, curve.points.values()), default=0.0) > style.top,
         "bestLr": curve.best_lr,

@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from repro.errors import UserError
 from repro.files.writing import read_json, refuse_links_out, replacing, write_json
-from repro.report.tables import SUMMARY_FORMAT
+from repro.report.tables import CSV_MARK, MARKDOWN_MARK, SUMMARY_FORMAT, TEX_MARK
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +24,14 @@ FIGURE_DPI = 160
 FIGURE = re.compile(
     r"(lr_(sensitivity|transfer)|all_sizes|sensitivity_(vs_size|sides)|attention(_\d+)?)\.(png|pdf)"
 )
-ANY_FILE = re.compile(rf"summary\.json|runs\.csv|index\.html|{FIGURE.pattern}")
+ANY_FILE = re.compile(rf"summary\.(json|csv|md|tex)|runs\.csv|index\.html|{FIGURE.pattern}")
 SUMMARY_KEYS = (b"format", b"margin", b"curves", b"differences", b"panel")
-RUNS_HEADER = b"norm,lr,seed,status,verdict,cause,final_loss,init_loss,max_attn_logit,"
+TABLE_STARTS = {
+    "runs.csv": "norm,lr,seed,status,verdict,cause,final_loss,init_loss,max_attn_logit,",
+    "summary.csv": CSV_MARK,
+    "summary.md": MARKDOWN_MARK,
+    "summary.tex": TEX_MARK,
+}
 PNG_RESOLUTION = b"pHYs" + round(FIGURE_DPI / 0.0254).to_bytes(4, "big")
 
 
@@ -126,6 +131,6 @@ def _recognised(folder: Path, found: Mapping[str, bytes]) -> list[str]:
             return stem in stems and b"Matplotlib" in content and b"/CreationDate" not in content
         if kind == "html":
             return b'<meta name="repro-report-format"' in content[:1000]
-        return kind == "json" or content.startswith(RUNS_HEADER)
+        return kind == "json" or content.startswith(TABLE_STARTS[name].encode())
 
     return [name for name, content in found.items() if is_ours(name, content)]

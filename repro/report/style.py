@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from repro.curves.curve import Curve
@@ -26,7 +26,7 @@ VARIANT_COLOURS = {
     "kappa": "#777777",
 }
 VARIANT_WORDS = {
-    "none": "Plain attention, with no norm on queries and keys.",
+    "none": "The baseline: attention with no norm on queries and keys.",
     "layernorm": "QK-norm: LayerNorm of each head's queries and keys.",
     "rmsnorm": "QK-norm: RMSNorm of each head's queries and keys.",
     "l2": "QK-norm: queries and keys of unit length, times a learned scale.",
@@ -37,7 +37,7 @@ VARIANT_WORDS = {
     "sigma_reparam": "Each matrix is divided by its spectral norm, times a learned scale.",
     "qkv_norm": "LayerNorm of queries, keys and values, in place of the norm before attention.",
     "layernorm_softcap": "LayerNorm of queries and keys, and a tanh cap on the logits.",
-    "kappa": "Not a cure: it forces large logits, to study them.",
+    "kappa": "An injected fault, not a cure: it forces large logits, to study them.",
 }
 # A uniform guess over the largest vocabularies in use.
 UNTRAINED_LOSS = 13.0
@@ -62,6 +62,20 @@ class Style(NamedTuple):
     """Where a loss that no initial one caps is drawn, if it is NaN or would flatten the plot."""
 
 
+class FigureChoice(NamedTuple):
+    """What the user asked of the figure files. It changes no number."""
+
+    only: Collection[Curve] = ()
+    """The curves to draw. If it is empty, all are drawn."""
+    title: str | None = None
+
+    def shows(self, *curves: Curve) -> bool:
+        return not self.only or any(curve in self.only for curve in curves)
+
+
+EVERY_CURVE = FigureChoice()
+
+
 def drawn_points(curve: Curve, style: Style) -> dict[float, list[float]]:
     """Returns the losses to draw at each LR: the grid's, and between those a search's."""
     points = curve.all_points | curve.points
@@ -78,7 +92,10 @@ def _top(panel: Panel) -> float:
 
 
 def curve_styles(study: Study) -> dict[Curve, Style]:
-    """Gives each variant a colour, and each of its other settings a dash and a marker."""
+    """Gives each variant a colour, and each of its other settings a dash and a marker.
+
+    A lone variant has colours to spare, so each of its settings gets one.
+    """
     norms = {norm: at for at, norm in enumerate({c.labels["norm"]: None for c in study.curves})}
     colours = {norm: VARIANT_COLOURS.get(norm.casefold()) for norm in norms}
     palette = list(VARIANT_COLOURS.values())
@@ -92,6 +109,9 @@ def curve_styles(study: Study) -> dict[Curve, Style]:
         colour = colours[norm] = colours[norm] or next(free, spare)
         siblings = names.setdefault(norm, {})
         index = siblings.setdefault(curve.name, len(siblings))
+        if index and len(norms) == 1:
+            others = [each for each in palette if each != colour]
+            colour = others[(index - 1) % len(others)]
         marker = MARKERS[(index + norms[norm]) % len(MARKERS)]
         styles[curve] = Style(colour, DASHES[index % len(DASHES)], marker, tops[curve])
     return styles
@@ -99,14 +119,16 @@ def curve_styles(study: Study) -> dict[Curve, Style]:
 
 def line_looks(study: Study, styles: dict[Curve, Style]) -> list[tuple[str, Style]]:
     """Returns a name and a style for each of `size_lines`, which differ where the lines do."""
-    firsts, looks = [line[0][1] for line in study.size_lines], {}
+    # A setting's name can differ between panels, and the user may have labelled only one.
+    lines = ([curve for _, curve in line] for line in study.size_lines)
+    firsts, looks = [next((c for c in line if c.user_label), line[0]) for line in lines], {}
     for same in group(firsts, lambda curve: curve.name):
         keys = [key for key in same[0].labels if key not in SIZE_KEYS]
         keys = [key for key in keys if any(c.labels[key] != same[0].labels[key] for c in same)]
         for index, curve in enumerate(same):
             style = styles[curve]
             dash = DASHES[(DASHES.index(style.dash) + index) % len(DASHES)]
-            name = ", ".join([curve.name, *(describe(key, curve.labels[key]) for key in keys)])
+            name = ", ".join([curve.title, *(describe(key, curve.labels[key]) for key in keys)])
             looks[curve] = name, style._replace(dash=dash)
     return [looks[curve] for curve in firsts]
 

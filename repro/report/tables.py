@@ -4,16 +4,20 @@ from collections import Counter
 from itertools import islice
 from typing import Any
 
-from repro.analysis.verdict import UNSTABLE
-from repro.curves.advice import panel_advice
+from repro.curves.advice import is_unstable, panel_advice
 from repro.curves.choice import choose
 from repro.curves.curve import Curve
 from repro.curves.study import Panel, Study
+from repro.files.writing import json_safe
 from repro.importers.results_table import LABEL_PREFIX
 from repro.report import transfer
 from repro.text import printable, table
 
 SUMMARY_FORMAT = 1
+# How the summary tables start, which tells them from a user's files.
+MARKDOWN_MARK = f"<!-- repro summary table, format {SUMMARY_FORMAT} -->"
+TEX_MARK = f"% repro summary table, format {SUMMARY_FORMAT}"
+CSV_MARK = "panel,curve,label,size,active_size,"
 PANEL_HEADER = (
     "variant", "sensitivity", "low side", "high side", "best LR", "best loss", "largest usable LR",
     "usable decades", "unstable runs",
@@ -69,8 +73,10 @@ def _curve_summary(curve: Curve, panel: Panel) -> dict[str, Any]:
     return {
         "labels": curve.labels,
         "name": curve.name,
+        "label": curve.title,
         "panel": panel.title,
         "size": curve.size,
+        "active_size": curve.active_size,
         "complete": not curve.missing_count,
         "missing": [{"lr": lr, "seed": seed} for lr, seed in gaps],
         "missing_count": curve.missing_count,
@@ -95,6 +101,59 @@ def _curve_summary(curve: Curve, panel: Panel) -> dict[str, Any]:
         "ranked": curve in panel.ranked,
         "points": [{"lr": lr, "losses": losses} for lr, losses in curve.points.items()],
     }
+
+
+def curve_rows(study: Study) -> list[dict[str, Any]]:
+    """Returns the rows of summary.csv: summary.json's numbers for each curve, one to a cell."""
+    return [_curve_row(curve, panel) for panel in study.panels for curve in panel.curves]
+
+
+def _curve_row(curve: Curve, panel: Panel) -> dict[str, Any]:
+    own = json_safe(_curve_summary(curve, panel))
+
+    def cells(*keys: str) -> dict[str, Any]:
+        return {key: own[key] for key in keys}
+
+    def spread(key: str, kind: str) -> dict[str, Any]:
+        low, high = own[f"{key}_{kind}"] or (None, None)
+        return {key: own[key], f"{key}_{kind}_min": low, f"{key}_{kind}_max": high}
+
+    unstable, finished, at_risk = _run_counts(curve)
+    row = {
+        "panel": panel.title,
+        "curve": curve.name,
+        **cells("label", "size", "active_size"),
+        "norm": curve.labels["norm"],
+        **spread("sensitivity", "interval"),
+        **spread("sensitivity_low", "interval"),
+        **spread("sensitivity_high", "interval"),
+        **cells("best_lr", "best_lr_on_edge"),
+        **spread("best_loss", "interval"),
+        **spread("max_usable_lr", "range"),
+        **cells("max_usable_lr_at_least", "usable_decades", "usable_decades_at_least"),
+        "unstable_runs": unstable,
+        "at_risk_runs": at_risk,
+        "finished_runs": finished,
+        "missing_runs": curve.missing_count,
+        "seed_count": len(curve.whole_seeds),
+        "lr_count": len(curve.lrs),
+        "lr_min": curve.lrs[0],
+        "lr_max": curve.lrs[-1],
+        "ranked": own["ranked"],
+        "margin": panel.margin,
+    }
+    return _with_labels(row, curve)
+
+
+def _with_labels(row: dict[str, Any], curve: Curve) -> dict[str, Any]:
+    labels = {key: value for key, value in curve.labels.items() if key != "norm"}
+    return row | {LABEL_PREFIX * (key in row) + key: value for key, value in labels.items()}
+
+
+def _run_counts(curve: Curve) -> tuple[int, int, int]:
+    """Counts the runs that were unstable, that finished, and that are at risk."""
+    finished = [run for run in curve.runs if run.verdict]
+    return sum(map(is_unstable, finished)), len(finished), sum(run.at_risk for run in curve.runs)
 
 
 def run_rows(study: Study) -> list[dict[str, Any]]:
@@ -125,8 +184,7 @@ def run_rows(study: Study) -> list[dict[str, Any]]:
                     "in_search": run.in_search,
                     **budget,
                 }
-                labels = {key: value for key, value in curve.labels.items() if key != "norm"}
-                rows.append(row | {LABEL_PREFIX * (k in row) + k: v for k, v in labels.items()})
+                rows.append(_with_labels(row, curve))
     return rows
 
 
@@ -145,12 +203,11 @@ def panel_table(panel: Panel) -> list[list[str]]:
             sensitivity, sides, usable = "all diverged", ["-", "-"], "none"
         elif curve.sensitivity and grids[tuple(curve.lrs)] <= grids.total() / 2:
             sensitivity += " (own grid)"
-        verdicts = [run.verdict.name for run in curve.runs if run.verdict]
-        at_risk = sum(run.at_risk for run in curve.runs)
+        unstable, finished, at_risk = _run_counts(curve)
         is_pilot = curve.whole_seeds and curve not in panel.ranked
         rows.append(
             [
-                curve.name
+                curve.title
                 + (" (pilot)" if is_pilot else " (incomplete)" * bool(curve.missing_count)),
                 sensitivity,
                 *sides,
@@ -158,18 +215,27 @@ def panel_table(panel: Panel) -> list[list[str]]:
                 f"{curve.best_loss:.3f}" if curve.best_loss else "-",
                 usable,
                 str(curve.usable_span(panel.margin) or "-"),
-                f"{sum(name in UNSTABLE for name in verdicts)} of {len(verdicts)}"
-                + (f", {at_risk} at risk" if at_risk else ""),
+                f"{unstable} of {finished}" + (f", {at_risk} at risk" if at_risk else ""),
             ]
         )
     return rows
 
 
+def reader_table(panel: Panel, study: Study) -> list[list[str]]:
+    """Returns `panel_table`, with the active parameters if the study has a mixture of experts."""
+    rows = panel_table(panel)
+    if not any(curve.active_size for curve in study.curves):
+        return rows
+    active = [f"{c.active_size or c.size:,} of {c.size:,}" if c.size else "-" for c in panel.curves]
+    cells = ["active parameters", *active]
+    return [[name, cell, *rest] for (name, *rest), cell in zip(rows, cells, strict=True)]
+
+
 def difference_table(panel: Panel) -> list[list[str]]:
-    return [["variant", "minus", "sensitivity", "best loss", "paired seeds"]] + [
+    return [["variant", "baseline", "sensitivity", "best loss", "paired seeds"]] + [
         [
-            d.curve.name,
-            d.baseline.name,
+            d.curve.title,
+            d.baseline.title,
             f"{d.sensitivity:+.3f}",
             f"{d.best_loss:+.3f}",
             str(d.seeds),
@@ -179,23 +245,44 @@ def difference_table(panel: Panel) -> list[list[str]]:
 
 
 def printed(study: Study) -> str:
+    return f"{printed_results(study)}\n\n{printed_notes(study)}".strip()
+
+
+def printed_results(study: Study) -> str:
     parts = []
     for panel in study.panels:
-        parts.append(f"{printable(panel.title)}\n{table(panel_table(panel))}".strip())
+        parts.append(f"{printable(panel.title)}\n{table(reader_table(panel, study))}".strip())
         parts.append("\n".join(map(printable, panel_advice(panel))))
     if lines := transfer.sentences(transfer.transfers(study)):
-        parts.append("\n".join(map(printable, lines)))
-    parts.append(legend(study))
-    notes = "\n".join(f"note: {printable(note)}" for note in study.notes)
-    return "\n\n".join([*parts, notes]).strip()
+        parts.append("\n".join(map(printable, [*lines, transfer.EXPONENT])))
+    return "\n\n".join([*parts, legend(study)])
+
+
+def printed_notes(study: Study) -> str:
+    return "\n".join(f"note: {printable(note)}" for note in study.notes)
 
 
 def legend(study: Study) -> str:
-    text = (
-        f"Usable means within {study.margin:g} nats of the table's best loss. Usable decades "
-        "is log10 of the range of LRs that come that near the curve's own best. The low and high "
-        "sides are the parts of the sensitivity from below and above the best LR."
+    """Explains the table's columns, and those of its marks that occur."""
+    curves, near = study.curves, f"within {study.margin:g} nats of"
+    rival = " at the same size and budget" if len(study.panels) > 1 else ""
+    marks = {
+        "A run at risk is stable so far, but shows a lasting sign such as collapsed heads.": any(
+            run.at_risk for run in study.runs
+        ),
+        "± gives a 95% interval over seeds, and parentheses give the range over seeds.": any(
+            len(curve.seed_curves) > 1 for curve in curves
+        ),
+        "A pilot has too few LRs to be ranked.": any(
+            c.whole_seeds and c not in panel.ranked for panel in study.panels for c in panel.curves
+        ),
+        "Active parameters are those that one token uses.": any(c.active_size for c in curves),
+    }
+    columns = (
+        "Sensitivity is how far the final loss lies above a variant's best, averaged over its "
+        "learning rates (LRs). The low side is the part from LRs below the best, and the high side "
+        f"from those above. An LR is usable if its loss is {near} the best of any variant{rival}. "
+        f"Usable decades counts the factors of 10 in LR that stay {near} the variant's own best. "
+        "An unstable run spiked, diverged, or ended clearly worse than at a lower LR."
     )
-    if any(len(curve.seed_curves) > 1 for curve in study.curves):
-        text += " ± is a 95% interval over seeds; brackets give the range over seeds."
-    return text
+    return " ".join([columns, *(text for text, occurs in marks.items() if occurs)])

@@ -113,7 +113,7 @@ def collapsed_heads(run: Run) -> str:
         return ""
     counts = collapsed.sum(axis=(1, 2))
     at, first = int(counts.argmax()), int((counts > 0).argmax())
-    earlier = f" The first {counts[first]} had by step {steps[first]}." if first < at else ""
+    earlier = f" The collapse had begun by step {steps[first]}." if first < at else ""
     heads = [f"L{layer} H{head}" for layer, head in np.argwhere(collapsed[at])]
     count = collapsed[at].size
     which = f"All {count}" if len(heads) == count else f"{len(heads)} of {count}"

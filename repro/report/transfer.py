@@ -17,12 +17,13 @@ from repro.curves.axes import (
     value_label,
 )
 from repro.curves.curve import Curve
-from repro.curves.study import Study
+from repro.curves.study import Study, describe
 from repro.curves.trends import MIN_LEVELS, Trend
 from repro.importers.results_table import OWN_BUDGET
 from repro.report.style import DASHES, Style, curve_styles
 
 QUANTITIES = ("best LR", "largest usable LR")
+EXPONENT = "An exponent of -0.5 means that the best LR halves each time that quantity quadruples."
 MOVED = "Where several axes vary, points are moved along the fit to the middle of the others."
 # The terminal and the page stop here. summary.json has every setting.
 MAX_SETTINGS = 40
@@ -38,6 +39,21 @@ class Transfer:
     axes: list[str]
     best: Trend
     usable: Trend
+
+    @property
+    def title(self) -> str:
+        """Names it as the tables name its curves, and adds what tells their panels apart."""
+        curve = next((c for c in self.curves if c.user_label), self.curves[0])
+
+        def is_named(setting: str) -> bool:
+            return f", {setting}, " in f"{curve.name}, "
+
+        settings = {describe(k, v): v for k, v in self.labels.items() if k != "norm"}
+        if curve.user_label:
+            rest = (s for s, value in settings.items() if value is not None and not is_named(s))
+            return ", ".join([curve.user_label, *rest])
+        shown = (s for s, value in settings.items() if value is not None or is_named(s))
+        return ", ".join([self.labels["norm"], *shown])
 
     def drawn(self, quantity: str, axis: str) -> list[tuple[float, float, str]]:
         """Returns each point's value on the axis, its LR and its bound."""
@@ -61,7 +77,7 @@ def transfers(study: Study) -> list[Transfer]:
 
 
 def sentences(found: list[Transfer]) -> list[str]:
-    lines = [f"{t.name}: {t.best.transfer_words(a)}" for t in found[:MAX_SETTINGS] for a in t.axes]
+    lines = [f"{t.title}: {t.best.transfer_words(a)}" for t in found[:MAX_SETTINGS] for a in t.axes]
     if len(found) > MAX_SETTINGS:
         lines.append(f"summary.json has {len(found) - MAX_SETTINGS:,} more settings.")
     return lines
@@ -107,7 +123,7 @@ def looks(study: Study, found: list[Transfer]) -> list[Style]:
 def page_data(study: Study) -> dict[str, Any]:
     found = transfers(study)
     shown = [
-        (t, {"name": t.name, "colour": s.colour, "dash": s.dash[1], "marker": s.marker[1]})
+        (t, {"name": t.title, "colour": s.colour, "dash": s.dash[1], "marker": s.marker[1]})
         for t, s in zip(found[:MAX_SETTINGS], looks(study, found), strict=False)
     ]
     rows = []
@@ -127,7 +143,7 @@ def page_data(study: Study) -> dict[str, Any]:
         labels = [value_label(axis, tick) for tick in ticks]
         rows.append({"axis": TITLES[axis], "ticks": ticks, "labels": labels, "plots": plots})
     return {
-        "sentences": sentences(found),
+        "sentences": [*sentences(found), EXPONENT],
         "looks": [look for _, look in shown],
         "rows": rows,
         "key": MOVED if any(len(t.best.axes) > 1 for t, _ in shown) else "",

@@ -31,6 +31,8 @@ function element(tag, properties, ...children) {
 
 const link = (href, text) => element("a", { href }, text);
 const quiet = (...children) => element("p", { className: "quiet" }, children);
+// On paper, a plot stays on one page with its legend.
+const figure = (...children) => element("div", { className: "figure" }, children);
 const joined = (nodes) => nodes.flatMap((node, index) => (index ? [" · ", node] : [node]));
 
 // The first `names` columns hold labels, which may wrap. A narrow page shows each cell's heading.

@@ -27,12 +27,12 @@ const whenVisible = new IntersectionObserver((entries) => {
 }, { rootMargin: "2500px" });
 let isPrinting = false;
 
-// `figure` returns the traces and the layout. The node's `draw` asks it again.
-function plot(figure, className = "", onClick = null) {
+// `content` returns the traces and the layout. The node's `draw` asks it again.
+function plot(content, className = "", onClick = null) {
   const node = element("div", { className: `plot ${className}` });
   node.draw = () => {
     whenVisible.unobserve(node);
-    const [traces, layout] = figure();
+    const [traces, layout] = content();
     const isNew = !node.data;
     // Under a finger, a drag scrolls the page.
     const canZoom = !matchMedia("(pointer: coarse), (max-width: 600px)").matches;
@@ -164,8 +164,8 @@ function attentionOverTraining(lines, shapes = {}) {
     { xaxis: axis("step"), yaxis: { ...yaxis }, ...shapes },
   ], "short");
   return element("div", { className: "row attention" },
-    extreme("max_logit", "batch_max_logit", Math.max, axis("largest attention logit", { type: "log", tickformat: ",~g" })),
-    extreme("entropy", "batch_min_entropy", Math.min, axis("lowest head entropy (nats)", { rangemode: "tozero" })));
+    extreme("max_logit", "batch_max_logit", Math.max, axis("largest<br>attention logit", { type: "log", tickformat: ",.10~g" })),
+    extreme("entropy", "batch_min_entropy", Math.min, axis("lowest head<br>entropy (nats)", { rangemode: "tozero" })));
 }
 
 const eachStepKey = (shown) => shown.some(hasEachStep) && quiet(
@@ -183,10 +183,13 @@ const TOP_ENTROPY = [...runs.values()]
 const HEAD_MAPS = {
   entropy: { title: "Attention entropy (nats)", scale: (value) => value, zmax: TOP_ENTROPY, colorbar: {} },
   max_logit: {
-    title: "Max attention logit, in size", scale: (value) => Math.log10(Math.max(Math.abs(value), 1)), zmax: 6, reversescale: true,
+    title: "Largest |attention logit|", scale: (value) => Math.log10(Math.max(Math.abs(value), 1)), zmax: 6, reversescale: true,
     colorbar: { tickvals: [0, 2, 4, 6], ticktext: ["1", "100", "1e4", "1e6+"] },
   },
 };
+
+// Cells are centred on their steps, so the first would reach below step 0.
+const stepAxis = (steps) => axis("step", steps.length > 1 ? { range: [steps[0], steps.at(-1)] } : {});
 
 function headMap(run, key, prefix) {
   const { title, scale, colorbar, ...more } = HEAD_MAPS[key];
@@ -198,7 +201,7 @@ function headMap(run, key, prefix) {
     z: values.map((row) => row.map((value) => (value === null ? null : scale(value)))),
     customdata: values, hovertemplate: "step %{x}, %{y}: %{customdata}<extra></extra>",
     colorscale: "Viridis", zmin: 0, colorbar: { thickness: 12, ...colorbar }, ...more,
-  }], { title: heading(prefix + title + source), xaxis: axis("step"), yaxis: axis("", { autorange: "reversed" }) }], key);
+  }], { title: heading(prefix + title + source), xaxis: stepAxis(steps), yaxis: axis("", { autorange: "reversed" }) }], key);
   node.style.height = `${Math.min(700, 150 + 12 * heads.length)}px`;
   return node;
 }
@@ -214,15 +217,21 @@ function expertMap({ expertLoad: [steps, loads] }, prefix) {
     customdata: shares, hovertemplate: "step %{x}, %{y}: %{customdata:.1%} of the load<extra></extra>",
     colorscale: "Viridis", zmin: 0, zmax: 3,
     colorbar: { thickness: 12, tickvals: [0, 1, 2, 3], ticktext: ["idle", "even", "2x", "3x+"] },
-  }], { title: heading(`${prefix}Expert load`), xaxis: axis("step"), yaxis: axis("", { autorange: "reversed" }) }], "expert-load");
+  }], { title: heading(`${prefix}Expert load`), xaxis: stepAxis(steps), yaxis: axis("", { autorange: "reversed" }) }], "expert-load");
   node.style.height = `${Math.min(700, 150 + 12 * experts.length)}px`;
   return node;
 }
+
+const SCALAR_TITLES = new Map([
+  ["aux_loss", "Auxiliary loss"], ["idle_experts", "Idle experts"],
+  ["router_entropy", "Router entropy (nats)"], ["max_router_logit", "Largest router logit"],
+]);
 
 // A plot for each number that the runs' models logged, two to a row, with a line for each layer.
 function scalarPlots(lines) {
   const kindOf = (name) => name.replace(/\/L\d+$/, "");
   const kinds = [...new Set(lines.flatMap(([run]) => Object.keys(run.scalars).map(kindOf)))].slice(0, MAX_LINES);
+  const layerOf = (name) => Number(name.split("/L").at(-1));
   const dashes = Object.keys(DASHES);
   const traces = (kind) => lines.flatMap(([run, look]) => Object.entries(run.scalars)
     .filter(([name]) => kindOf(name) === kind)
@@ -230,8 +239,13 @@ function scalarPlots(lines) {
       ...lineLook({ ...look, name, dash: dashes[layer % dashes.length] }), mode: "lines", x, y,
     })));
   const plots = kinds.map((kind) => plot(() => [traces(kind), {
-    title: heading(plain(kind.replace(/^scalars\//, ""))), xaxis: axis("step"), yaxis: axis(""),
+    title: heading(SCALAR_TITLES.get(kind) ?? plain(kind.replace(/^scalars\//, ""))), xaxis: axis("step"), yaxis: axis(""),
   }], "short scalar"));
-  return plots.filter((_, at) => at % 2 === 0)
-    .map((_, row) => element("div", { className: "row" }, plots.slice(2 * row, 2 * row + 2)));
+  const layers = sortedUnique(lines.flatMap(([run]) => Object.keys(run.scalars).filter((name) => kindOf(name) !== name).map(layerOf)));
+  const key = dashes.slice(0, layers.length).map((dash, at) => element("div", {},
+    swatch({ colour: "#595959", dash }), `layer ${layers.filter((_, index) => index % dashes.length === at).join(", ")}`));
+  return [
+    plots.filter((_, at) => at % 2 === 0).map((_, row) => element("div", { className: "row" }, plots.slice(2 * row, 2 * row + 2))),
+    key.length > 1 && element("div", { className: "quiet key" }, key),
+  ];
 }

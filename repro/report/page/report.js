@@ -46,25 +46,23 @@ function attentionByVariant(panel) {
   const select = element("select", { ariaLabel: "LR of the attention curves", onchange: () => drawAll(plots) },
     lrs.map((lr) => element("option", { selected: lr === first }, String(lr))));
   const plots = attentionOverTraining(() => probedAt(Number(select.value)));
-  return [element("h3", {}, "Attention over training, at LR ", select), plots, legend(panel.curves), quiet("Each line is a variant's first seed."), eachStepKey(panel.runs)];
+  return [element("h3", {}, "Attention over training, at LR ", select), figure(plots, legend(panel.curves), quiet("Each line is a variant's first seed."), eachStepKey(panel.runs))];
 }
 
 function panelSection(panel, index) {
   return element("section", { id: `panel-${index + 1}` },
     element("h2", {}, panel.title || "Loss against learning rate"),
-    quiet(panel.budget),
-    lossAgainstLr(panel),
-    legend(panel.curves),
-    quiet("Lines are means and bands are ranges over seeds. A ring marks a degraded run, and a cross a diverged one. Click a point to open its run.",
-      panel.curves.some((curve) => curve.isCut) && " A loss that is NaN, or far above the rest, is drawn just over the others."),
+    panel.budget !== data.panels[data.advisedPanel].budget && quiet(panel.budget),
+    figure(lossAgainstLr(panel), legend(panel.curves), index === 0 && quiet("Lines are means and bands are ranges over seeds. A ring marks a degraded run, and a cross a diverged one. Click a point to open its run."),
+      panel.curves.some((curve) => curve.isCut) && quiet("A loss that is NaN, or far above the rest, is drawn just over the others.")),
     table(panel.table, "numbers"),
-    panel.differences.length > 1 && [element("h3", {}, "Paired differences"), table(panel.differences, "numbers", 2)],
+    index === 0 && quiet(data.legend),
+    panel.differences.length > 1 && [element("h3", {}, "Each variant minus its baseline (below 0 is better)"), table(panel.differences, "numbers", 2)],
     element("h3", { id: `failures-${index + 1}` }, "What went wrong"),
     element("p", { className: "tally" }, panel.tally),
     failures(panel),
-    element("h3", {}, "Verdicts: a square for each seed. Click one to open its run."),
-    verdictGrid(panel),
-    gridKey(panel),
+    element("h3", {}, "Each square is a run. Click one to open it."),
+    figure(verdictGrid(panel), gridKey(panel)),
     attentionByVariant(panel));
 }
 
@@ -82,19 +80,21 @@ function answer() {
     element("p", { className: "headline" }, headline),
     grounds.map((text) => element("p", {}, text)),
     element("p", {}, data.tally, troubled.length > 0 && [" See ", ...joined(troubled.slice(0, MAX_LINES).map(toList)), "."]),
-    quiet(data.panels[data.advisedPanel].budget, " ", link("#terms", "What the terms mean")));
+    quiet(data.panels[data.advisedPanel].budget, " The last section explains the ", link("#terms", "terms"), ".",
+      data.notes.length > 0 && [" Read the ", link("#notes", "notes"), " before you rely on these numbers."]));
 }
 
 byId("progress").textContent = data.progress;
 byId("answer").append(answer());
 for (const [name, words] of Object.entries(data.variants)) byId("variants").append(element("dt", {}, name), element("dd", {}, words));
-for (const note of data.notes) byId("notes").append(element("li", {}, note));
+byId("notes").hidden = !data.notes.length;
+byId("notes").append(element("ul", {}, data.notes.map((note) => element("li", {}, note))));
 data.panels.forEach((panel, index) => byId("panels").append(panelSection(panel, index)));
 if (data.sizeLines.length) {
   byId("by-size").hidden = false;
   byId("size-plots").append(...data.parts.map(sensitivityAgainstSize));
   byId("size-plots").firstChild.id = "size-plot";
-  byId("by-size").append(legend(data.sizeLines));
+  byId("by-size").append(legend(data.sizeLines), quiet("Sensitivity is the loss given up, on average, by a random LR of the grid. Its two sides come from LRs below and above the best. Bars are 95% intervals over seeds."));
 }
 if (data.transfer.rows.length) showTransfer(byId("transfer"));
 for (const item of [
@@ -102,6 +102,7 @@ for (const item of [
   ...(data.transfer.rows.length ? [link("#transfer", "Transfer")] : []),
   ...(data.sizeLines.length ? [link("#by-size", "By size")] : []),
   ...menuTitles.map((title, index) => link(`#panel-${index + 1}`, title)),
+  ...(data.notes.length ? [link("#notes", "Notes")] : []),
   link("#terms", "Terms"),
 ]) byId("contents").append(item);
 followAddress();

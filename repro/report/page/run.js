@@ -118,7 +118,10 @@ function runPlots(shown) {
     shown.length > 1 && legend(pick(lines, 1)),
     plot(() => [lines.flatMap(losses), { xaxis: axis("step"), yaxis: lossAxis(pick(pick(lines, 0), "trace")), ...stepMarks(lines) }], "short training-loss"),
     probed.length > 0 && [attentionOverTraining(() => probed, stepMarks(probed)), eachStepKey(shown), Object.keys(HEAD_MAPS).map(maps)],
-    routed.length > 0 && element("div", { className: "row" }, routed.map((run) => expertMap(run, letter(run)))),
+    mapped.length > 0 && element("p", { className: "quiet caption" }, "L1 H0 is head 0 of layer 1. Darker heads are nearer to collapse."),
+    routed.length > 0 && figure(
+      element("div", { className: "row" }, routed.map((run) => expertMap(run, letter(run)))),
+      quiet("L1 E0 is expert 0 of layer 1. Its colour compares its share of the layer's tokens with an even share.")),
     scalarPlots(lines),
   ];
 }

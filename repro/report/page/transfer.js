@@ -7,7 +7,7 @@ function lrAgainstAxis(row, { title, lines }) {
   const trace = ({ look, isCloud, points }) => {
     const own = lineLook({ ...data.transfer.looks[look], isCloud });
     const symbol = points.map(([, , bound]) => BOUND_SYMBOLS[bound] ?? own.marker.symbol);
-    return { ...own, x: pick(points, 0), y: pick(points, 1), text: pick(points, 2), marker: { ...own.marker, symbol } };
+    return { ...own, x: pick(points, 0), y: pick(points, 1), text: pick(points, 2), marker: { ...own.marker, symbol, size: points.map(([, , bound]) => (bound ? 13 : own.marker.size)) } };
   };
   // A decade at least, so that an LR that stays put looks flat.
   const logs = sortedUnique(lines.flatMap((line) => pick(line.points, 1))).map(Math.log10);
@@ -24,7 +24,8 @@ function showTransfer(section) {
   section.hidden = false;
   section.append(
     ...sentences.map((text) => element("p", {}, text)),
-    ...rows.map((row) => element("div", { className: "row" }, row.plots.map((each) => lrAgainstAxis(row, each)))),
-    legend(looks),
-    quiet("Usable here is against each curve's own best loss. A hollow triangle is a bound, at an end of the grid. ", key));
+    figure(
+      rows.map((row) => element("div", { className: "row" }, row.plots.map((each) => lrAgainstAxis(row, each)))),
+      legend(looks),
+      quiet("Here an LR is usable if its loss is near that curve's own best. A hollow triangle is at an end of the grid, and points to where the true value lies. ", key)));
 }
