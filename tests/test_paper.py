@@ -238,5 +238,5 @@ def test_results_come_first_and_each_note_comes_once_at_the_end(tmp_path, monkey
     results, notes = capsys.readouterr().out.split("Report: index.html")
     edge, low_side = notes.strip().splitlines()
     assert "note:" not in results
-    assert "edge of the grid for a (0.1), b (0.1) in size=1M; a (0.1), b (0.1) in size=2M" in edge
+    assert "edge of the grid for a (0.1), b (0.1) in size=1M; also a (0.1), b (0.1) in" in edge
     assert low_side.startswith("note: The low side dominates")

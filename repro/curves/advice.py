@@ -110,7 +110,8 @@ def _grounds(choice: Choice) -> list[str]:
     lines = []
     for same in group(choice.leaders[1:MAX_NAMED], lambda other: _why_tied(other, first)):
         lines += [f"{_beside(other, first)}." for other in same]
-        lines[-1] += f" {'That' if len(same) == 1 else 'Each'} {_why_tied(same[0], first)}."
+        subject = "That" if len(same) == 1 else "Each of these"
+        lines.append(f"{subject} {_why_tied(same[0], first)}.")
     if choice.tight:
         roomiest = max(choice.leaders, key=lambda option: option.room)
         rival = max(choice.tight, key=lambda option: option.room)

@@ -47,7 +47,7 @@ def about_comparisons(
             places[same[0][0]].append(listed([subject for _, subject in same]) + where)
     for form, each in places.items():
         more = f"; and in {len(each) - MAX_PLACES:,} more tables" * (len(each) > MAX_PLACES)
-        yield form.replace("{}", "; ".join(each[:MAX_PLACES]) + more)
+        yield form.replace("{}", "; also ".join(each[:MAX_PLACES]) + more)
 
 
 def _about_panel(curves: Sequence[Curve], ranked: Sequence[Curve]) -> Iterator[Note]:

@@ -187,6 +187,7 @@ def _sides(panels: list[Panel], styles: Styles) -> Figure:
     longest = max(map(sum, zip(low, high, strict=True))) or 1
     axes.set(xlabel=f"{PARTS[0]} (nats)", xlim=(0, 1.15 * longest), ylim=(len(bars) - 0.5, -0.5))
     axes.grid(False)
+    axes.locator_params("x", nbins=6)
     title = panels[0].title if len(panels) == 1 else ""
     axes.set_title(f"The first {len(bars)} curves" if total > len(bars) else short(title))
     keys = [Patch(color="0.3", alpha=PALE), Patch(color="0.3")]

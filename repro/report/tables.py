@@ -273,6 +273,12 @@ def legend(study: Study) -> str:
         "± gives a 95% interval over seeds, and parentheses give the range over seeds.": any(
             len(curve.seed_curves) > 1 for curve in curves
         ),
+        "A lower bound means that the range reaches an end of the LR grid.": any(
+            span.at_least for c in curves if (span := c.usable_span(study.margin))
+        ),
+        "Sensitivities on different LR grids cannot be compared.": (
+            len({tuple(curve.lrs) for curve in curves if curve.sensitivity}) > 1
+        ),
         "A pilot has too few LRs to be ranked.": any(
             c.whole_seeds and c not in panel.ranked for panel in study.panels for c in panel.curves
         ),
@@ -283,6 +289,7 @@ def legend(study: Study) -> str:
         "learning rates (LRs). The low side is the part from LRs below the best, and the high side "
         f"from those above. An LR is usable if its loss is {near} the best of any variant{rival}. "
         f"Usable decades counts the factors of 10 in LR that stay {near} the variant's own best. "
-        "An unstable run spiked, diverged, or ended clearly worse than at a lower LR."
+        "An unstable run spiked, diverged, never learned, or ended clearly worse than at a "
+        "lower LR."
     )
     return " ".join([columns, *(text for text, occurs in marks.items() if occurs)])

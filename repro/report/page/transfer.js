@@ -7,7 +7,8 @@ function lrAgainstAxis(row, { title, lines }) {
   const trace = ({ look, isCloud, points }) => {
     const own = lineLook({ ...data.transfer.looks[look], isCloud });
     const symbol = points.map(([, , bound]) => BOUND_SYMBOLS[bound] ?? own.marker.symbol);
-    return { ...own, x: pick(points, 0), y: pick(points, 1), text: pick(points, 2), marker: { ...own.marker, symbol, size: points.map(([, , bound]) => (bound ? 13 : own.marker.size)) } };
+    const size = points.map(([, , bound]) => (bound ? 13 : own.marker.size));
+    return { ...own, x: pick(points, 0), y: pick(points, 1), text: pick(points, 2), marker: { ...own.marker, symbol, size, opacity: 1, line: { width: 0 } } };
   };
   // A decade at least, so that an LR that stays put looks flat.
   const logs = sortedUnique(lines.flatMap((line) => pick(line.points, 1))).map(Math.log10);
