@@ -222,11 +222,6 @@ function expertMap({ expertLoad: [steps, loads] }, prefix) {
   return node;
 }
 
-const SCALAR_TITLES = new Map([
-  ["aux_loss", "Auxiliary loss"], ["idle_experts", "Idle experts"],
-  ["router_entropy", "Router entropy (nats)"], ["max_router_logit", "Largest router logit"],
-]);
-
 // A plot for each number that the runs' models logged, two to a row, with a line for each layer.
 function scalarPlots(lines) {
   const kindOf = (name) => name.replace(/\/L\d+$/, "");
@@ -239,7 +234,7 @@ function scalarPlots(lines) {
       ...lineLook({ ...look, name, dash: dashes[layer % dashes.length] }), mode: "lines", x, y,
     })));
   const plots = kinds.map((kind) => plot(() => [traces(kind), {
-    title: heading(SCALAR_TITLES.get(kind) ?? plain(kind.replace(/^scalars\//, ""))), xaxis: axis("step"), yaxis: axis(""),
+    title: heading(plain(kind.replace(/^scalars\//, ""))), xaxis: axis("step"), yaxis: axis(""),
   }], "short scalar"));
   const layers = sortedUnique(lines.flatMap(([run]) => Object.keys(run.scalars).filter((name) => kindOf(name) !== name).map(layerOf)));
   const key = dashes.slice(0, layers.length).map((dash, at) => element("div", {},
