@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 
@@ -13,6 +14,15 @@ def listed(items: Sequence[str], limit: int = 10) -> str:
     more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
     separator = "; " if any(", " in item for item in items[:limit]) else ", "
     return separator.join(items[:limit]) + more
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def readable(value: float) -> str:
+    """Gives three digits, but writes 2,650 and not 2.65e+03."""
+    return f"{value:,.0f}" if 999.5 <= abs(value) < 1e9 else f"{value:.3g}"
 
 
 def size_label(size: int) -> str:
@@ -42,6 +52,11 @@ def parse_size(text: str) -> int | None:
     return round(count) if is_whole else None
 
 
+def short_path(path: Path) -> str:
+    """Writes a path from the working directory, if it lies inside it."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
 def printable(text: str) -> str:
     """Replaces control characters, so that a label from a file cannot steer the terminal."""
     return "".join(character if character.isprintable() else "?" for character in text)
@@ -58,6 +73,15 @@ def table(rows: Sequence[Sequence[object]], markdown: bool = False) -> str:
     # One very long label would otherwise widen every row.
     cut = [[c if len(c) <= MAX_CELL else f"{c[: MAX_CELL - 3]}..." for c in row] for row in cells]
     return tabulate(cut, tablefmt="plain", disable_numparse=True)
+
+
+def as_notes(notes: Iterable[str]) -> str:
+    """Gives each note one line, once."""
+    return "\n".join(f"note: {printable(note)}" for note in dict.fromkeys(notes))
+
+
+def paragraphs(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))
 
 
 def duration(seconds: float) -> str:

@@ -282,7 +282,7 @@ def test_a_lone_collapsed_run_is_at_risk_wherever_its_verdict_is(tmp_path, capsy
     assert (result["verdict"], result["at_risk"]) == ("stable", True)
     assert load_runs(tmp_path).runs.at_risk.all()
     for command, words in (
-        ("diagnose", "stable, but at risk: "),
+        ("diagnose", "norm=none lr=0.3: at risk: "),
         ("report", "1 at risk"),
     ):
         assert cli.run([command, str(tmp_path)]) == 0

@@ -136,7 +136,8 @@ def test_early_stop_gives_up_on_a_blow_up_which_gets_its_own_probe(tmp_path):
 
 def test_plan_trains_nothing_and_warns_of_repeated_data(tmp_path, capsys, caplog):
     assert run(["plan", *TINY, "train.steps=1e6", "seed=0,1", f"out_dir={tmp_path}/out"]) == 0
-    printed = capsys.readouterr().out
+    printed, notes = capsys.readouterr()
+    assert notes.splitlines()[-1].startswith("note: Runs will repeat data")
     assert re.search(r"runs +2, of which 0(?s:.*)time +[\d.]+ (min|h)", printed)
     assert "0.1 MB of final weights" in printed  # two runs of 14,416 parameters
     assert "repeat data" in caplog.text

@@ -172,7 +172,7 @@ def test_a_full_disk_loses_nothing_and_a_wider_grid_runs_only_its_new_cells(tmp_
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)),
     )
     errors = process.communicate()[1].decode()
-    assert (process.returncode, "1 run(s) failed" in errors, "Traceback" in errors) == (
+    assert (process.returncode, "1 run failed" in errors, "Traceback" in errors) == (
         1,
         True,
         False,

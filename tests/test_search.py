@@ -100,6 +100,11 @@ def test_the_ratio_of_two_edges_is_paired_by_seed():
     assert 3.8 < normed.ratio["low"] < normed.ratio["value"] < normed.ratio["high"] < 4.2
 
 
+def test_a_settings_baseline_is_the_reports_in_whatever_order_they_were_typed():
+    found = answers([searched(valley(0.01, 0.05), norm=norm) for norm in ("rmsnorm", "l2", "ln")])
+    assert [each.ratio and each.ratio["to"] for each in found] == ["l2", None, "l2"]
+
+
 SWEEP = *TINY, "train.steps=20", "probe.enabled=false", "run.workers=1", "run.stack_size=1"
 
 
@@ -144,6 +149,7 @@ def test_a_search_runs_through_slurm_local(tmp_path):
     assert found["outcome"] == "found"
     assert list((tmp_path / "hydra/stacks").iterdir())
     assert done.stderr.index("at most") < done.stderr.index("Submitting")
+    assert done.stderr.count("best loss  largest usable LR") == 1
     (curve,) = read_strict_json(tmp_path / "report/summary.json")["curves"]
     assert (curve["sensitivity"], curve["complete"]) == (None, True)
     assert curve["max_usable_lr"] == pytest.approx(found["max_usable_lr"])

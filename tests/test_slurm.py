@@ -160,7 +160,7 @@ def test_cancelled_jobs_end_the_wait_and_a_requeued_one_resumes():
         assert process.wait(400) == 1, said("log")
     (name,) = (name for name, r in results("out").items() if r["status"] == "finished")
     assert results("out")[name]["provenance"]["resumed_at"] > 0
-    failures = said("log").partition("2 run(s) failed")[2]
+    failures = said("log").partition("2 runs failed")[2]
     assert {run for run in os.listdir("out/runs") if run not in failures} == {name}
     assert "sacct" not in said("log")
 

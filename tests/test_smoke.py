@@ -49,7 +49,7 @@ def test_the_smoke_sweep_shows_the_effect_and_mirrors_it_to_wandb(tmp_path):
     assert none["labels"] == {"norm": "none"}
     assert layernorm["sensitivity"] < none["sensitivity"]
     assert f"{none['sensitivity']:.3f}" in done.stdout
-    assert "heads are collapsing" in done.stderr
+    assert "warning: norm=none lr=0.3: 4 of 4 heads collapsed by step 20" in done.stderr
     assert "\r" not in done.stderr
     with (out_dir / "report/runs.csv").open() as stream:
         assert [row["verdict"] for row in csv.DictReader(stream)][:2] == ["stable", "degraded"]
@@ -121,7 +121,7 @@ def test_a_crash_is_listed_spares_the_others_and_reaches_wandb_afterwards(tmp_pa
         "import os, psutil, repro\n"
         "class Raises(repro.Variant):\n"
         "    def forward(self, q, k):\n"
-        "        if 'MENDED' not in os.environ: raise RuntimeError('planted crash')\n"
+        "        if 'MENDED' not in os.environ: raise RuntimeError('injected crash')\n"
         "        return q, k\n"
         "class Dies(repro.Variant):\n"
         "    def forward(self, q, k):\n"
@@ -134,7 +134,7 @@ def test_a_crash_is_listed_spares_the_others_and_reaches_wandb_afterwards(tmp_pa
         (tmp_path / f"norm/{name.lower()}.yaml").write_text(f"_target_: faulty.{name}\n")
     sweep = (*SHORT, "out_dir=out", "run.workers=2", "run.stack_size=2", "--config-dir", tmp_path)
     done = run_repro(*sweep, "norm=dies,raises,none", cwd=tmp_path, code=1)
-    assert "3 run(s) failed" in done.stderr
+    assert "3 runs failed" in done.stderr
     assert "Traceback" not in done.stderr
     assert "exit code -9" in done.stderr
     stored = results(tmp_path / "out")
@@ -146,7 +146,7 @@ def test_a_crash_is_listed_spares_the_others_and_reaches_wandb_afterwards(tmp_pa
         is_spared = result["norm"] == "none" or result is halved
         assert result["status"] == ("finished" if is_spared else "failed")
         if result["norm"] == "raises":
-            assert "planted crash" in (tmp_path / "out/runs" / name / "traceback.txt").read_text()
+            assert "injected crash" in (tmp_path / "out/runs" / name / "traceback.txt").read_text()
 
     for _ in range(2):
         run_repro("sync", "out", "--mode", "offline", cwd=tmp_path)

@@ -1,4 +1,3 @@
-import logging
 import math
 import os
 import subprocess
@@ -182,7 +181,7 @@ def finished_run(root, lr, final_loss, logit=5.0):
     return folder
 
 
-def test_the_end_of_a_sweep_gives_result_json_the_reports_verdict(tmp_path, caplog):
+def test_the_end_of_a_sweep_gives_result_json_the_reports_verdict(tmp_path):
     def settle():
         changed = settle_verdicts(make_study(*read_folder(tmp_path)))
         return changed, [(r["verdict"], r["cause"]) for r in results(tmp_path).values()]
@@ -190,9 +189,7 @@ def test_the_end_of_a_sweep_gives_result_json_the_reports_verdict(tmp_path, capl
     high = finished_run(tmp_path, 0.3, 4.2, logit=1e6)
     assert settle() == ([], [("stable", "attention_logit_growth")])
     low = finished_run(tmp_path, 0.01, 3.9)
-    with caplog.at_level(logging.INFO, "repro"):
-        assert settle() == ([high], [("degraded", "attention_logit_growth"), ("stable", "")])
-    assert "0000: degraded, attention_logit_growth" in caplog.text
+    assert settle() == ([high], [("degraded", "attention_logit_growth"), ("stable", "")])
     assert settle()[0] == []
     low.write_result(replace(low.result(), final_loss=4.1))
     assert settle() == ([high], [("stable", "attention_logit_growth"), ("stable", "")])

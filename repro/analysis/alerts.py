@@ -12,6 +12,7 @@ from repro.analysis.diagnosis import diagnose
 from repro.analysis.series import losses, number
 from repro.analysis.verdict import LossMonitor, Verdict
 from repro.store.records import Header, Logs, Record
+from repro.text import readable
 
 RECENT_STEPS = 250
 RECENT_PROBES = 8
@@ -84,7 +85,7 @@ class Alarm:
         for jump in self._monitor.jumps[-1:]:
             if jump.start >= self._last_jump + STEPS_BETWEEN_JUMP_ALERTS:
                 self._last_jump = jump.start
-                reason = f"the loss jumped from {jump.level:.3g} to {jump.peak:.3g}"
+                reason = f"the loss jumped from {readable(jump.level)} to {readable(jump.peak)}"
                 return self._explained(step, "loss_jump", Verdict("spiked", jump.start, reason))
         return None
 

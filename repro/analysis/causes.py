@@ -15,6 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from repro.analysis.series import series
 from repro.store.records import Header, Logs, Record
+from repro.text import readable
 
 LOGIT_FACTOR = 4.0
 SATURATED_SHARE = 0.5
@@ -36,6 +37,14 @@ UPDATE_HISTORY, LULL_REACH = 20, 50
 # Momentum carries a spike on, so the loss can take this many steps to show it.
 SPIKE_REACH = 100
 LOWEST_BETA2 = 0.8
+
+SIGNAL_WORDS = {
+    "max_logit": "the max logit",
+    "max_grad_over_v": "the stalest matrix's squared gradient over Adam's second moment",
+    "grad_over_v": "the squared gradient over Adam's second moment",
+    "log_z_rms": "the RMS of log Z",
+    "grad_over_eps": "the gradient over Adam's epsilon",
+}
 
 
 @dataclass(frozen=True)
@@ -73,8 +82,8 @@ class Evidence:
             lead = f", {abs(self.lead)} steps {order} the loss showed it"
         doubt = self.doubt and f" (not blamed: {self.doubt})"
         return (
-            f"{self.signal} was {self.value:.3g} (threshold {self.threshold:.3g}){where}, "
-            f"from step {self.step}{lead}{doubt}"
+            f"{SIGNAL_WORDS.get(self.signal, self.signal)} was {readable(self.value)} "
+            f"(threshold {readable(self.threshold)}){where}, from step {self.step}{lead}{doubt}"
         )
 
 
@@ -120,7 +129,7 @@ class Cause(ABC):
 
     def risk(self, logs: Logs, evidence: Evidence) -> str:
         """Sums up a sign that lasts."""
-        return f"{self.words} from step {evidence.step}"
+        return f"{self.words} by step {evidence.step:,}"
 
     def _evidence(
         self, logs: Logs, signal: str, step: float, value: float, threshold: float, **more: Any
@@ -208,8 +217,8 @@ class AttentionLogitGrowth(Cause):
             return super().risk(logs, evidence)
         at = int(shows.sum(axis=(1, 2)).argmax())
         return (
-            f"{shows[at].sum()} of {shows[at].size} heads collapsed by step {steps[at]} "
-            f"(max logit {np.nanmax(logit[at]):,.0f})"
+            f"{shows[at].sum()} of {shows[at].size} heads collapsed by step {steps[at]:,} "
+            f"(max logit {readable(np.nanmax(logit[at]))})"
         )
 
     def cure(self, logs: Logs) -> Cure:
@@ -312,7 +321,7 @@ class OutputLogitDrift(Cause):
 class AdamEpsilon(Cause):
     """A layer's gradient falls below Adam's epsilon, which then shrinks its updates."""
 
-    name, words, letter = "adam_epsilon", "starved by Adam's epsilon", "E"
+    name, words, letter = "adam_epsilon", "starvation by Adam's epsilon", "E"
 
     def sign(self, logs: Logs, loss_step: int | None = None) -> Evidence | None:
         if not (starved := self._first_starved(logs)):

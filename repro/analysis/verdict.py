@@ -12,6 +12,8 @@ from itertools import islice, pairwise
 from statistics import fmean, median
 from typing import NamedTuple
 
+from repro.text import readable
+
 NEAR_UNIGRAM = 0.9
 MAX_SHARE_IN_SPIKES = 0.25
 BLOW_UP_MARGINS = 3.0
@@ -229,7 +231,7 @@ class LossMonitor:
         for jump in reversed(self.jumps):
             # One that is no longer open may only have become the usual level.
             if _is_blown_up(jump, lowest) or (jump.end is None and _is_still_up(jump, lowest)):
-                reason = f"{_describe(jump)} and ended at {ending:.3g}"
+                reason = f"{_describe(jump)} and ended at {readable(ending)}"
                 return Verdict("diverged", jump.start, reason)
         first, highest = self.jumps[0], max(self.jumps, key=lambda jump: jump.peak)
         story = _describe(highest)
@@ -240,7 +242,8 @@ class LossMonitor:
             ("unigram", unigram_loss, NEAR_UNIGRAM),
         ):
             if loss is not None and ending >= share * loss:
-                reason = f"{story} and ended at {ending:.3g}; a {model} model has {loss:.3g}"
+                beside = f"a {model} model has {readable(loss)}"
+                reason = f"{story} and ended at {readable(ending)}; {beside}"
                 return Verdict("diverged", first.start, reason)
         # Without a baseline, only its length tells a blow-up from a spike.
         lost, span = self._steps_blown_up, self.step - self._opening[0][0]
@@ -257,8 +260,8 @@ class LossMonitor:
         if turn is None or (ending := self._ending(final_loss)) < bigram_loss:
             return None
         reason = (
-            f"the loss turned up from {turn.low:.3g} to {turn.high:.3g} and ended at {ending:.3g}; "
-            f"a bigram model has {bigram_loss:.3g}"
+            f"the loss turned up from {readable(turn.low)} to {readable(turn.high)} and ended at "
+            f"{readable(ending)}; a bigram model has {readable(bigram_loss)}"
         )
         return Verdict("diverged", turn.step, reason)
 
@@ -285,10 +288,12 @@ class LossMonitor:
         is_brief = bool(self._opening) and self.step < PATIENCE_STEPS
         if ending > start + (max(tolerance, least_rise(start)) if is_brief else tolerance):
             step = self.jumps[0].start if self.jumps else None
-            reason = f"the loss ended at {ending:.3g}, above its initial {start:.3g}"
+            reason = f"the loss ended at {readable(ending)}, above its initial {readable(start)}"
             return Verdict("diverged", step, reason)
         if ending > start - tolerance and not is_brief:
-            return Verdict("degraded", None, f"the loss ended where it began, at {ending:.3g}")
+            return Verdict(
+                "degraded", None, f"the loss ended where it began, at {readable(ending)}"
+            )
         return None
 
 
@@ -303,7 +308,9 @@ def _after_a_valley(points: list[tuple[int, float]]) -> Verdict | None:
     if min(losses[-2:]) - low <= max(2 * least_rise(low), VALLEY_NOISES * noise):
         return None
     step = next(step for step, loss in points[at:] if loss > low + least_rise(low))
-    return Verdict("diverged", step, f"the loss climbed from {low:.3g} to {losses[-1]:.3g}")
+    return Verdict(
+        "diverged", step, f"the loss climbed from {readable(low)} to {readable(losses[-1])}"
+    )
 
 
 def _is_still_up(jump: Jump, loss: float) -> bool:
@@ -315,7 +322,7 @@ def _is_blown_up(jump: Jump, loss: float) -> bool:
 
 
 def _describe(jump: Jump) -> str:
-    return f"the loss jumped from {jump.level:.3g} to {jump.peak:.3g}"
+    return f"the loss jumped from {readable(jump.level)} to {readable(jump.peak)}"
 
 
 class Noise:

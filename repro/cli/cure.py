@@ -1,20 +1,23 @@
 """Trains a failed run again, with the same seed and batches, under each plausible remedy."""
 
 import argparse
-import logging
 import re
 from contextlib import nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from repro.analysis.causes import CAUSES
+from repro.analysis.statements import ending, statement
 from repro.cli.json_output import print_json, stdout_to_stderr
 from repro.cli.options import add_margin
 from repro.report.cures import cure_view
 from repro.store.cure_results import write_cure_result
 from repro.store.records import Record
 from repro.sweep.cells import Cell
-from repro.text import table
+from repro.text import as_notes, paragraphs, table
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from repro.cure.case import Case
 
 UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600}
 
@@ -55,43 +58,54 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 def main(arguments: list[str]) -> None:
     args = parse(arguments)
+    from repro.cure.case import read_case
     from repro.sweep.conclusion import raise_failures
 
     with stdout_to_stderr() if args.json else nullcontext():
-        result, trained = _cure(args)
+        case = read_case(args.run.expanduser(), args.margin, args.overrides, args.config_dir)
+        result, trained = _cure(case, args)
     if args.json:
         print_json(result)
     elif not args.dry_run or "untried" not in result:  # a healthy run has no trials to list
-        print(describe(result))
+        print(describe(result, case))
     raise_failures([cell for cell in trained if cell.folder.result().status == "failed"])
 
 
-def _cure(args: argparse.Namespace) -> tuple[Record, list[Cell]]:
+def _cure(case: "Case", args: argparse.Namespace) -> tuple[Record, list[Cell]]:
     """Returns the result, and the cells that were trained for it."""
     from repro.cure import budget, experiment, trials
-    from repro.cure.case import read_case
 
-    case = read_case(args.run.expanduser(), args.margin, args.overrides, args.config_dir)
     kind = "rescue" if args.rescue or args.at else "cure"
     if case.is_healthy:
         return experiment.nothing_to_cure(case, kind), []
     plan = trials.plan_rescue(case, args.at) if kind == "rescue" else trials.plan_cure(case)
     chosen = budget.choose_trials(plan, args.budget, args.max_runs)
     if args.dry_run:
-        for trial in chosen:
-            change = " ".join(trial.remedy.overrides)
-            log.info("from step %d, %s  %s", trial.from_step, trial.remedy.purpose, change)
+        rows = [
+            (trial.from_step, _in_words(trial.remedy.purpose), " ".join(trial.remedy.overrides))
+            for trial in chosen
+        ]
+        print(table([("from step", "tries", "overrides"), *rows]) if rows else "All are trained.")
         return experiment.summarise(case, kind, plan), []
     with budget.stopping_after(args.budget):
         experiment.train_trials(chosen)
     result = experiment.summarise(case, kind, plan)
     write_cure_result(case.folder, result)
-    log.info("`repro report` on the sweep will show this on the run.")
     return result, [trial.cell for trial in chosen]
 
 
-def describe(result: Record) -> str:
-    view, cause = cure_view(result), result["cause"] and f", {result['cause']}"
-    heading = f"{result['name']}: {result['verdict']}{cause}, final loss {result['final_loss']:.3f}"
-    parts = [heading], table(view["table"]).splitlines(), view["notes"], [view["conclusion"]]
-    return "\n\n".join("\n".join(lines) for lines in parts if lines)
+def describe(result: Record, case: "Case") -> str:
+    """Lays out the run, its trials and the conclusion, and then the notes."""
+    run, best = case.run, result.get("best")
+    said = statement(run.verdict, run.cause, run.risk) if run.verdict else ""
+    heading = f"{case.name_of(case.folder)}: {ending(run.final_loss, said)}"
+    best = best and best | {"name": best["label"]}
+    trials = [trial | {"purpose": _in_words(trial["purpose"])} for trial in result["trials"]]
+    view = cure_view(result | {"best": best, "trials": trials})
+    stored = ["`repro report` on the sweep shows these trials on the run's page."] * bool(trials)
+    notes = as_notes([*view["notes"], *stored])
+    return paragraphs(heading, table(view["table"]), view["conclusion"], notes)
+
+
+def _in_words(purpose: str) -> str:
+    return re.sub("|".join(CAUSES), lambda name: CAUSES[name[0]].words, purpose)

@@ -5,13 +5,15 @@ trainer_state.json, TensorBoard events and console logs.
 import argparse
 import json
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from repro.analysis.causes import Evidence
+from repro.analysis.causes import Evidence, cause_words
+from repro.analysis.names import name_order, names_in_sweep
 from repro.analysis.runs import Run, judge, verdict_fields
+from repro.analysis.statements import statement
 from repro.analysis.verdict import Verdict
 from repro.cli.options import add_margin
 from repro.curves.grouping import judge_folders
@@ -22,7 +24,7 @@ from repro.importers.log_verdicts import UNCLEAR, judge_log, judge_together
 from repro.importers.loss_logs import LossLog, read_log_source
 from repro.store.records import Record
 from repro.store.run_folder import RunFolder, find_runs
-from repro.text import printable
+from repro.text import as_notes, listed, paragraphs, printable, short_path
 
 log = logging.getLogger(__name__)
 
@@ -39,18 +41,22 @@ class Finding:
     so_far: Verdict | None = None
     """What the log of a run with no verdict shows."""
     risk: str = ""
+    folder: RunFolder | None = None
+    label: str = ""
+    """A run's name in the terminal. `name` is that of its folder."""
 
 
 def explain(
     sources: Sequence[Path], options: LogOptions, margin: float, alone: bool, compare: bool
-) -> list[Finding]:
-    """Judges every run and log in the sources, in their order."""
+) -> tuple[list[Finding], list[str]]:
+    """Judges every run and log in the sources, in their order. Also returns notes on them."""
+    notes: list[str] = []
     found: list[Finding | LossLog] = []
     for source in sources:
         if not source.exists():
             raise UserError(f"{source} does not exist.")
         folders = find_runs(source.resolve()) if source.is_dir() else []
-        found += _explain_runs(folders, margin) if folders else read_log_source(source, options)
+        found += _of_runs(folders, margin, notes) if folders else read_log_source(source, options)
     logs = [item for item in found if isinstance(item, LossLog)]
     verdicts = iter(map(judge_log, logs) if alone else judge_together(logs, margin, compare))
 
@@ -59,14 +65,13 @@ def explain(
             return Finding(name, None, status=UNCLEAR, so_far=verdict)
         return Finding(name, verdict, "" if verdict.name == "stable" else "unknown")
 
-    return [i if isinstance(i, Finding) else of_log(i.name, next(verdicts)) for i in found]
+    findings = [i if isinstance(i, Finding) else of_log(i.name, next(verdicts)) for i in found]
+    names = names_in_sweep(finding.folder for finding in findings if finding.folder)
+    return [replace(f, label=names[f.folder] if f.folder else f.name) for f in findings], notes
 
 
-def _explain_runs(folders: list[RunFolder], margin: float) -> list[Finding]:
-    notes: list[str] = []
+def _of_runs(folders: list[RunFolder], margin: float, notes: list[str]) -> list[Finding]:
     judged = judge_folders(folders, margin, notes)
-    for note in notes:
-        log.warning("%s", note)
     return [
         _of_run(judged[f]) if f in judged else Finding(f.path.name, None, status="damaged")
         for f in folders
@@ -75,32 +80,50 @@ def _explain_runs(folders: list[RunFolder], margin: float) -> list[Finding]:
 
 def _of_run(run: Run) -> Finding:
     if run.verdict:
-        return Finding(run.name, run.verdict, run.cause, run.evidence, risk=run.risk)
+        return Finding(
+            run.name, run.verdict, run.cause, run.evidence, risk=run.risk, folder=run.folder
+        )
     logs = run.logs
     so_far = judge(logs, None) if logs and logs.metrics else None
-    return Finding(run.name, None, status=run.status, so_far=so_far)
+    return Finding(run.name, None, status=run.status, so_far=so_far, folder=run.folder)
 
 
 def describe(finding: Finding) -> str:
-    verdict = finding.verdict
-    if finding.status == UNCLEAR and finding.so_far:
-        lines = [f"{finding.name}: no verdict, because {finding.so_far.reason}"]
-        return "\n".join(map(printable, lines + [f"  note: {n}" for n in finding.so_far.notes]))
-    if verdict is None:
+    """Gives the run's line. One in trouble also gets its signs, its cure and its folder."""
+    if finding.verdict:
+        said = statement(finding.verdict, finding.cause, finding.risk)
+    elif finding.status == UNCLEAR and finding.so_far:
+        said = f"no verdict, because {finding.so_far.reason}"
+    else:
         so_far = f" So far, {finding.so_far.reason}." if finding.so_far else ""
-        return f"{finding.name}: {finding.status}, so it has no verdict.{so_far}"
-    since = "" if verdict.step is None else f" from step {verdict.step}"
-    lines = [f"{finding.name}: {verdict.name}{since}", f"  {verdict.reason}"]
-    if finding.risk:
-        lines[0] += f", but at risk: {finding.risk}"
-    elif finding.cause:
-        lines.append(f"  cause: {finding.cause}")
+        said = f"{finding.status}, so it has no verdict.{so_far}"
+    lines = [f"{finding.label}: {said}"]
     for evidence in finding.evidence:
-        lines.append(f"  sign of {evidence.cause}: {evidence}")
+        lines.append(f"  sign of {cause_words(evidence.cause)}: {evidence}")
         if evidence.cause == finding.cause and not evidence.doubt:
             lines.append(f"  cure: {evidence.cure}")
-    lines += [f"  note: {note}" for note in verdict.notes]
+    if finding.folder and (finding.cause or not finding.verdict):
+        lines.append(f"  folder: {short_path(finding.folder.path)}")
     return "\n".join(map(printable, lines))
+
+
+def _tally(findings: Sequence[Finding]) -> str:
+    counts = Counter(
+        "at risk" if f.risk else f.verdict.name if f.verdict else f.status for f in findings
+    )
+    return ", ".join(f"{count} {name}" for name, count in counts.most_common())
+
+
+def _gather_notes(findings: Sequence[Finding], of_reading: Sequence[str]) -> list[str]:
+    """Gives a note that several runs share once, with their names."""
+    labels, repeated = defaultdict(list), set()
+    for finding in findings:
+        verdict = finding.verdict or finding.so_far
+        for note in verdict.notes if verdict else ():
+            labels[note].append(finding.label)
+            repeated.add(f"{finding.name}: {note}.")
+    own = [f"{listed(names)}: {note}." for note, names in labels.items()]
+    return [*own, *(note for note in of_reading if note not in repeated)]
 
 
 def _as_json(finding: Finding) -> Record:
@@ -133,13 +156,13 @@ def main(arguments: list[str]) -> None:
     options = LogOptions(
         args.step_column, args.loss_column, args.run_column, args.encoding, args.pattern
     )
-    findings = explain(args.sources, options, args.margin, args.alone, args.compare)
+    findings, notes = explain(args.sources, options, args.margin, args.alone, args.compare)
     if args.json:
+        for note in notes:
+            log.warning("%s", note)
         print(json.dumps(json_safe([*map(_as_json, findings)]), indent=1))
         return
-    print("\n\n".join(map(describe, findings)))
-    if len(findings) > 1:
-        counts = Counter(f.verdict.name if f.verdict else f.status for f in findings)
-        tally = ", ".join(f"{count} {name}" for name, count in counts.most_common())
-        at_risk = sum(bool(finding.risk) for finding in findings)
-        print(f"\n{tally}" + (f"; {at_risk} of the stable at risk" if at_risk else ""))
+    # Folders sort an LR of 10 before one of 3, and mix the model sizes.
+    findings.sort(key=lambda finding: name_order(finding.label) if finding.folder else [])
+    lines, tally = "\n".join(map(describe, findings)), _tally(findings) * (len(findings) > 1)
+    print(paragraphs(lines, tally, as_notes(_gather_notes(findings, notes))))

@@ -9,7 +9,7 @@ import sys
 from typing import Any, TextIO
 
 from repro.errors import Interrupted, RunsFailed, UserError
-from repro.terminal import show_logs
+from repro.terminal import begin_command
 
 COMMANDS = {
     "train": "train one run, or with -m a sweep that ends with its report",
@@ -38,7 +38,7 @@ def run(arguments: list[str]) -> int:
     if not arguments or arguments[0] in ("-h", "--help"):
         print(usage())
         return 0
-    show_logs()
+    begin_command()
     try:
         if arguments[0] not in COMMANDS:
             raise UserError(f"There is no command {arguments[0]!r}.\n\n{usage()}")

@@ -8,11 +8,17 @@ from repro.sweep import costs
 from repro.sweep.cells import make_cells
 from repro.sweep.machine import this_machine
 from repro.sweep.stacking import form_stacks, lease_workers
-from repro.text import duration
+from repro.terminal import notes_last
+from repro.text import counted, duration
 
 
 def main(arguments: list[str]) -> None:
     configs = read_sweep("plan", __doc__, arguments, lambda n: print(f"cells    {n}", flush=True))
+    with notes_last():
+        _print_plan(configs)
+
+
+def _print_plan(configs: list[Config]) -> None:
     from repro.sweep.estimate import estimate_seconds
     from repro.sweep.execute import unfinished
 
@@ -29,9 +35,8 @@ def main(arguments: list[str]) -> None:
         f"{first.run.device}, {first.train.precision}, "
         f"{'compiled' if first.run.compile else 'eager'}"
     )
-    print(
-        f"stacks   {len(left)}, of up to {max(map(len, left))} run(s), on {busy} worker(s): {mode}"
-    )
+    widest = counted(max(map(len, left)), "run")
+    print(f"stacks   {len(left)}, of up to {widest}, on {counted(busy, 'worker')}: {mode}")
 
     def at_once(cost: Callable[[Config, int], int]) -> int:
         return busy * max(len(s) * cost(s[0].config, s[0].corpus.vocab_size) for s in left)

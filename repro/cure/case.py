@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from repro.analysis.names import run_names
 from repro.analysis.runs import Run
 from repro.analysis.series import number
 from repro.config.identity import ALL_MATRICES, SOURCE_KEYS, model_targets, panel_keys, settings
@@ -50,6 +51,10 @@ class Case:
     @property
     def folder(self) -> RunFolder:
         return self.cell.folder
+
+    def name_of(self, run: RunFolder) -> str:
+        """Names a run of the sweep, or a trial, by what tells it from the sweep's runs."""
+        return run_names({other: other.header() for other in (*self.folder.siblings(), run)})[run]
 
     @property
     def is_healthy(self) -> bool:

@@ -77,6 +77,7 @@ def summarise(case: Case, kind: str, plan: Sequence[Trial]) -> Record:
         "harm": scale.start,
         "best": best and {
             "name": best.path.name,
+            "label": case.name_of(best),
             "lr": stored_settings(best)["optim.lr"],
             "final_loss": final_loss(best),
         },

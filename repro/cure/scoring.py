@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from repro.analysis.causes import cause_words
 from repro.analysis.series import losses, number, series
 from repro.analysis.verdict import LossMonitor
 from repro.cure.case import Case, final_loss
@@ -90,9 +91,11 @@ def conclude(named: str, trials: Sequence[Record], untried: Sequence[str]) -> tu
     `untried` are the causes whose cures have no result yet.
     """
     if untried:
-        return "incomplete", f"No conclusion yet: untried are the cures of {', '.join(untried)}."
-    tried = [trial["cause"] for trial in trials if trial["cause"]]
-    working = [trial["cause"] for trial in trials if trial["cause"] and removes(trial)]
+        causes = ", ".join(map(cause_words, untried))
+        return "incomplete", f"No conclusion yet: the cures of {causes} are still to be tried."
+    named = cause_words(named)
+    tried = [cause_words(trial["cause"]) for trial in trials if trial["cause"]]
+    working = [cause_words(trial["cause"]) for trial in trials if trial["cause"] and removes(trial)]
     if working == [named]:
         return "confirms", (
             f"The experiment confirms {named}: its cure removes the failure, and the other causes' "

@@ -6,7 +6,7 @@ from typing import Any
 
 from repro.analysis.runs import Run
 from repro.curves.curve import Estimate, capped_loss
-from repro.curves.study import BASELINE_NORM
+from repro.curves.study import baseline_pairs, make_study
 from repro.search.bracket import LADDER, Losses, confirm, explore
 
 # Two seeds' interval is too wide to show that a third is not needed.
@@ -132,13 +132,14 @@ def _ratio(setting: Setting, baseline: Setting) -> dict[str, Any] | None:
 
 
 def answers(settings: list[Setting]) -> list[Answer]:
-    """Compares each setting with an earlier one that differs in one label, if possible the norm."""
-    ordered = sorted(settings, key=lambda setting: setting.labels["norm"] != BASELINE_NORM)
-
-    def baseline(setting: Setting) -> Setting | None:
-        earlier = ordered[: ordered.index(setting)]
-        differing = {o: [k for k, v in setting.labels.items() if o.labels[k] != v] for o in earlier}
-        twins = [other for other, keys in differing.items() if len(keys) == 1]
-        return min(twins, key=lambda other: differing[other] != ["norm"], default=None)
-
-    return [answer(setting, baseline(setting)) for setting in settings]
+    """Compares each setting with its baseline, which is chosen as in the report."""
+    stand_ins = []
+    for at, setting in enumerate(settings):
+        labels = {"norm.name" if k == "norm" else k: v for k, v in setting.labels.items()}
+        stand_ins.append(Run(str(at), "", labels, 1.0, 0, "unfinished", lr_ties=[{}]))
+    keys = [key for key in settings[0].labels if key != "norm"]
+    baselines = {
+        int(curve.runs[0].name): settings[int(baseline.runs[0].name)]
+        for curve, baseline in baseline_pairs(make_study(stand_ins).curves, keys)
+    }
+    return [answer(setting, baselines.get(at)) for at, setting in enumerate(settings)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from repro.search.bracket import LADDER
 from repro.search.setting import Answer
-from repro.text import printable, table
+from repro.text import printable, readable, table
 
 HEADER = "setting", "best LR", "best loss", "largest usable LR", "interval", "seeds", "runs"
 
@@ -16,8 +16,8 @@ def describe_answers(answers: Sequence[Answer], margin: float) -> str:
     counts = {len(each.seeds) for each in answers if each.high}
     if 1 in counts:
         legend += (
-            " With one seed, the interval is only the two runs on either side of the edge, and "
-            "noise can move the edge further. Pass seed=0,1,2 for one that covers that."
+            " With one seed, the interval is only the two runs on either side of that LR, and "
+            "noise can move it further. Pass seed=0,1,2 for one that covers that."
         )
     if counts - {1}:
         legend += " With several seeds, it is a 95% interval over them."
@@ -40,7 +40,7 @@ def _remarks(each: Answer, margin: float) -> list[str]:
         "never_fails": f"never failed, up to an LR of {LADDER[-1]:g}",
         "never_learns": f"never learned: no LR that was tried, down to {LADDER[0]:g}, lowered its "
         f"loss by {margin:g} nats",
-        "some_seeds_never_learn": "learned at no LR on some seeds, which the edge leaves out",
+        "some_seeds_never_learn": "learned at no LR on some seeds, which are left out",
         "out_of_runs": "is unfinished, because the budget is spent. Repeat with a larger --runs",
     }.get(each.outcome)
     lines = [f"{each.name} {outcome}."] if outcome else []
@@ -51,7 +51,7 @@ def _remarks(each: Answer, margin: float) -> list[str]:
                 f"{ratio['low']:.3g} to {ratio['high']:.3g}, over {ratio['seeds']} paired seeds"
             )
         lines.append(
-            f"The edge of {each.name} is {ratio['value']:.3g} times that of {ratio['to']} "
-            f"({spread})."
+            f"The largest usable LR of {each.name} is {readable(ratio['value'])} times that of "
+            f"{ratio['to']} ({spread})."
         )
     return lines

@@ -40,6 +40,8 @@ class Cell:
     stack_width: int = 1
     """Of the stack that it was planned in, however many of that stack's runs have finished."""
     revision: Revision = field(default_factory=Revision)
+    name: str = ""
+    """What the terminal calls it. That depends on the whole sweep, so `execute` fills it in."""
 
     @property
     def settings(self) -> Record:

@@ -2,31 +2,38 @@
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from statistics import fmean
 
+from repro.analysis.names import names_in_sweep
 from repro.analysis.runs import verdict_fields
 from repro.analysis.series import number
+from repro.analysis.statements import statement
 from repro.config.schema import WandbConfig
 from repro.curves.study import Study, load_study
 from repro.errors import RunsFailed, UserError
 from repro.report.build import publish
 from repro.store.run_folder import RunFolder
 from repro.sweep.cells import Cell
+from repro.text import counted, printable, short_path
 from repro.tracking.launch import Tracked, enabled, send
 
 log = logging.getLogger(__name__)
 
 
-def conclude(cells: Sequence[Cell], out_dirs: Iterable[Path]) -> None:
+def conclude(
+    cells: Sequence[Cell], out_dirs: Iterable[Path], show: Callable[[Study, Path], None] = publish
+) -> None:
+    """Ends the sweep in each folder. `show` prints its results and writes its report."""
     for out_dir in sorted(out_dirs):
         try:
             study = load_study([out_dir])
             changed = settle_verdicts(study)
-            publish(study, out_dir / "report")
+            log_trouble(study)
+            show(study, out_dir / "report")
         except UserError:
             raise_failures(cells)  # a full disk fails both, and the runs matter more
             raise
@@ -67,28 +74,37 @@ def settle_verdicts(study: Study) -> list[RunFolder]:
         if not (run.verdict and stored.is_finished):
             continue
         final = replace(stored, **verdict_fields(run.verdict, run.cause, run.evidence))
-        gist = attrgetter("verdict", "verdict_step", "cause")
-        is_new = gist(final) != gist(stored)
-        if is_new or (final.reason, final.at_risk) != (stored.reason, stored.at_risk):
+        gist = attrgetter("verdict", "verdict_step", "cause", "reason", "at_risk")
+        if gist(final) != gist(stored):
             folder.write_result(replace(final, origin=run.origin))
             changed.append(folder)
-        if is_new or run.verdict.name != "stable":
-            cause = f"at risk ({run.risk})" if run.at_risk else run.cause
-            said = ", ".join(filter(None, [run.verdict.name, cause]))
-            log.info("%s: %s: %s.", run.name, said, run.verdict.reason)
     return changed
 
 
-def raise_failures(cells: Sequence[Cell]) -> None:
-    """Raises RunsFailed, with a line for each run that did not finish."""
-    lines = []
-    for folder in dict.fromkeys(cell.folder for cell in cells):
-        result = folder.result()
-        if result.status == "failed":
-            lines.append(f"  {folder.traceback_path}\n    {result.error}")
-        elif not result.is_finished:
-            lines.append(f"  {folder.path}\n    did not finish")
+def log_trouble(study: Study) -> None:
+    """Lists the runs that are unstable or at risk, each with its folder."""
+    names = names_in_sweep(study.by_folder)
+    lines = [
+        f"{names[folder]}: {statement(run.verdict, run.cause, run.risk)}\n"
+        f"  {printable(short_path(folder.path))}"
+        for folder, run in study.by_folder.items()
+        if run.verdict and (run.at_risk or run.verdict.name != "stable")
+    ]
     if lines:
-        raise RunsFailed(
-            "\n".join([f"{len(lines)} run(s) failed. The same command retries them.", *lines])
-        )
+        heading = "Unstable or at risk (`repro diagnose` and `repro cure` take a run's folder):"
+        log.info("\n%s", "\n".join([heading, *lines]))
+
+
+def raise_failures(cells: Sequence[Cell]) -> None:
+    """Raises RunsFailed, with each run that did not finish, and where to look."""
+    results = {cell.folder: cell.folder.result() for cell in cells}
+    if not (failed := {f: result for f, result in results.items() if not result.is_finished}):
+        return
+    lines = [f"{counted(len(failed), 'run')} failed. The same command tries again."]
+    names = names_in_sweep(failed)
+    for folder, result in failed.items():
+        if result.status == "failed":
+            lines += [f"{names[folder]}: {result.error}", f"  {folder.traceback_path}"]
+        else:
+            lines += [f"{names[folder]}: did not finish", f"  {folder.path}"]
+    raise RunsFailed("\n".join(lines))

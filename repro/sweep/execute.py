@@ -3,10 +3,12 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from statistics import harmonic_mean
 
 from tqdm import tqdm
 
+from repro.analysis.names import names_in_sweep
 from repro.store.records import Record
 from repro.store.run_folder import RunFolder
 from repro.sweep.cells import Cell
@@ -16,6 +18,7 @@ from repro.sweep.machine import peak_flops, this_machine
 from repro.sweep.pool import run_in_pool
 from repro.sweep.signals import stop_signals
 from repro.sweep.stacking import Worker
+from repro.text import counted
 from repro.tracking.launch import mirrored
 
 log = logging.getLogger(__name__)
@@ -36,9 +39,11 @@ def execute(
     `is_trial` marks a command's only run, which stands for the command in a sweep of wandb's.
     """
     cells = [cell for stack in stacks for cell in stack]
-    queue = unfinished(stacks)
+    names = names_in_sweep(cell.folder for cell in cells)
+    queue = [[replace(c, name=names[c.folder]) for c in stack] for stack in unfinished(stacks)]
     left = {cell.folder.path.name: cell for stack in queue for cell in stack}
-    log.info("%d run(s), %d already finished.", len(cells), len(cells) - len(left))
+    if not any(cell.config.run.in_search for cell in cells):  # a search announces its own rounds
+        log.info("%s, %d already finished.", counted(len(cells), "run"), len(cells) - len(left))
     # Weighted by arithmetic, so that the time left holds in a sweep over sizes.
     weight = {name: step_flops(c.config, c.corpus.vocab_size) for name, c in left.items()}
     total = sum(weight[name] * cell.config.train.steps for name, cell in left.items())
@@ -71,7 +76,6 @@ def execute(
             while queue:
                 if busy := run_stack(queue.pop(0), workers[0], stop, on_progress):
                     queue.append(busy)
-    log_speeds(cell.folder for cell in left.values())
 
 
 def speeds(folders: Iterable[RunFolder]) -> list[Record]:
@@ -95,6 +99,6 @@ def log_speeds(folders: Iterable[RunFolder]) -> None:
     for speed in speeds(folders):
         mfu = f", {speed['mfu']:.1%} MFU" if speed["mfu"] else ""
         log.info(
-            "%s parameters trained at %s tokens/s on each worker (%s%s).",
+            "The model of %s parameters trained at %s tokens/s on each worker (%s%s).",
             f"{speed['size']:,}", f"{speed['tokens_per_second']:,.0f}", speed["device"], mfu,
         )  # fmt: skip

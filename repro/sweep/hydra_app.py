@@ -19,7 +19,6 @@ from repro.config.overrides import quote
 from repro.errors import Interrupted, RunsFailed
 from repro.files.writing import ensure_writable
 from repro.search.setting import Answer
-from repro.search.words import describe_answers
 from repro.sweep.in_job import end_interrupted_job, reveal_gpus
 from repro.terminal import show_logs
 
@@ -67,8 +66,9 @@ def run_sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) ->
     from repro.sweep.cells import OUT_DIR_FIX, check_links, make_cells, register
     from repro.sweep.cluster import await_earlier_jobs, awaiting_every_job, is_slurm
     from repro.sweep.conclusion import conclude, tracked
+    from repro.sweep.execute import log_speeds
     from repro.sweep.optuna_study import resume_search
-    from repro.sweep.search_rounds import check_options, read_answers
+    from repro.sweep.search_rounds import check_options, conclude_search
     from repro.tracking.launch import log_in
 
     if is_search(master):
@@ -109,11 +109,11 @@ def run_sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) ->
         if not (cells or launcher.searched):
             raise
     cells += launcher.searched
-    conclude(cells, {cell.out_dir for cell in cells} or {out_dir})
+    out_dirs = {cell.out_dir for cell in cells} or {out_dir}
+    log_speeds({cell.folder for cell in launcher.searched})
     if is_search(master):
-        answers = read_answers(sweep_dir)
-        print(f"\n{describe_answers(answers, master.hydra.sweeper.margin)}")
-        return answers
+        return conclude_search(cells, out_dirs, sweep_dir, master.hydra.sweeper.margin)
+    conclude(cells, out_dirs)
     if not is_grid(master) and (best := sweep_dir / "optimization_results.yaml").exists():
         print(f"{best}:\n{best.read_text()}")
     return []

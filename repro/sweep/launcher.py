@@ -27,6 +27,7 @@ from repro.sweep.conclusion import conclude, objective, raise_failures, tracked
 from repro.sweep.execute import execute, log_speeds, unfinished
 from repro.sweep.machine import Machine, cluster_node, this_machine
 from repro.sweep.stacking import as_stack, form_stacks, lease_workers
+from repro.text import counted
 from repro.tracking.launch import log_in
 
 log = logging.getLogger(__name__)
@@ -59,6 +60,7 @@ def launch(
     register(cells)
     Path(master.hydra.sweep.dir).mkdir(parents=True, exist_ok=True)
     stacks = form_stacks(cells, machine)
+    untrained = [cell.folder for stack in unfinished(stacks) for cell in stack]
     returns = [JobReturn(overrides=list(job)) for job in jobs]
     # A launcher that we submit to calls the callbacks itself, in each of its jobs.
     with job_callbacks(context, task, master, returns if submit is None else [], first_number):
@@ -69,7 +71,6 @@ def launch(
             await_earlier_jobs(submit, cells)
             if left := unfinished(stacks):
                 _submit(context, task, master, jobs[0], left)
-                log_speeds(cell.folder for stack in left for cell in stack)
         for job, cell in zip(returns, cells, strict=True):
             try:
                 raise_failures([cell])
@@ -77,6 +78,7 @@ def launch(
             except RunsFailed as error:
                 job.status, job.return_value = JobStatus.FAILED, error
     if is_grid(master):
+        log_speeds(untrained)
         conclude(cells, {cell.out_dir for cell in cells})
     else:
         searched.extend(cells)
@@ -102,7 +104,7 @@ def _submit(
     inner = OmegaConf.create(master)
     with flag_override(inner.hydra, ["readonly", "struct"], False):
         inner.hydra.launcher = master.hydra.launcher.submit
-    log.info("Submitting %d job(s), one for each stack.", len(jobs))
+    log.info("Submitting %s, one for each stack of runs.", counted(len(jobs), "job"))
     cells = [cell for stack in stacks for cell in stack]
     # Failed runs are listed once the report is built.
     with suppress(RunsFailed), awaiting_every_job(inner.hydra.launcher, cells):
@@ -121,10 +123,12 @@ def train_job(config: Config, is_whole_command: bool = False) -> float:
         configs = [parse_config(values) for values in stored["configs"]]
     cells = make_cells(configs, this_machine())
     register(cells)
+    untrained = [cell.folder for stack in unfinished([cells]) for cell in stack]
     execute([as_stack(cells)], lease_workers([cells], this_machine()), is_whole_command)
     raise_failures(cells)
     for cell in cells:
         print(f"{cell.folder.path}: final loss {number(cell.folder.result().final_loss):.4f}")
+    log_speeds(untrained)
     return objective(cells[0])
 
 

@@ -2,17 +2,16 @@
 
 import dataclasses
 import logging
-import math
 from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from repro.analysis.causes import CAUSES, AttentionLogitGrowth, Evidence
-from repro.analysis.diagnosis import describe_risk
+from repro.analysis.causes import CAUSES, AttentionLogitGrowth
 from repro.analysis.runs import make_result
-from repro.analysis.series import losses, number
+from repro.analysis.series import losses
+from repro.analysis.statements import ending, trouble
 from repro.analysis.verdict import LossMonitor
 from repro.files.writing import write_text
 from repro.store.checkpoint import (
@@ -28,7 +27,7 @@ from repro.store.checkpoint import (
 )
 from repro.store.head_maps import head_maps
 from repro.store.provenance import provenance
-from repro.store.records import Logs, Record, Result
+from repro.store.records import Logs, Record
 from repro.store.run_folder import METRICS, PROBES
 from repro.sweep.cells import Cell
 
@@ -50,6 +49,7 @@ class FolderLog:
         self, cell: Cell, resumed: Checkpoint | None, execution: Record, on_progress: OnProgress
     ) -> None:
         self.cell, self.folder, self.on_progress = cell, cell.folder, on_progress
+        self.name = cell.name or cell.folder.path.name
         # Not a copy: the stack keeps `execution` up to date.
         self.execution = ChainMap({"resumed_at": resumed and resumed.step}, execution)
         self.folder.rewind(resumed.log_sizes if resumed else {}, resumed.step if resumed else 0)
@@ -81,10 +81,9 @@ class FolderLog:
     def log_probe(self, record: dict[str, Any]) -> None:
         self.folder.append(PROBES, [record])
         logs = Logs(self.header, [], [record])
-        if not self._warned and COLLAPSE.sign(logs) and not COLLAPSE.doubt(logs, False):
+        if not self._warned and (sign := COLLAPSE.sign(logs)) and not COLLAPSE.doubt(logs, False):
             self._warned = True
-            sign = COLLAPSE.sign(dataclasses.replace(logs, heads=self.folder.head_maps()))
-            log.warning("%s: heads are collapsing: %s.", self.folder.path.name, sign)
+            log.warning("%s: %s", self.name, COLLAPSE.risk(logs, sign))
         if self._awaits_trouble and _shows_a_sign(logs):
             self._keep_snapshot(before=record["step"])
 
@@ -97,7 +96,7 @@ class FolderLog:
             if (step := min(saved_steps(self.folder, CHECKPOINT), default=before)) < before:
                 keep_snapshot(self.folder, step)
         except OSError as error:  # not worth the run
-            log.warning("%s keeps no snapshot: %s.", self.folder.path.name, error.strerror)
+            log.warning("%s keeps no snapshot: %s.", self.name, error.strerror)
 
     def loss_jumped_after(self, step: int) -> bool:
         return any(jump.seen > step for jump in self.monitor.jumps[-1:])
@@ -117,7 +116,8 @@ class FolderLog:
         if keep:
             self.checkpoint(self.monitor.step, arrays())
         self.folder.sync_logs()
-        result = make_result(self.folder.logs(), "finished", final_loss)
+        logs = self.folder.logs()
+        result = make_result(logs, "finished", final_loss)
         if result.verdict == "diverged":  # it may go non-finite with no sign
             self._keep_snapshot(before=result.verdict_step or self.monitor.step)
         elif result.verdict == "stable" and not result.cause:
@@ -128,7 +128,7 @@ class FolderLog:
         self.folder.write_result(result)
         remove_checkpoints(self.folder, keep=int(keep))
         self.on_progress(self.folder.path.name, self.cell.config.train.steps)
-        log.info("%s: loss %.3f, %s", self.folder.path.name, final_loss, self._so_far(result))
+        log.info("%s: %s", self.name, ending(final_loss, trouble(result, logs)))
 
     def refuse(self, reason: str) -> None:
         """Fails a run whose losses are false, and moves them to where nothing judges them."""
@@ -136,18 +136,6 @@ class FolderLog:
         self.folder.set_aside(from_step=0)
         record_early_end(self.cell, "failed", f"{reason}\n")
         self.on_progress(self.folder.path.name, self.cell.config.train.steps)
-
-    def _so_far(self, result: Result) -> str:
-        """Describes the run by itself. Only the whole sweep can tell stable from degraded."""
-        verdict, cause = result.verdict, result.cause
-        if verdict != "stable":
-            return f"{verdict}, {cause}"
-        if cause:
-            evidence = [Evidence(**item) for item in result.evidence]
-            return f"no jump, but at risk: {describe_risk(self.folder.logs(), cause, evidence)}"
-        if number(result.final_loss) >= (self.header.facts.get("bigram_loss") or math.inf):
-            return "no jump, but no better than a bigram model"
-        return "stable"
 
 
 def record_early_end(cell: Cell, status: str, traceback: str | None = None) -> None:

@@ -4,7 +4,7 @@ A search stores no state. Repeated, it asks for the same runs, and their folders
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
@@ -17,17 +17,20 @@ from repro.analysis.runs import Run, read_run
 from repro.config.compose import clear_errors, job_configs
 from repro.config.grid import grid_jobs
 from repro.curves.grouping import apply_ties, curve_key
-from repro.curves.study import describe
+from repro.curves.study import Study, describe
 from repro.errors import UserError
 from repro.files.writing import read_json, write_json
 from repro.iterables import group
+from repro.report.build import write_report
 from repro.search.bracket import FIRST_LRS
 from repro.search.setting import Answer, Setting, answers
+from repro.search.words import describe_answers
 from repro.store.run_folder import find_runs
 from repro.sweep.cells import Cell, header_of, make_cells
-from repro.sweep.conclusion import raise_failures
+from repro.sweep.conclusion import conclude, raise_failures
 from repro.sweep.costs import step_flops
 from repro.sweep.machine import Machine
+from repro.text import as_notes, counted, paragraphs, size_label
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +60,8 @@ class Search:
                 break
             jobs = [_job(*run) for run in wanted]
             cells = self._cells(jobs)
-            log.info("Search: %d more run(s), after %d of at most %d.", len(jobs), spent, budget)
+            more = counted(len(jobs), "more run")
+            log.info("Search: %s, after %d of at most %d.", more, spent, budget)
             launch(jobs, spent)
             raise_failures(cells)
             for (setting, _, _), cell in zip(wanted, cells, strict=True):
@@ -97,14 +101,16 @@ class Search:
         """Checks every setting, takes in the runs that its folder holds, and states the cost."""
         cells = self._cells([_job(each, each.seeds[0], FIRST_LRS[0]) for each in settings])
         _reuse(settings, cells)
+        reused = sum(each.reused for each in settings)
         tokens = max(
             c.config.train.steps * c.config.train.batch_size * c.config.train.seq_len for c in cells
         )
         flops = max(c.config.train.steps * step_flops(c.config, c.corpus.vocab_size) for c in cells)
         log.info(
-            "Searching %d setting(s), at about 12 runs each and 5 for each further seed. "
-            "It stops at %d: at most %.2g tokens and %.2g FLOP. %d run(s) of a sweep are reused.",
-            len(settings), budget, budget * tokens, budget * flops, sum(s.reused for s in settings),
+            "Searching %s, at about 12 runs each and 5 for each further seed. It stops at %s: at "
+            "most %s tokens and %.2g FLOP.%s",
+            counted(len(settings), "setting"), counted(budget, "run"), size_label(budget * tokens),
+            budget * flops, f" It reuses {counted(reused, 'run')} of a sweep." if reused else "",
         )  # fmt: skip
 
 
@@ -120,9 +126,22 @@ def check_options(sweeper: DictConfig) -> None:
         raise UserError("The budget in runs is a whole number above 0.")
 
 
-def read_answers(sweep_dir: Path) -> list[Answer]:
+def conclude_search(
+    cells: Sequence[Cell], out_dirs: Iterable[Path], sweep_dir: Path, margin: float
+) -> list[Answer]:
+    """Ends a search as a sweep ends, but prints its answers in place of the report's table."""
+    pages: list[str] = []
+    notes: list[str] = []
+
+    def write(study: Study, folder: Path) -> None:
+        pages.append(f"Report: {write_report(study, folder)}")
+        notes.extend(study.notes)
+
+    conclude(cells, out_dirs, write)
     stored = read_json(sweep_dir / ANSWERS, ANSWERS_FORMAT) or {"answers": []}
-    return [Answer(**each) for each in stored["answers"]]
+    found = [Answer(**each) for each in stored["answers"]]
+    print("\n" + paragraphs(describe_answers(found, margin), "\n".join(pages), as_notes(notes)))
+    return found
 
 
 def _job(setting: Setting, seed: int, lr: float) -> Job:
