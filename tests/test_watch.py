@@ -399,3 +399,28 @@ def test_a_model_can_be_copied_and_saved_while_it_is_watched():
         torch.save((model, seen), saved)
     loaded, _ = torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
     assert torch.equal(copied(x), out) and torch.equal(loaded(x), out)
+
+
+def test_printing_ranks_the_heads_against_the_diagnosis_thresholds():
+    class Heads(nn.Module):
+        def forward(self, q):
+            return F.scaled_dot_product_attention(q, q, q, scale=1.0)
+
+    # Each query meets its own key with a logit of `size`, and the others with 0. The threshold is
+    # 4 sqrt(16) ln 16 = 44.4. Head 5 has equal logits everywhere, so it is not saturated.
+    sizes = torch.tensor([1.0, 2650, 20, 100, math.nan, 0, *[0.5] * 194])
+    q = (torch.eye(16) * sizes.sqrt()[:, None, None])[None]
+    q[0, 5] = 20
+    model = Heads()
+    with repro.watch(model) as seen:
+        assert "Run a forward pass" in str(seen)
+        model(q)
+    lines = str(seen).splitlines()
+    assert lines[0].startswith("2 of 200 heads collapsed; 1 with a large logit, but not saturated")
+    assert [" ".join(line.split()) for line in lines[4:8]] == [
+        "0 1 2,650 0.00 100% both: collapsed",
+        "0 3 100 0.00 100% both: collapsed",
+        f"0 5 6,400 {math.log(16):.2f} 0% logit only",
+        "0 2 20 0.00 100% saturation only",
+    ]
+    assert lines[3].endswith("not finite") and len(lines) < 20 and "above 44.4" in str(seen)

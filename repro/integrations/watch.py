@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from repro.errors import UserError
+from repro.integrations.head_ranking import rank_heads
 from repro.probes.routers import Routed
 from repro.store.metric_names import flatten_probe
 from repro.tracer.watcher import Observed, Watcher
@@ -28,6 +29,14 @@ class Seen(Observed):
         super().__init__()
         self.routers: list[Routed] = []
         """Filled by TrainerCallback, for a model that gives `router_logits`."""
+
+    def __repr__(self) -> str:
+        """Ranks the heads, the worst first, against the thresholds of the diagnosis."""
+        if not self.layers:
+            return "\n".join([*self.doubts, NOTHING_SEEN])
+        facts = {"head_dim": self.head_dim, "seq_len": self.seq_len, **self.facts}
+        heads = [len(layer["max_logit"]) for layer in self.layers]
+        return rank_heads(self.record(), heads, facts, self.doubts)
 
     def stat(self, name: str) -> Tensor:
         """Returns a statistic as [layer, head]. Layers with fewer heads are filled up with NaN."""
