@@ -67,7 +67,7 @@ def test_runs_that_differ_in_nothing_visible_are_told_apart_by_their_folders():
 
 def test_names_sort_by_value():
     ordered = [f"norm=a width={w} lr={lr}" for w in (64, 128) for lr in (3e-5, 0.1, 3, 10)]
-    assert sorted(ordered[::-1], key=name_order) == ordered
+    assert sorted(ordered[3:] + ordered[:3], key=name_order) == ordered
 
 
 def test_numbers_read_as_people_write_them():

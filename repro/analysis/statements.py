@@ -36,9 +36,10 @@ def trouble(result: Result, logs: Logs) -> str:
 
 
 def ending(final_loss: float | None, said: str) -> str:
-    """Puts the final loss, if it is finite, before a statement."""
-    is_finite = math.isfinite(number(final_loss))
-    return ", ".join(filter(None, [f"final loss {loss_text(final_loss)}" * is_finite, said]))
+    """Puts the final loss before a statement, unless that says how the run ended."""
+    if said.startswith(("diverged", "degraded")):
+        return said
+    return ", ".join(filter(None, [f"final loss {loss_text(final_loss)}", said]))
 
 
 def loss_text(loss: float | None) -> str:

@@ -38,20 +38,38 @@ def count(text: str) -> int:
 def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("repro cure", description=__doc__)
     add = parser.add_argument
-    add("run", type=Path, metavar="RUN", help="a folder in OUT_DIR/runs")
+    add("run", type=Path, metavar="RUN", help="the run's folder, in OUT_DIR/runs")
     add(
         "overrides",
         nargs="*",
         default=[],
-        help="run.KEY=VALUE, or data.path and data.val_path if they moved",
+        metavar="KEY=VALUE",
+        help="how to train, such as run.device=cpu; or data.path and data.val_path, if they moved",
     )
-    add("--json", action="store_true", help="print one object, with the best trial first")
-    add("--budget", type=seconds, metavar="TIME", help="train for at most 90s, 10m, 2h, ...")
-    add("--max-runs", type=count, metavar="N", help="train at most so many runs")
+    add("--json", action="store_true", help="print a JSON object, with the best trial first")
+    add("--budget", type=seconds, metavar="TIME", help="the most time to train, such as 90s or 2h")
+    add("--max-runs", type=count, metavar="N", help="the most runs to train")
     add("--dry-run", action="store_true", help="list the runs and their cost, and train none")
-    add("--rescue", action="store_true", help="change things in mid-run, to see how late they help")
-    add("--at", type=count, action="append", default=[], metavar="STEP", help="rescue from here")
-    add("--config-dir", "-cd", type=Path, help="lets the run's own code run, from here")
+    add(
+        "--rescue",
+        action="store_true",
+        help="apply the remedies in mid-run, to see how late the run could have been saved",
+    )
+    add(
+        "--at",
+        type=count,
+        action="append",
+        default=[],
+        metavar="STEP",
+        help="a step to rescue from; may be repeated, and implies --rescue",
+    )
+    add(
+        "--config-dir",
+        "-cd",
+        type=Path,
+        metavar="DIR",
+        help="the folder of your own model or variant, if the run has one. Its code is run",
+    )
     add_margin(parser)
     return parser.parse_intermixed_args(arguments)
 

@@ -1,4 +1,4 @@
-"""Creates a wandb workspace for our runs."""
+"""Creates a wandb workspace with charts of the losses, attention logits and verdicts of runs."""
 
 import argparse
 import os

@@ -1,5 +1,7 @@
-"""Explains run folders, and judges anyone's loss logs: CSV, JSON Lines, wandb exports,
-trainer_state.json, TensorBoard events and console logs.
+"""Says whether a run was stable, spiked, degraded or diverged, and why.
+
+It reads run folders, and loss logs from any trainer: CSV, JSON Lines, wandb exports,
+trainer_state.json, TensorBoard events and console logs. A loss log alone shows no cause.
 """
 
 import argparse
@@ -15,7 +17,7 @@ from repro.analysis.names import name_order, names_in_sweep
 from repro.analysis.runs import Run, judge, verdict_fields
 from repro.analysis.statements import statement
 from repro.analysis.verdict import Verdict
-from repro.cli.options import add_margin
+from repro.cli.options import ENCODING_HELP, add_margin
 from repro.curves.grouping import judge_folders
 from repro.errors import UserError
 from repro.files.writing import json_safe
@@ -135,22 +137,38 @@ def _as_json(finding: Finding) -> Record:
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("repro diagnose", description=__doc__)
-    parser.add_argument("sources", nargs="+", type=Path, metavar="SOURCE")
-    parser.add_argument("--json", action="store_true", help="print one list, an object a run")
+    parser.add_argument(
+        "sources",
+        nargs="+",
+        type=Path,
+        metavar="SOURCE",
+        help="a sweep's out_dir, a run's folder, or a log",
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print a JSON list, with an object for each run"
+    )
     add_margin(parser)
-    logs = parser.add_argument_group("for logs")
-    logs.add_argument("--loss-column", metavar="NAME", help="the column, key or tag to judge")
-    logs.add_argument("--step-column", metavar="NAME", help="'' numbers the rows")
-    logs.add_argument("--run-column", metavar="NAME", help="tells the runs in one file apart")
+    logs = parser.add_argument_group("for loss logs")
+    logs.add_argument("--loss-column", metavar="NAME", help="the column, key or tag of the loss")
+    logs.add_argument("--step-column", metavar="NAME", help="that of the step; '' counts the rows")
     logs.add_argument(
-        "--pattern", metavar="REGEX", help="reads a console log by the named groups step and loss"
+        "--run-column", metavar="NAME", help="that which names the run, if a file holds several"
+    )
+    logs.add_argument(
+        "--pattern",
+        metavar="REGEX",
+        help="read a console log with this, which has the named groups step and loss",
     )
     beside = logs.add_mutually_exclusive_group()
     beside.add_argument(
-        "--compare", action="store_true", help="judge separate logs as one LR sweep"
+        "--compare",
+        action="store_true",
+        help="compare separate logs as one LR sweep, so that one can be found degraded",
     )
-    beside.add_argument("--alone", action="store_true", help="do not compare even one file's runs")
-    logs.add_argument("--encoding", help="if it is not UTF-8, and has no byte-order mark")
+    beside.add_argument(
+        "--alone", action="store_true", help="judge each run by itself, even those of one file"
+    )
+    logs.add_argument("--encoding", metavar="NAME", help=ENCODING_HELP)
     args = parser.parse_intermixed_args(arguments)
 
     options = LogOptions(

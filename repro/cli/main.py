@@ -10,18 +10,20 @@ from typing import Any, TextIO
 
 from repro.errors import Interrupted, RunsFailed, UserError
 from repro.terminal import begin_command
+from repro.text import paragraphs
 
 COMMANDS = {
-    "train": "train one run, or with -m a sweep that ends with its report",
-    "search": "find each setting's best and largest usable LR by training, with no grid",
-    "plan": "check a sweep and estimate its time, memory and disk",
-    "prepare": "tokenise the data into the cache",
-    "report": "build the report from sweep folders or a CSV of results",
-    "diagnose": "explain run folders, or judge anyone's loss logs",
-    "cure": "train a failed run again under each remedy, to see which one works",
-    "forecast": "predict the best and the largest usable LR of a run that was not trained",
-    "sync": "send a sweep folder to wandb",
-    "dashboard": "create the wandb workspace",
+    "train": "train one run, or with -m a sweep of learning rates (LRs) that ends with a report",
+    "status": "show how far a sweep has come, from any terminal",
+    "search": "find the best LR and the largest usable one by training, with no grid of LRs",
+    "plan": "check a sweep and estimate its time, memory and disk, without training",
+    "prepare": "tokenise a sweep's data ahead of training",
+    "report": "build the report from sweep folders, or from a CSV file of your own results",
+    "diagnose": "say whether a run was unstable and why, from its folder or from any loss log",
+    "cure": "train an unstable run again under each remedy, to see which one works",
+    "forecast": "predict the best and the largest usable LR of a larger run from smaller sweeps",
+    "sync": "send a sweep's runs and report to Weights & Biases (wandb)",
+    "dashboard": "create a wandb workspace with charts for these runs",
 }
 EXIT_RUNS_FAILED, EXIT_BAD_INPUT = 1, 2
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
@@ -30,7 +32,12 @@ PASSING_ERRORS = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT)
 
 def usage() -> str:
     commands = "\n".join(f"  {name:<10} {purpose}" for name, purpose in COMMANDS.items())
-    return f"usage: repro COMMAND ...\n\n{commands}\n\n`repro COMMAND --help` says more."
+    return paragraphs(
+        "usage: repro COMMAND ...",
+        "Finds the learning rates at which Transformer training blows up, why, and what helps.",
+        commands,
+        "Start with `repro train -m experiment=quick`. `repro COMMAND --help` says more.",
+    )
 
 
 def run(arguments: list[str]) -> int:

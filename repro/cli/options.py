@@ -11,6 +11,19 @@ from repro.config.schema import Config
 from repro.curves.study import DEFAULT_MARGIN
 from repro.importers.results_table import OPTIONAL, REQUIRED, TableOptions
 
+ENCODING_HELP = "the text encoding, such as cp1252, of a file that is not UTF-8"
+COLUMN_WORDS = {
+    "lr": "the peak learning rate",
+    "final_loss": "the loss at the end of training",
+    "norm": "the variant or setting that a run belongs to",
+    "init_loss": "the loss before training, at which a diverged run is counted",
+    "seed": "the seed",
+    "status": "whether the run finished",
+    "size": "the model's size",
+    "tokens": "the number of training tokens",
+    "batch": "the batch size",
+}
+
 
 def read_sweep(
     command: str,
@@ -20,14 +33,24 @@ def read_sweep(
 ) -> list[Config]:
     """Parses the arguments of a command that takes a sweep, and returns the sweep's configs."""
     parser = argparse.ArgumentParser(f"repro {command}", description=description)
-    parser.add_argument("overrides", nargs="*", help="as for `repro train -m`")
-    parser.add_argument("--config-dir", "-cd", help="a folder with more configs")
-    parser.add_argument("--multirun", "-m", action="store_true", help="implied")
+    add_sweep(parser)
     args = parser.parse_intermixed_args(arguments)
     loader, overrides = make_loader(args.config_dir), [quote_path(item) for item in args.overrides]
     with clear_errors():
         on_count(count_cells(loader, compose(loader, overrides, multirun=True)))
     return expand(loader, overrides)
+
+
+def add_sweep(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "overrides",
+        nargs="*",
+        metavar="KEY=VALUE",
+        help="the sweep, as for `repro train -m`: for example model=0.3m norm=none,layernorm",
+    )
+    add("--config-dir", "-cd", metavar="DIR", help="a folder with your own configs and code")
+    add("--multirun", "-m", action="store_true", help="accepted, and changes nothing")
 
 
 def positive(text: str) -> float:
@@ -37,34 +60,51 @@ def positive(text: str) -> float:
 
 
 def add_margin(parser: argparse.ArgumentParser) -> None:
-    meaning = "nats above the best loss that count as clearly worse (default %(default)s)"
-    parser.add_argument("--margin", type=positive, default=DEFAULT_MARGIN, help=meaning)
+    meaning = "a final loss this far above the best counts as clearly worse (default %(default)s)"
+    parser.add_argument(
+        "--margin", type=positive, default=DEFAULT_MARGIN, metavar="NATS", help=meaning
+    )
 
 
 def add_table_options(parser: argparse.ArgumentParser) -> None:
-    csv = parser.add_argument_group("for CSV files", "An empty NAME ignores an optional column.")
+    csv = parser.add_argument_group(
+        "for CSV files",
+        "Name your own columns. The LR and the final loss are required. '' ignores a column.",
+    )
     for name in (*REQUIRED, *OPTIONAL):
         flag = f"--{name.replace('_', '-')}-column"
-        csv.add_argument(flag, dest=f"{name}_column", metavar="NAME", help=f"default: {name}")
+        csv.add_argument(
+            flag,
+            dest=f"{name}_column",
+            metavar="NAME",
+            help=f"{COLUMN_WORDS[name]} (default: {name})",
+        )
     csv.add_argument(
         "--by",
         action="append",
         default=[],
         metavar="NAME",
-        help="a column that also tells curves apart",
+        help="a further column whose values each get their own loss-against-LR curve",
     )
-    csv.add_argument("--init-loss", type=positive, help="for rows that have none")
     csv.add_argument(
-        "--repeats", action="store_true", help="rows that repeat a cell are further seeds"
+        "--init-loss",
+        type=positive,
+        metavar="LOSS",
+        help="the loss before training, where a row has none",
+    )
+    csv.add_argument(
+        "--repeats",
+        action="store_true",
+        help="read rows with the same settings and LR as further seeds",
     )
     csv.add_argument(
         "--ignore-column",
         action="append",
         default=[],
         metavar="NAME",
-        help="a column that differs between seeds or repeats, but is no setting",
+        help="a column that varies but is not a setting, such as a run's name or its time",
     )
-    csv.add_argument("--encoding", help="if it is not UTF-8, and has no byte-order mark")
+    csv.add_argument("--encoding", metavar="NAME", help=ENCODING_HELP)
 
 
 def table_options(args: argparse.Namespace, panel_by: Sequence[str] = ()) -> TableOptions:

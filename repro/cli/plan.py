@@ -1,4 +1,4 @@
-"""Checks every cell of a sweep, and estimates its time, memory and disk. Trains nothing."""
+"""Checks every run of a sweep, and estimates its time, memory and disk. Trains nothing."""
 
 from collections.abc import Callable
 
@@ -33,10 +33,10 @@ def _print_plan(configs: list[Config]) -> None:
     busy, first = min(len(workers), len(left)), cells[0].config
     mode = (
         f"{first.run.device}, {first.train.precision}, "
-        f"{'compiled' if first.run.compile else 'eager'}"
+        f"{'compiled' if first.run.compile else 'not compiled'}"
     )
-    widest = counted(max(map(len, left)), "run")
-    print(f"stacks   {len(left)}, of up to {widest}, on {counted(busy, 'worker')}: {mode}")
+    widest, team = counted(max(map(len, left)), "run"), counted(busy, "worker")
+    print(f"stacks   {len(left)}, of up to {widest} at once, on {team}: {mode}")
 
     def at_once(cost: Callable[[Config, int], int]) -> int:
         return busy * max(len(s) * cost(s[0].config, s[0].corpus.vocab_size) for s in left)

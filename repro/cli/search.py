@@ -1,4 +1,8 @@
-"""Finds the best and the largest usable LR of each setting of a sweep, by training."""
+"""Finds the best and the largest usable LR of each setting of a sweep, by training.
+
+The search chooses its own LRs, so it ignores optim.lr. An LR is usable if its final loss is within
+the margin of the best.
+"""
 
 import argparse
 from contextlib import nullcontext
@@ -6,19 +10,27 @@ from dataclasses import asdict
 
 from repro.cli import train
 from repro.cli.json_output import print_json, stdout_to_stderr
-from repro.cli.options import positive
+from repro.cli.options import add_sweep, positive
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("repro search", description=__doc__)
     add = parser.add_argument
-    add("overrides", nargs="*", help="as for `repro train -m`. Any optim.lr is ignored")
-    add("--tolerance", type=positive, help="the factor to which an LR is found (default 1.2)")
-    add("--margin", type=positive, help="nats above the best loss that are usable (default 0.2)")
+    add_sweep(parser)
+    add(
+        "--tolerance",
+        type=positive,
+        metavar="FACTOR",
+        help="how closely to find each LR (default 1.2)",
+    )
+    add(
+        "--margin",
+        type=positive,
+        metavar="NATS",
+        help="how far above the best loss is still usable (default 0.2)",
+    )
     add("--runs", type=int, metavar="N", help="the most runs to train, over all settings")
-    add("--json", action="store_true", help="print one list, an object a setting")
-    add("--config-dir", "-cd", help="a folder with more configs")
-    add("--multirun", "-m", action="store_true", help="implied")
+    add("--json", action="store_true", help="print a JSON list, with an object for each setting")
     args = parser.parse_intermixed_args(arguments)
 
     options = {name: getattr(args, name) for name in ("tolerance", "margin", "runs")}

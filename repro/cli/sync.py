@@ -9,6 +9,7 @@ from repro.errors import UserError
 from repro.report.build import write_report
 from repro.store.run_folder import METRICS, find_runs
 from repro.sweep.cells import check_links
+from repro.text import counted
 from repro.tracking.client import files_root
 from repro.tracking.launch import is_switched_off, send
 
@@ -18,12 +19,17 @@ EARLIER = "where the sweep was sent"
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("repro sync", description=__doc__)
     parser.add_argument("folder", type=Path, metavar="DIR", help="a sweep's out_dir")
-    parser.add_argument("--mode", choices=["online", "offline"], default="online")
+    parser.add_argument(
+        "--mode",
+        choices=["online", "offline"],
+        default="online",
+        help="offline writes files for `wandb sync` (default: online)",
+    )
     parser.add_argument("--project", help=f"default: $WANDB_PROJECT, {EARLIER}, or repro")
     parser.add_argument("--entity", help=f"default: $WANDB_ENTITY, {EARLIER}, or yours")
     parser.add_argument("--group", help=f"default: $WANDB_RUN_GROUP, {EARLIER}, or DIR's name")
     parser.add_argument(
-        "--force", action="store_true", help="ignore the receipts, as after deleting runs in wandb"
+        "--force", action="store_true", help="send every run again, as after deleting them in wandb"
     )
     args = parser.parse_args(arguments)
 
@@ -43,4 +49,4 @@ def main(arguments: list[str]) -> None:
             "write to the project. The same command tries again."
         )
     holder = "wandb" if args.mode == "online" else files_root(folder) / "wandb"
-    print(f"{holder} has the report and {len(runs)} run(s).")
+    print(f"{holder} has the report and {counted(len(runs), 'run')}.")

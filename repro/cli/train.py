@@ -11,6 +11,21 @@ from repro.config.overrides import quote_path
 from repro.search.setting import Answer
 from repro.sweep.hydra_app import run_hydra, run_one, run_sweep
 
+HELP = """\
+usage: repro train [-m] [KEY=VALUE ...] [--config-dir DIR]
+
+Trains one run, or with -m a sweep over every combination of the comma-separated values.
+A sweep ends with a table, advice and a report. Repeat a command to resume it.
+
+  repro train norm=layernorm optim.lr=0.01
+  repro train -m norm=none,layernorm optim.lr=0.003,0.03,0.3 seed=0,1 out_dir=outputs/mine
+  repro train -m experiment=quick
+
+`norm` chooses the attention's normalisation, `model` the size, `arch` the design, and `experiment`
+a ready-made sweep. --config-dir adds your own configs and code. `repro status OUT_DIR` shows the
+progress from another terminal. All the choices and settings follow.
+"""
+
 
 def main(arguments: list[str]) -> list[Answer]:
     """Trains, and returns the answers if the sweep is a search."""
@@ -22,6 +37,8 @@ def main(arguments: list[str]) -> list[Answer]:
     # Hydra itself refuses overrides that have a flag between them.
     sys.argv[1:] = [*args.overrides, *(a for a in arguments if a not in args.overrides)]
     only_shows = args.help or args.hydra_help or args.cfg or args.info or args.shell_completion
+    if args.help:
+        print(HELP)
     if only_shows:
         run_hydra()
         return []

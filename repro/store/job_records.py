@@ -1,5 +1,6 @@
 """What a sweep folder remembers about the Slurm jobs that were submitted for it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +26,16 @@ def write_submission(out_dir: Path, submission: Submission) -> None:
 def read_submissions(out_dir: Path) -> list[Submission]:
     stored = (read_json(path, JOBS_FORMAT) for path in children(out_dir / JOBS))
     return [Submission(s["user_id"], s["jobs"], s["runs"]) for s in stored if s]
+
+
+def submitted_runs(out_dir: Path) -> dict[str, float]:
+    """Returns when each run was last submitted, by the name of its folder."""
+    times: dict[str, float] = {}
+    for submission in read_submissions(out_dir):
+        with suppress(FileNotFoundError):
+            at = _path(out_dir, submission).stat().st_mtime
+            times |= {run: max(at, times.get(run, 0.0)) for run in submission.runs}
+    return times
 
 
 def remove_submission(out_dir: Path, submission: Submission) -> None:

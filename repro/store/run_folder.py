@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate, count, takewhile
+from itertools import accumulate, count, islice, takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -111,6 +111,24 @@ class RunFolder:
         records, ends = self._read_with_ends(log, offset)
         return records, ends[-1]
 
+    def read_ends(self, log: str, size: int, first: int = 0) -> list[Record]:
+        """Returns a log's `first` records, and those in its last `size` bytes: at least one."""
+        records: list[Record] = []
+        with suppress(FileNotFoundError, UnicodeError, UserError):
+            with (self.path / log).open("rb") as stream:
+                head = [line for line in islice(stream, first) if line.endswith(b"\n")]
+                start, end = sum(map(len, head)), stream.seek(0, os.SEEK_END)
+                while True:
+                    at = stream.seek(max(start, end - size))
+                    # The read may begin within a line, and the last one may be half written.
+                    tail = stream.read(end - at).split(b"\n")[at > start : -1]
+                    if tail or at == start:
+                        break
+                    size *= 4
+            for _, record in parse_json_lines(map(bytes.decode, head + tail), log):
+                records.append(record)
+        return records
+
     def _read_with_ends(self, log: str, offset: int) -> tuple[list[Record], list[int]]:
         """Returns the whole records, and the offsets before the first and after each."""
         records, ends = [], [offset]
@@ -130,6 +148,10 @@ class RunFolder:
             status = (self.path / log).stat()
             return status.st_size, status.st_mtime_ns
         return None
+
+    def changed_at(self, file: str) -> float:
+        """Returns the Unix time of a file's last change, or 0 if it does not exist."""
+        return state[1] / 1e9 if (state := self.log_state(file)) else 0.0
 
     def log_bytes(self) -> int:
         return sum(state[0] for log in (*LOGS, HEAD_MAPS) if (state := self.log_state(log)))

@@ -3,11 +3,12 @@
 import math
 from contextlib import suppress
 from pathlib import Path
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 from filelock import BaseFileLock, FileLock, Timeout
 
 from repro.errors import UserError
+from repro.store.activity import Activity, mark_stopped, remove_activity, take_over
 from repro.store.records import Header, Logs, Record, Result
 from repro.store.run_folder import LOGS, METRICS, PROBES, RunFolder
 
@@ -16,6 +17,8 @@ RECORDS_PER_WRITE = 50
 
 # Not on the writers, which must stay picklable. A writer that is collected frees its lock.
 _LOCKS: WeakKeyDictionary["RunWriter", BaseFileLock] = WeakKeyDictionary()
+# What `repro status` reads, and what tells it of a writer that was dropped without being closed.
+_ACTIVITIES: WeakKeyDictionary["RunWriter", tuple[Activity, finalize]] = WeakKeyDictionary()
 
 
 class RunWriter:
@@ -63,9 +66,15 @@ class RunWriter:
                 "two runs apart with `seed` or `settings`, or close() the other one."
             ) from None
         _LOCKS[self] = lock
+        out_dir, activity = self._place.parent.parent, Activity("recorder", [self._place.name])
+        take_over(out_dir, activity)
+        _ACTIVITIES[self] = activity, finalize(self, mark_stopped, out_dir, activity)
 
     def unlock(self) -> None:
         if lock := _LOCKS.pop(self, None):
+            activity, if_abandoned = _ACTIVITIES.pop(self)
+            if_abandoned.detach()
+            remove_activity(self._place.parent.parent, activity)
             lock.release()
 
     def begin(self, from_step: float) -> None:

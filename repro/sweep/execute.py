@@ -1,4 +1,4 @@
-"""Trains every cell that is not yet finished under one progress bar, and reports the speed."""
+"""Trains every cell that is not yet finished, and reports the speed."""
 
 import logging
 from collections import defaultdict
@@ -6,24 +6,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from statistics import harmonic_mean
 
-from tqdm import tqdm
-
 from repro.analysis.names import names_in_sweep
 from repro.store.records import Record
 from repro.store.run_folder import RunFolder
 from repro.sweep.cells import Cell
 from repro.sweep.compile_ahead import compiling_ahead, plan_helpers
-from repro.sweep.costs import step_flops
 from repro.sweep.machine import peak_flops, this_machine
 from repro.sweep.pool import run_in_pool
+from repro.sweep.progress import Progress
 from repro.sweep.signals import stop_signals
 from repro.sweep.stacking import Worker
 from repro.text import counted
 from repro.tracking.launch import mirrored
 
 log = logging.getLogger(__name__)
-
-BAR = "training {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left"
 
 
 def unfinished(stacks: Sequence[Sequence[Cell]]) -> list[list[Cell]]:
@@ -41,31 +37,24 @@ def execute(
     cells = [cell for stack in stacks for cell in stack]
     names = names_in_sweep(cell.folder for cell in cells)
     queue = [[replace(c, name=names[c.folder]) for c in stack] for stack in unfinished(stacks)]
-    left = {cell.folder.path.name: cell for stack in queue for cell in stack}
     if not any(cell.config.run.in_search for cell in cells):  # a search announces its own rounds
-        log.info("%s, %d already finished.", counted(len(cells), "run"), len(cells) - len(left))
-    # Weighted by arithmetic, so that the time left holds in a sweep over sizes.
-    weight = {name: step_flops(c.config, c.corpus.vocab_size) for name, c in left.items()}
-    total = sum(weight[name] * cell.config.train.steps for name, cell in left.items())
-    reached = dict.fromkeys(left, 0)
+        finished = len(cells) - sum(map(len, queue))
+        log.info("%s, %d already finished.", counted(len(cells), "run"), finished)
     workers = workers[: len(queue)]
     helpers = plan_helpers(queue, workers, this_machine()) if queue else []
-    stack_of = {cell.folder.path.name: at for at, stack in enumerate(queue) for cell in stack}
-    begun: set[int] = set()
+    progress = Progress(cells, queue, len(workers))
 
     with (
         stop_signals() as stop,
         mirrored(list({cell.folder: cell.config.wandb for cell in cells}.items()), is_trial),
         compiling_ahead(helpers) as start_helpers,
-        tqdm(total=total, bar_format=BAR, smoothing=0, disable=None if queue else True) as bar,
+        progress.shown(),
     ):
 
         def on_progress(name: str, step: int) -> None:
-            bar.update((step - reached[name]) * weight[name])
-            reached[name] = step
-            begun.add(stack_of[name])
+            progress.note(name, step)
             # No sooner, or a helper could take a GPU that admits only one process.
-            if len(begun) >= len(workers):
+            if progress.stacks_begun >= len(workers):
                 start_helpers()
 
         if len(workers) > 1:

@@ -67,6 +67,7 @@ def run_sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) ->
     from repro.sweep.cluster import await_earlier_jobs, awaiting_every_job, is_slurm
     from repro.sweep.conclusion import conclude, tracked
     from repro.sweep.execute import log_speeds
+    from repro.sweep.heartbeat import in_charge_of, searching
     from repro.sweep.optuna_study import resume_search
     from repro.sweep.search_rounds import check_options, conclude_search
     from repro.tracking.launch import log_in
@@ -96,18 +97,19 @@ def run_sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) ->
     register(cells)
     sweep_dir.mkdir(parents=True, exist_ok=True)
     log_in(tracked(cells))
-    await_earlier_jobs(master.hydra.launcher, cells)
-    pinned += resume_search(master.hydra.sweeper)
-    launcher.searched.clear()
-    # Hydra's launchers would queue a job even for a finished run.
-    has_work = not cells or not all(cell.folder.result().is_finished for cell in cells)
-    try:
-        if has_work or not is_slurm(master.hydra.launcher):
-            with awaiting_every_job(master.hydra.launcher, cells):
-                run_hydra(*pinned)
-    except RunsFailed:
-        if not (cells or launcher.searched):
-            raise
+    with in_charge_of(cells) if is_grid(master) else searching(out_dir):
+        await_earlier_jobs(master.hydra.launcher, cells)
+        pinned += resume_search(master.hydra.sweeper)
+        launcher.searched.clear()
+        # Hydra's launchers would queue a job even for a finished run.
+        has_work = not cells or not all(cell.folder.result().is_finished for cell in cells)
+        try:
+            if has_work or not is_slurm(master.hydra.launcher):
+                with awaiting_every_job(master.hydra.launcher, cells):
+                    run_hydra(*pinned)
+        except RunsFailed:
+            if not (cells or launcher.searched):
+                raise
     cells += launcher.searched
     out_dirs = {cell.out_dir for cell in cells} or {out_dir}
     log_speeds({cell.folder for cell in launcher.searched})

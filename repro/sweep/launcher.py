@@ -25,6 +25,7 @@ from repro.sweep.cells import Cell, make_cells, register
 from repro.sweep.cluster import await_earlier_jobs, awaiting_every_job, is_slurm
 from repro.sweep.conclusion import conclude, objective, raise_failures, tracked
 from repro.sweep.execute import execute, log_speeds, unfinished
+from repro.sweep.heartbeat import in_charge_of
 from repro.sweep.machine import Machine, cluster_node, this_machine
 from repro.sweep.stacking import as_stack, form_stacks, lease_workers
 from repro.text import counted
@@ -68,9 +69,10 @@ def launch(
             execute(stacks, lease_workers(stacks, machine))
         else:
             log_in(tracked(cells))
-            await_earlier_jobs(submit, cells)
-            if left := unfinished(stacks):
-                _submit(context, task, master, jobs[0], left)
+            with in_charge_of(cells):
+                await_earlier_jobs(submit, cells)
+                if left := unfinished(stacks):
+                    _submit(context, task, master, jobs[0], left)
         for job, cell in zip(returns, cells, strict=True):
             try:
                 raise_failures([cell])

@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
-from repro.store.run_folder import METRICS, RunFolder
+from repro.analysis.status import headline, read_status
 from repro.sweep.cells import Cell
 
 log = logging.getLogger(__name__)
@@ -44,40 +44,16 @@ class Queue:
 
 def wait_for(states: Callable[[], States], cells: Sequence[Cell]) -> None:
     """Returns once `states` is empty. Until then, logs a line whenever there is news."""
-    progress, began = _Progress(cells), time.monotonic()
+    began = time.monotonic()
     shown, shown_at = ("", ""), began
     while left := states():
         jobs = ", ".join(f"{n} {state}" for state, n in sorted(Counter(left.values()).items()))
-        news, now = (jobs, progress.text()), time.monotonic()
+        now = time.monotonic()
         # A longer wait gets fewer lines.
         gap = min(SECONDS_BETWEEN_UPDATES, (now - began) / 4) * (1 + (now - began) // 3600)
-        if news != shown and (jobs != shown[0] or now > shown_at + gap):
-            log.info("Jobs: %s.%s", *news)
-            shown, shown_at = news, now
+        if jobs != shown[0] or now > shown_at + gap:
+            runs = f" {headline(read_status([cell.folder for cell in cells]))}" if cells else ""
+            if (jobs, runs) != shown:
+                log.info("Jobs: %s.%s", jobs, runs)
+                shown, shown_at = (jobs, runs), now
         time.sleep(min(max(MIN_POLL_SECONDS, (now - began) / 20), MAX_POLL_SECONDS))
-
-
-class _Progress:
-    """Follows the logs of runs that train elsewhere."""
-
-    def __init__(self, cells: Sequence[Cell]) -> None:
-        self._steps = {cell.folder: cell.config.train.steps for cell in cells}
-        self._reached = dict.fromkeys(self._steps, 0)
-        self._offsets: dict[RunFolder, int] = dict.fromkeys(self._steps, 0)
-        self._finished: set[RunFolder] = set()
-
-    def text(self) -> str:
-        for folder in self._steps.keys() - self._finished:
-            if folder.result().is_finished:
-                self._finished.add(folder)
-                self._reached[folder] = self._steps[folder]
-                continue
-            records, offset = folder.read_from(METRICS, self._offsets[folder])
-            # A resumed run cuts its log back, which is then read again from its start.
-            size, _ = folder.log_state(METRICS) or (0, 0)
-            self._offsets[folder] = offset if records or size == offset else 0
-            if records:
-                self._reached[folder] = records[-1]["step"]
-        share = sum(self._reached.values()) / max(1, sum(self._steps.values()))
-        finished = f"{len(self._finished)} of {len(self._steps)} finished"
-        return f" Runs: {finished}, {share:.0%} of their steps." if self._steps else ""

@@ -1,0 +1,82 @@
+"""Shows how far training has come: as a bar on a terminal, and as plain lines in a file."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from tqdm import tqdm
+
+from repro.analysis.status import headline, read_status, time_left_text
+from repro.store.activity import Activity
+from repro.sweep.cells import Cell
+from repro.sweep.costs import step_flops
+from repro.sweep.heartbeat import heartbeat
+from repro.sweep.pace import StackPace, time_left, training_left
+
+log = logging.getLogger(__name__)
+
+BAR = "training {percentage:3.0f}%|{bar}| {elapsed} so far{postfix}"
+# Between two lines: half a minute, or in a long sweep a twentieth of the time so far.
+LINE_SECONDS, LINE_SHARE = 30.0, 0.05
+
+
+class Progress:
+    """Follows the stacks in `queue`. `cells` are all of the sweep's, finished ones too."""
+
+    def __init__(
+        self, cells: Sequence[Cell], queue: Sequence[Sequence[Cell]], workers: int
+    ) -> None:
+        self._cells, self._workers = cells, workers
+        self._stacks = [_pace_of(stack) for stack in queue]
+        self._stack_of = {run: stack for stack in self._stacks for run in stack.runs}
+        self._activity = Activity("trainer", list(self._stack_of))
+        self._began = self._last_line = time.monotonic()
+        self._lock = threading.Lock()
+
+    @property
+    def stacks_begun(self) -> int:
+        return sum(stack.taken_at is not None for stack in self._stacks)
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        # Weighted by arithmetic, so that the bar moves evenly in a sweep over sizes.
+        total = sum(stack.flops * stack.steps for stack in self._stack_of.values())
+        out_dirs = {cell.out_dir for cell in self._cells if total}
+        self._bar = tqdm(total=total, bar_format=BAR, disable=None if total else True)
+        with self._bar, heartbeat(out_dirs, self._activity, self._update):
+            yield
+
+    def note(self, run: str, step: int) -> None:
+        """Takes the name of a run's folder, and the step that it has reached."""
+        stack = self._stack_of[run]
+        self._bar.update((step - stack.reached.get(run, 0)) * stack.flops)
+        with self._lock:
+            stack.note(run, step, time.monotonic())
+
+    def _update(self) -> None:
+        activity, stacks, now = self._activity, self._stacks, time.monotonic()
+        with self._lock:
+            activity.begun = {run: phase for s in stacks for run, phase in s.phases().items()}
+            activity.run_seconds_left = {
+                run: seconds
+                for stack in stacks
+                if stack.points and not stack.is_done and (seconds := training_left(stack, stacks))
+                for run in stack.phases()
+            }
+            activity.seconds_left, activity.is_lower_bound = time_left(stacks, self._workers, now)
+        if not self._bar.disable:
+            left = time_left_text(activity.seconds_left, activity.is_lower_bound)
+            self._bar.set_postfix_str(left)
+        elif now - self._last_line >= max(LINE_SECONDS, LINE_SHARE * (now - self._began)):
+            self._last_line = now
+            with suppress(OSError):  # the file system may answer next time
+                log.info(headline(read_status([cell.folder for cell in self._cells])))
+
+
+def _pace_of(stack: Sequence[Cell]) -> StackPace:
+    first, runs = stack[0], [cell.folder.path.name for cell in stack]
+    flops = step_flops(first.config, first.corpus.vocab_size)
+    program = f"{first.program_key} {first.stack_width}"
+    return StackPace(runs, first.config.train.steps, flops, program, first.config.run.compile)
