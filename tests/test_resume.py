@@ -6,6 +6,7 @@ REPRO_TEST_KILLS=20 gives the long form, and REPRO_TEST_OVERRIDES=run.compile=tr
 import errno
 import os
 import random
+import re
 import resource
 import signal
 import subprocess
@@ -82,7 +83,7 @@ def unbroken(tmp_path_factory):
     twins = [start(*SWEEP, f"out_dir={out_dir}") for _ in range(2)]
     logs = b"".join(twin.communicate()[1] for twin in twins)
     assert [twin.returncode for twin in twins] == [0, 0], logs
-    assert logs.count(b": loss ") == 4
+    assert len(re.findall(rb"^norm=.*: final loss", logs, re.MULTILINE)) == 4
     return record(out_dir)
 
 

@@ -193,6 +193,10 @@ def test_the_time_left_follows_the_queue_and_the_workers():
     assert time_left([stacks[0], stack("b"), stack("c")], 1, 49) == (pytest.approx(250), False)
 
 
+def test_a_run_is_still_live_while_it_is_validated_after_its_last_step():
+    assert stack("a", taken=0, reached=1000).phases() == {"a": "training"}
+
+
 def test_what_has_not_been_timed_makes_the_time_left_a_lower_bound():
     first = stack("a", taken=0, reached=500)
     assert time_left([first, stack("larger", flops=8)], 1, 49) == (pytest.approx(50), True)

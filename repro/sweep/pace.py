@@ -71,7 +71,7 @@ class StackPace:
     def phases(self) -> dict[str, str]:
         """Returns what each run that a worker has taken is doing."""
         phase = "training" if self.points else "compiling" if self.compiles else "starting"
-        return {run: phase for run in self.reached if run not in self.ended}
+        return dict.fromkeys(self.reached, phase)
 
 
 def training_left(stack: StackPace, stacks: Sequence[StackPace]) -> float | None:
