@@ -1,4 +1,4 @@
-"""Checks every cell of a sweep, and estimates its time, memory and disk. Trains nothing."""
+"""Checks every run of a sweep, and estimates its time, memory and disk. Trains nothing."""
 
 from collections.abc import Callable
 
@@ -8,11 +8,17 @@ from repro.sweep import costs
 from repro.sweep.cells import make_cells
 from repro.sweep.machine import this_machine
 from repro.sweep.stacking import form_stacks, lease_workers
-from repro.text import duration
+from repro.terminal import notes_last
+from repro.text import counted, duration
 
 
 def main(arguments: list[str]) -> None:
     configs = read_sweep("plan", __doc__, arguments, lambda n: print(f"cells    {n}", flush=True))
+    with notes_last():
+        _print_plan(configs)
+
+
+def _print_plan(configs: list[Config]) -> None:
     from repro.sweep.estimate import estimate_seconds
     from repro.sweep.execute import unfinished
 
@@ -27,11 +33,10 @@ def main(arguments: list[str]) -> None:
     busy, first = min(len(workers), len(left)), cells[0].config
     mode = (
         f"{first.run.device}, {first.train.precision}, "
-        f"{'compiled' if first.run.compile else 'eager'}"
+        f"{'compiled' if first.run.compile else 'not compiled'}"
     )
-    print(
-        f"stacks   {len(left)}, of up to {max(map(len, left))} run(s), on {busy} worker(s): {mode}"
-    )
+    widest, team = counted(max(map(len, left)), "run"), counted(busy, "worker")
+    print(f"stacks   {len(left)}, of up to {widest} at once, on {team}: {mode}")
 
     def at_once(cost: Callable[[Config, int], int]) -> int:
         return busy * max(len(s) * cost(s[0].config, s[0].corpus.vocab_size) for s in left)
