@@ -70,8 +70,9 @@ def table(rows: Sequence[Sequence[object]], markdown: bool = False) -> str:
     if markdown:
         header, *body = [[cell.replace("|", "\\|") for cell in row] for row in cells]
         return tabulate(body, header, "github", disable_numparse=True)
-    # One very long label would otherwise widen every row.
-    cut = [[c if len(c) <= MAX_CELL else f"{c[: MAX_CELL - 3]}..." for c in row] for row in cells]
+    # One very long label would otherwise widen every row. A run's LR and seed end its name.
+    half = MAX_CELL // 2 - 2
+    cut = [[c if len(c) <= MAX_CELL else f"{c[:half]}...{c[-half:]}" for c in row] for row in cells]
     return tabulate(cut, tablefmt="plain", disable_numparse=True)
 
 

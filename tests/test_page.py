@@ -99,7 +99,7 @@ def test_it_gives_one_answer_with_its_budget_and_counts_that_match_the_table(pag
     expect(answer).to_contain_text("poems, bytes. Each run trains for 20 steps")
     expect(answer).to_contain_text("1,280 tokens")
     expect(answer).to_contain_text(
-        "2 of 10 finished runs were unstable (attention logit growth: 1; cause not identified: 1). "
+        "2 of 10 finished runs were unstable (attention logit growth: 1; cause unknown: 1). "
         "1 run crashed."
     )
     counts = page.locator("#panel-1 td[data-label='unstable runs']")

@@ -2,7 +2,7 @@
 # A tiny Llama-style model, with and without QK-norm. docs/tutorial.md walks through it.
 defaults:
   - override /arch: llama
-  - override /model: 25k
+  - override /model: 0.1m
 
 out_dir: outputs/tutorial
 train: {steps: 250, batch_size: 8, seq_len: 32, eval_tokens: 8192, precision: fp32}

@@ -151,7 +151,7 @@ def _reach_the_optimizer(overrides: str, header: Header) -> bool:
 
 
 def cause_words(name: str) -> str:
-    return CAUSES[name].words if name in CAUSES else "cause not identified"
+    return CAUSES[name].words if name in CAUSES else "cause unknown"
 
 
 def inherited(header: Header, probes: Iterable[Record]) -> list[Record]:

@@ -37,7 +37,7 @@ def run_names(headers: Mapping[RunFolder, Header | None]) -> dict[RunFolder, str
     known = {folder: header for folder, header in headers.items() if header}
     values = {folder: _values(header) for folder, header in known.items()}
     # What follows the LR was not swept, unless it follows it in several ways.
-    keys = swept_keys([values[f] | (h.lr_ties or [{}])[0] for f, h in known.items()])
+    keys = sorted(swept_keys([values[f] | (h.lr_ties or [{}])[0] for f, h in known.items()]))
     if len({*keys} & {*SHAPE_KEYS}) > 1 and all(map(_preset, values.values())):
         keys = ["model", *(key for key in keys if key not in SHAPE_KEYS)]
         values = {folder: own | {"model": _preset(own)} for folder, own in values.items()}
@@ -72,7 +72,7 @@ def swept_keys(settings: Sequence[Record]) -> list[str]:
             groups = by_arch
         return any(len({json.dumps(own.get(key)) for own in same}) > 1 for same in groups)
 
-    return sorted(filter(varies, {key for own in settings for key in own}))
+    return [*filter(varies, {key: None for own in settings for key in own})]
 
 
 def override(key: str, value: Any) -> str:

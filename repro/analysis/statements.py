@@ -2,7 +2,7 @@
 
 import math
 
-from repro.analysis.causes import CAUSES, Evidence
+from repro.analysis.causes import Evidence, cause_words
 from repro.analysis.diagnosis import describe_risk, is_at_risk
 from repro.analysis.series import number
 from repro.analysis.verdict import Verdict
@@ -16,7 +16,7 @@ def statement(verdict: Verdict, cause: str, risk: str = "") -> str:
         return f"at risk: {risk}" if risk else f"stable: {verdict.reason}"
     when = "at" if verdict.name == "spiked" else "from"
     since = "" if verdict.step is None else f" {when} step {verdict.step:,}"
-    why = CAUSES[cause].words if cause in CAUSES else "cause unknown"
+    why = cause_words(cause)
     return f"{verdict.name}{since} ({why}): {verdict.reason}"
 
 

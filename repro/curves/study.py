@@ -1,6 +1,5 @@
 """Sorts curves into panels whose losses compete, names them, and pairs each with a baseline."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from repro.analysis.names import override, swept_keys
 from repro.analysis.runs import Run, read_folder
 from repro.curves.curve import Curve, Difference, paired_difference, shared_lrs, without_pilots
 from repro.curves.grouping import (
@@ -178,20 +178,7 @@ def _order(value: Any) -> tuple[int, float, str]:
 
 
 def _swept_keys(runs: list[Run]) -> list[str]:
-    """Returns the settings that vary between these runs.
-
-    A variant's or a design's own keys count only where they vary under one name.
-    """
-    by_norm = group(runs, lambda run: run.settings["norm.name"])
-    by_arch = group(runs, lambda run: run.settings.get("arch.name"))
-
-    def varies(key: str) -> bool:
-        groups = by_norm if key.startswith("norm.") else [runs]
-        if key != "arch.name" and key.startswith(("arch.", "model.tie_embeddings")):
-            groups = by_arch
-        return any(len({settings_key(run.settings, [key]) for run in same}) > 1 for same in groups)
-
-    return [key for key in {key: None for run in runs for key in run.settings} if varies(key)]
+    return swept_keys([run.settings for run in runs])
 
 
 def baseline_rank(curve: Curve) -> int:
@@ -225,11 +212,7 @@ def baseline_pairs(curves: Sequence[Curve], keys: Sequence[str]) -> Iterator[tup
 
 
 def describe(key: str, value: Any) -> str:
-    if key in NAME_KEYS:
-        return str(value or "")
-    # As users type them.
-    key = "arch" if key == "arch.name" else key.replace("arch.arguments.", "arch.", 1)
-    return f"{key}={value if isinstance(value, str) else json.dumps(value)}"
+    return str(value or "") if key in NAME_KEYS else override(key, value)
 
 
 def curve_name(run: Run, keys: Sequence[str]) -> str:

@@ -98,8 +98,8 @@ def _answer(setting: SettingForecast) -> str:
         if tight := setting.tight.lr:
             lines.append(f"Largest LR within {setting.tight_margin:g} nats of the best: {tight}.")
     if usable.lr or best.lr:
-        reaches = "; ".join(_reach(setting, axis) for axis in setting.reach)
-        lines.append(f"Against the range that was swept, this run has {reaches}.")
+        reaches = ", and ".join(_reach(setting, axis) for axis in setting.reach)
+        lines.append(f"This run lies {reaches}.")
     lines += [best.trend.transfer_words(axis) for axis in best.trend.axes if best.trend.law]
     return "\n  ".join(lines)
 
@@ -112,7 +112,7 @@ def _reach(setting: SettingForecast, axis: str) -> str:
     far = setting.reach[axis]
     span = span_label(axis, [point.at[axis] for point in setting.best.trend.points])
     where = f"{far:.3g} times beyond" if far > SAME else "within"
-    return f"{axis} {where} {span}"
+    return f"{where} the swept {axis} ({span})"
 
 
 def _detail(setting: SettingForecast) -> str:

@@ -12,6 +12,7 @@ from repro.files.writing import csv_text, ensure_writable, json_safe, refuse_lin
 from repro.report import paper_tables, tables
 from repro.report.ownership import replace_files, with_digests
 from repro.report.style import EVERY_CURVE, FigureChoice
+from repro.text import as_notes
 
 log = logging.getLogger(__name__)
 
@@ -59,11 +60,11 @@ def _if_installed(part: str) -> Iterator[None]:
 
 def publish(study: Study, out: Path, choice: FigureChoice = EVERY_CURVE) -> None:
     """Prints the results and then the notes, even if the files cannot be written."""
-    print(f"\n{tables.printed_results(study)}\n", flush=True)
+    print(f"\n{tables.printed(study)}\n", flush=True)
     try:
         print(f"Report: {write_report(study, out, choice=choice)}")
         if choice.only:
             print("The figures show the chosen curves. The tables and the page have them all.")
     finally:
         if study.notes:
-            print(f"\n{tables.printed_notes(study)}", flush=True)
+            print(f"\n{as_notes(study.notes)}", flush=True)

@@ -245,10 +245,6 @@ def difference_table(panel: Panel) -> list[list[str]]:
 
 
 def printed(study: Study) -> str:
-    return f"{printed_results(study)}\n\n{printed_notes(study)}".strip()
-
-
-def printed_results(study: Study) -> str:
     parts = []
     for panel in study.panels:
         parts.append(f"{printable(panel.title)}\n{table(reader_table(panel, study))}".strip())
@@ -256,10 +252,6 @@ def printed_results(study: Study) -> str:
     if lines := transfer.sentences(transfer.transfers(study)):
         parts.append("\n".join(map(printable, [*lines, transfer.EXPONENT])))
     return "\n\n".join([*parts, legend(study)])
-
-
-def printed_notes(study: Study) -> str:
-    return "\n".join(f"note: {printable(note)}" for note in study.notes)
 
 
 def legend(study: Study) -> str:
