@@ -56,8 +56,8 @@ RECIPES = {
     ),
     # A model that has memorised its text has tiny gradients, which the second moment follows down.
     "optimizer_spike": Recipe(
-        "norm=layernorm data.max_tokens=1000 data.val_fraction=0.2 train.steps=1300 "
-        "train.batch_size=4 train.seq_len=32 train.eval_tokens=128 optim.lr=1e-2 "
+        "norm=layernorm data=files data.path=studies/spike_text.txt data.val_fraction=0.2 "
+        "train.steps=1300 train.batch_size=4 train.seq_len=32 train.eval_tokens=128 optim.lr=1e-2 "
         "optim.min_lr=1e-2 optim.weight_decay=0 loss.z_loss=0 optim.beta2=0.99 optim.clip=null",
         {
             "failing": "",
