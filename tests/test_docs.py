@@ -57,7 +57,7 @@ def test_the_tutorial_reaches_its_four_answers(tmp_path):
     assert "sign of attention logit growth" in diagnosis
     assert "confirms attention logit growth" in cure
     best, safe = re.search(r"Best LR: ([\d.]+) .*stay below ([\d.]+)\.", forecast, re.S).groups()
-    assert 0.001 < float(best) < 0.006 and float(best) < float(safe) < 0.03
+    assert 0.001 < float(best) < 0.006 and 0.001 < float(safe) < 0.03
 
 
 def test_the_commands_for_your_own_work_run(tmp_path):

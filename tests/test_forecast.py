@@ -204,7 +204,7 @@ def test_size_tokens_and_batch_are_fitted_together(tmp_path, capsys):
     text = capsys.readouterr().out
     assert len(text.splitlines()) < 15
     assert "lies 6.25 times beyond the swept size (1.0M to 16M), and 5 times beyond the" in text
-    assert "swept tokens (1B to 16B)." in text
+    assert "swept tokens (1B to 16B), and within the swept batch" in text
 
 
 def test_the_plane_is_numpys_and_its_interval_covers():
