@@ -103,7 +103,8 @@ def publish(variant_timings: Record, only: Collection[int] = ()) -> Blocks:
         'wholly on the side of the claim. "Not reproduced" means that an interval lies wholly on '
         "the other side, or that a count fails. ± and brackets are such intervals, over paired "
         "seeds or a timing's rounds. One that ends near its threshold can change with a machine's "
-        "rounding. The models are far smaller than the paper's, and train far less.",
+        "rounding. The models are far smaller than the paper's, and most train for 400 to 4,000 "
+        "steps. [Each experiment's file](../../configs/experiment) gives its model and budget.",
         "Each test is in studies/claims.py, and was fixed before the runs that it judges were "
         "read. The tests of claims 3 and 9 were written with other seeds' results in hand, and "
         "that of claim 13 with its timings. `scripts/results --claims 7 8` trains and judges only "
