@@ -106,9 +106,9 @@ def publish(variant_timings: Record, only: Collection[int] = ()) -> Blocks:
         "rounding. The models are far smaller than the paper's, and most train for 400 to 4,000 "
         "steps. [Each experiment's file](../../configs/experiment) gives its model and budget.",
         "Each test is in studies/claims.py, and was fixed before the runs that it judges were "
-        "read. The tests of claims 3 and 9 were written with other seeds' results in hand, and "
-        "that of claim 13 with its timings. `scripts/results --claims 7 8` trains and judges only "
-        "those two.",
+        "read. The exception is claim 13, whose bounds are the claim's own. The tests of claims 3 "
+        "and 9 were written with other seeds' results in hand. `scripts/results --claims 7 8` "
+        "trains and judges only those two.",
         markdown_table([
             ["", "claim", "outcome"], *([r["number"], r["claim"], r["outcome"]] for r in rows)
         ]),
