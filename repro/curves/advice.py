@@ -10,7 +10,7 @@ from repro.curves.choice import Choice, Gap, Option, choose, loss_gap, room_gap
 from repro.curves.curve import Curve
 from repro.curves.study import Panel, Study
 from repro.iterables import group
-from repro.text import listed
+from repro.text import counted, listed
 
 MAX_NAMED = 4
 MAX_PANELS_ADVISED = 12
@@ -18,10 +18,6 @@ MAX_PANELS_ADVISED = 12
 
 def is_unstable(run: Run) -> bool:
     return run.verdict is not None and run.verdict.name in UNSTABLE
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def advice(study: Study) -> list[str]:
@@ -88,7 +84,7 @@ def _reach(option: Option) -> str:
     if edge and (failed := [lr for lr in curve.worst_verdicts if option.lr < lr <= edge.lr]):
         runs = [run for run in curve.runs if run.lr == min(failed)]
         count = sum(map(is_unstable, runs))
-        text += f", but {count} of {_count(len(runs), 'seed')} failed at {min(failed):g}"
+        text += f", but {count} of {counted(len(runs), 'seed')} failed at {min(failed):g}"
     if option.lr == curve.lrs[0]:
         text += ". No lower LR was tried, and one may be better"
     return f"{text}."
@@ -197,7 +193,7 @@ def budget(panel: Panel) -> str:
             parts.append(f"Each trains on {count:,} tokens.")
     lrs, seeds = {run.lr for run in runs}, {run.seed for run in runs}
     span = " to ".join(dict.fromkeys(f"{lr:g}" for lr in (min(lrs), max(lrs))))
-    grid = f"{_count(len(lrs), 'learning rate')} ({span}) and {_count(len(seeds), 'seed')}"
+    grid = f"{counted(len(lrs), 'learning rate')} ({span}) and {counted(len(seeds), 'seed')}"
     parts.append(f"The sweep has {grid}.")
     return " ".join(parts)
 
@@ -207,13 +203,13 @@ def tally(runs: list[Run]) -> str:
     judged = [run for run in runs if run.verdict]
     causes = Counter(cause_words(run.cause) for run in judged if is_unstable(run))
     were = "was" if causes.total() == 1 else "were"
-    text = f"{causes.total():,} of {_count(len(judged), 'finished run')} {were} unstable"
+    text = f"{causes.total():,} of {counted(len(judged), 'finished run')} {were} unstable"
     if causes:
         text += f" ({'; '.join(f'{cause}: {count:,}' for cause, count in causes.most_common())})"
     if at_risk := sum(run.at_risk for run in runs):
         text += f", and {at_risk:,} more {'is' if at_risk == 1 else 'are'} at risk"
     crashed = sum(run.status == "failed" for run in runs)
-    return f"{text}. {_count(crashed, 'run')} crashed." if crashed else f"{text}."
+    return f"{text}. {counted(crashed, 'run')} crashed." if crashed else f"{text}."
 
 
 def failures(curve: Curve) -> list[tuple[str, list[Run]]]:
