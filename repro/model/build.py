@@ -24,9 +24,10 @@ _behaviours: dict[str, Behaviour] = {}
 
 
 def model_key(config: Config, vocab_size: int) -> str:
-    """Returns a key that is equal for configs whose models have the same shape and code."""
+    """Returns a key that is equal for configs whose models have the same shape, code and dtypes."""
     code = [file_digest(path) for path in used_files(model_targets(config)).values()]
-    return repr((config.model, config.arch, code, config.norm, config.train.seq_len, vocab_size))
+    train = config.train.seq_len, config.train.precision
+    return repr((config.model, config.arch, code, config.norm, train, vocab_size))
 
 
 def make_model(config: Config, vocab_size: int, seed: int = 0) -> GPT | UserModel:

@@ -18,9 +18,10 @@ from repro.config.arguments import parse_arguments
 from repro.config.schema import Config
 from repro.config.user_code import load
 from repro.errors import UserError, first_line
+from repro.model.autocast import CastCalls
 from repro.model.extras import AUX_LOSS, field_of, read_extras
 from repro.model.extras_trial import try_extras
-from repro.model.interface import ModelParts, Stage, tensor_names, vector_gains
+from repro.model.interface import ModelParts, StackWeights, Stage, tensor_names, vector_gains
 from repro.model.mixtures import Balancing
 from repro.model.variants import Variant
 from repro.tracer.watcher import Observed, Watcher
@@ -46,6 +47,13 @@ class Behaviour:
     routers: Mapping[str, Any] = field(default_factory=dict)
 
 
+@contextmanager
+def _numerics(tokens_BT: Tensor) -> Iterator[None]:
+    """Keeps attention eager, since no fused kernel has been checked on a user's model."""
+    with sdpa_kernel(SDPBackend.MATH), CastCalls(tokens_BT.device.type, tokens_BT.shape[1]):
+        yield
+
+
 class UserModel(nn.Module):
     """Wraps the user's module. Its parts are found from the types and names of its submodules."""
 
@@ -62,15 +70,26 @@ class UserModel(nn.Module):
         self.train()  # transformers hands some models over in eval mode
 
     def forward(self, tokens_BT: Tensor, bf16: bool = False) -> tuple[Tensor, None, Any]:
-        """Returns the logits, no max logits, and the extras.
-
-        Attention is eager, since no fused kernel has been checked on this model.
-        """
+        """Returns the logits, no max logits, and the extras."""
         device = tokens_BT.device.type
-        with sdpa_kernel(SDPBackend.MATH), torch.autocast(device, torch.bfloat16, bf16, False):
+        with _numerics(tokens_BT), torch.autocast(device, torch.bfloat16, bf16, False):
             output = self.user(tokens_BT.contiguous())
         logits = field_of(output, "logits")
         return output if logits is None else logits, None, self.balancing.extras(output)
+
+    def gradient(
+        self, objective: Tensor, params: Tensor, weights: StackWeights, tokens_BT: Tensor
+    ) -> Tensor:
+        """Gives activation checkpointing the weights and the casts of the pass that it repeats.
+
+        Such a model does not run under vmap, so the stack's first run is its only one.
+        """
+        own = {name: tensor[0] for name, tensor in weights().items()}
+        for name, template in self.named_parameters():
+            own[name].requires_grad_(template.requires_grad)
+        backward = Stage(self, lambda _: torch.autograd.grad(objective, params), list(own))
+        with _numerics(tokens_BT):
+            return functional_call(backward, backward.select(own), ())[0]
 
     def stages(self) -> list[Stage]:
         return [Stage(self, lambda model, tokens, _: model(tokens, self.bf16), tensor_names(self))]

@@ -87,6 +87,9 @@ class GPT(nn.Module):
             stage("final_norm", lambda norm, x_BTC, kernel: (norm(x_BTC), None)),
         ]
 
+    def gradient(self, objective: Tensor, params: Tensor, *_: Any) -> Tensor:
+        return torch.autograd.grad(objective, params)[0]
+
     def parts(self) -> ModelParts:
         shape, ours = self.variants[0].shape, [f"{name}.weight" for name in self.linears()]
         matrices = [*ours, *(name for name in self._matrices() if name not in ours)]

@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from repro.errors import UserError
 from repro.model.variants import Variant
 
+StackWeights = Callable[[], Mapping[str, Tensor]]
+"""Gives every parameter and buffer of a stack, as [N, ...]."""
+
 
 @dataclass(frozen=True)
 class ModelParts:
@@ -97,6 +100,11 @@ class Model(Protocol):
         returns its own output, with its heads' max logits or None, and perhaps what
         `read_extras` takes. Stages that look alike compile once.
         """
+
+    def gradient(
+        self, objective: Tensor, params: Tensor, weights: StackWeights, tokens_BT: Tensor
+    ) -> Tensor:
+        """Runs the backward pass. The last two are for a model that repeats its forward pass."""
 
     def after_step(self, max_logit_LH: Tensor) -> dict[str, Tensor]:
         """Returns new values, by name, for the tensors that change outside the optimiser."""

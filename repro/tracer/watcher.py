@@ -110,7 +110,7 @@ class Watcher(TorchFunctionMode):
         """Repeats nn.MultiheadAttention's call through SDPA, since its inside is hidden."""
         given = inspect.signature(func).bind(*args, **kwargs).arguments
         with torch.no_grad(), self:
-            _without_dispatch(func)(**given | {"need_weights": False, "training": False})
+            without_dispatch(func)(**given | {"need_weights": False, "training": False})
 
     def _measure(self, call: Call) -> None:
         seen, layers = self.seen, self._layers
@@ -136,8 +136,8 @@ class Watcher(TorchFunctionMode):
             self._layers.missed[place.name] = reason
 
 
-def _without_dispatch(function: Any) -> Callable[..., Any]:
-    """Copies a torch.nn.functional function, so that it runs its own body under a mode."""
+def without_dispatch(function: Any) -> Callable[..., Any]:
+    """Copies a Python function of torch's, so that it runs its own body under a mode."""
     scope = {**function.__globals__, "has_torch_function": lambda tensors: False}
     copy = type(function)(function.__code__, scope, function.__name__, function.__defaults__)
     copy.__kwdefaults__ = function.__kwdefaults__

@@ -239,7 +239,7 @@ class Stack:
         grads, losses, attention = None, [], []
         for windows in self._micro_batches:
             objective, loss_NB, seen = self.program.losses(params, self.buffers, windows, hyper)
-            (part,) = torch.autograd.grad(objective, params)
+            part = self.program.model.gradient(objective, params, self.weights, windows[0, :, :-1])
             grads = part if grads is None else grads.add_(part)
             losses.append(loss_NB.mean(1, keepdim=True))
             self._note_extras(seen)

@@ -5,7 +5,7 @@ defaults:
 
 out_dir: outputs/balancing
 arch: {factory: mixture.build}
-train: {steps: 100, batch_size: 8, seq_len: 32, eval_tokens: 4096, precision: fp32}
+train: {steps: 100, batch_size: 8, seq_len: 32, eval_tokens: 4096}
 
 hydra:
   sweeper:

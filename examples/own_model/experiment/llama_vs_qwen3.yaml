@@ -5,7 +5,7 @@ defaults:
 
 out_dir: outputs/llama_vs_qwen3
 arch: {factory: hf_models.build}
-train: {steps: 150, batch_size: 8, seq_len: 32, eval_tokens: 4096, precision: fp32}
+train: {steps: 150, batch_size: 8, seq_len: 32, eval_tokens: 4096}
 
 hydra:
   sweeper:

@@ -3,7 +3,7 @@ defaults:
   - override /model: 25k
 
 out_dir: outputs/lion_vs_adamw
-train: {steps: 150, batch_size: 8, seq_len: 32, eval_tokens: 4096, precision: fp32}
+train: {steps: 150, batch_size: 8, seq_len: 32, eval_tokens: 4096}
 run: {compile: false}
 
 hydra:
