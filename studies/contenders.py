@@ -175,7 +175,9 @@ def our_turn(stack: list[Cell], worker: Worker) -> None:
     """Whole runs as a sweep makes them: initialisation, probes, logs, verdict and result."""
     for cell in stack:
         cell.folder.rewind({})
-    run_stack(stack, worker, StopSignal(), lambda name, step: None)
+    queue = [stack]
+    while queue:
+        queue += run_stack(queue.pop(), worker, StopSignal(), lambda name, step: None).crashed
     for cell in stack:
         if not cell.folder.result().is_finished:
             raise RuntimeError(cell.folder.traceback_path.read_text())

@@ -148,8 +148,9 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--profile", default="2.4m", metavar="SIZE", help="default: %(default)s")
     args = parser.parse_args(arguments)
     end = time.monotonic() + args.budget
-    if args.device == "cuda" and not this_machine().gpus:
-        print("error: PyTorch sees no GPU, so nothing was checked.", file=sys.stderr)
+    if args.device == "cuda" and 0 not in this_machine().gpu_free:
+        reason = next(iter(this_machine().gpu_problems), "PyTorch sees no GPU.")
+        print(f"error: Nothing was checked. {reason}", file=sys.stderr)
         return 2
 
     chosen = [pair for pair in all_checks() if pair[1] in (KERNEL, EAGER) or not args.eager_only]

@@ -8,7 +8,7 @@ import torch
 from repro.model.kernels import eager, fused
 from repro.model.variants import Shape, Variant
 from repro.training.kernel_check import attention_outcome, relative_errors
-from repro.training.loop import SCALARS, Stepper
+from repro.training.loop import SCALARS
 from repro.training.stack import Stack
 from studies.sweeps import ROOT, cells_for
 
@@ -130,12 +130,9 @@ def _train(runs: Sequence[str], steps: int) -> tuple[torch.Tensor, Stack]:
     """For each run: every step's loss, gradient norm and heads, and last the validation loss."""
     cells = [cell for run in runs for cell in cells_for(*SHAPE.split(), *run.split())]
     stack = Stack([cell.config for cell in cells], cells[0].corpus)
-    stepper = Stepper(stack)
-    for _ in range(steps):
-        stepper.step()
-    signals = torch.from_numpy(stepper.read())
+    signals = torch.from_numpy(stack.read([stack.train_step() for _ in range(steps)]))
     max_logit_and_entropy = signals[..., len(SCALARS) :].unflatten(-1, (-1, 3))[..., :2]
-    parts = signals[..., :2], max_logit_and_entropy, torch.tensor(stepper.evaluate())[:, None]
+    parts = signals[..., :2], max_logit_and_entropy, torch.tensor(stack.evaluate())[:, None]
     return torch.cat([part.flatten(1) for part in parts], 1), stack
 
 

@@ -12,7 +12,7 @@ from repro.sweep.costs import step_flops
 from repro.sweep.machine import peak_flops
 from repro.sweep.runtime import tuned_runtime
 from repro.sweep.stacking import Worker
-from repro.training.loop import CHECK_EVERY, Stepper
+from repro.training.loop import CHECK_EVERY
 from repro.training.stack import Stack
 from studies.publishing import markdown_table
 from studies.sweeps import cells_for
@@ -28,15 +28,12 @@ def measure(size: str, device: str) -> Record:
     steps = config.probe_every
     with tuned_runtime(Worker(1, 0 if on_gpu else None), cache_root(config)):
         stack = Stack([cell.config for cell in cells], corpus)
-        stepper = Stepper(stack)
 
         def train() -> tuple[float, float]:
             """The seconds of the steps, and of the probe."""
             start = time.perf_counter()
-            for step in range(1, steps + 1):
-                stepper.step()
-                if step % CHECK_EVERY == 0:
-                    stepper.read()
+            for _ in range(steps // CHECK_EVERY):
+                stack.read([stack.train_step() for _ in range(CHECK_EVERY)])
             middle = time.perf_counter()
             stack.probe_all()
             return middle - start, time.perf_counter() - middle

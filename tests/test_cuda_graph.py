@@ -7,9 +7,10 @@ import pytest
 import torch
 from helpers import NORMS, tiny_config
 from test_stack import MemoryLog, run, with_lr
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from repro.config.schema import Config
 from repro.model import kernels
 from repro.training import cuda_graph, stack
 from repro.training.loop import train
@@ -144,7 +145,7 @@ def use_graphs(monkeypatch):
         return lambda: (replays.append(recording.replay()), outputs)[1]
 
     def use(record=record):
-        monkeypatch.setattr(stack, "can_capture", lambda config: True)
+        monkeypatch.setattr(Config, "tries_graph", True)
         monkeypatch.setattr(cuda_graph, "record", record)
         for name in ("on_side_stream", "_forbidding_waits"):
             monkeypatch.setattr(cuda_graph, name, nullcontext)
@@ -177,7 +178,7 @@ def test_replays_of_one_recorded_step_train_exactly_as_plain_steps(corpus, use_g
     expected, replays = run(configs, corpus), use_graphs()
     runs = Stack(configs, corpus)
     assert_trains_as(runs, expected)
-    assert len(replays) == 1 + config.train.steps
+    assert len(replays) == config.train.steps  # one for the check, and none for the first step
     assert (runs.execution["cuda_graph"], runs.execution["fallbacks"]) == (True, [])
     if config.optim.skip_steps:
         assert all(any(row[key] for row in expected[0].rows) for key in ("skipped", "z_clipped"))
@@ -192,7 +193,7 @@ def test_a_stack_is_captured_again_when_it_narrows(corpus, use_graphs, dies_at):
     expected, replays = run(configs, corpus), use_graphs()
     runs = Stack(configs, corpus)
     assert_trains_as(runs, expected)
-    assert (len(runs.configs), len(replays), runs.execution["fallbacks"]) == (2, 27, [])
+    assert (len(runs.configs), len(replays), runs.execution["fallbacks"]) == (2, 25, [])
 
 
 def refuses(step):
@@ -234,26 +235,63 @@ def test_a_number_frozen_into_the_graph_is_caught_in_a_run_with_a_tiny_lr(corpus
         return step(state, grads, loss, hyper._replace(lr=lr), factors)
 
     runs.program.optimizer.step = leaky
-    runs.train_step()
+    runs.train_step(), runs.train_step()
     assert "gave another result" in runs.execution["fallbacks"][0]
 
 
-def test_the_graph_gives_way_when_validation_does_not_fit_beside_it(
-    corpus, use_graphs, monkeypatch
-):
-    configs = [tiny_config("train.eval_every=5")]
-    expected, replays, evaluate = run(configs, corpus), use_graphs(), Stack._evaluate
+class RunsShort(TorchDispatchMode):
+    """Raises at one allocation of those made while a graph is being tried or held."""
 
-    def crowded(self):
-        if self._replay:
-            raise torch.OutOfMemoryError("planted")
-        return evaluate(self)
+    def __init__(self, runs, at):
+        super().__init__()
+        self.runs, self.left, self.is_capturing = runs, at, False
+        capture = runs._capture
 
-    monkeypatch.setattr(Stack, "_evaluate", crowded)
-    runs = Stack(configs, corpus)
-    assert_trains_as(runs, expected)
-    assert len(replays) == 1 + 5
-    assert "too little memory" in runs.execution["fallbacks"][0]
+        def capturing():
+            self.is_capturing = True
+            capture()
+            self.is_capturing = False
+
+        runs._capture = capturing
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        is_new = not (function.is_view or function._schema.is_mutable or "lift" in str(function))
+        if is_new and (self.is_capturing or self.runs._replay):
+            self.left -= 1
+            if self.left == 0:
+                raise torch.OutOfMemoryError("planted")
+        return function(*args, **(kwargs or {}))
+
+
+def test_running_short_of_memory_at_any_point_costs_only_the_graph(corpus, use_graphs):
+    def record(step):
+        """A real replay allocates nothing, so this one hides from RunsShort."""
+
+        def replay():
+            with _disable_current_modes():
+                return step()
+
+        step()
+        return replay
+
+    def train_short_at(at):
+        runs = Stack(configs, corpus)
+        with RunsShort(runs, at) as mode:
+            assert_trains_as(runs, expected)
+        return at - mode.left, runs.execution["fallbacks"]
+
+    settings = "model.depth=1 train.steps=6 train.eval_every=4 train.eval_tokens=16 probe.every=5"
+    configs = [tiny_config(*settings.split())]
+    expected = run(configs, corpus)
+    use_graphs(record)
+    allocations, notes = train_short_at(10**9)
+    assert allocations > 500 and notes == []
+    seen = {(*train_short_at(at)[1],) for at in [1, 3, *range(5, allocations, allocations // 40)]}
+    # After the last step, nothing is lost with the graph.
+    assert seen == {
+        (),
+        ("The CUDA graph needed too much memory, so the stack went on without it.",),
+    }
 
 
 @pytest.mark.parametrize(
@@ -269,4 +307,4 @@ def test_the_graph_gives_way_when_validation_does_not_fit_beside_it(
 )
 def test_which_steps_are_captured(overrides, is_captured):
     config = tiny_config("run.device=cuda", "run.compile=true", *overrides.split())
-    assert cuda_graph.can_capture(config) == is_captured
+    assert config.tries_graph == is_captured

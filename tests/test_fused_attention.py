@@ -5,15 +5,16 @@ import math
 import pytest
 import torch
 from helpers import TINY, results, tiny_config
-from test_stack import run, with_lr
+from test_stack import with_lr
 
 from repro.cli import main as cli
 from repro.model import kernels
+from repro.model.fused_attention import KernelFault
 from repro.model.variants import QKClip, Shape, Variant
 from repro.training import stack
 from repro.training.kernel_check import find_fault
-from repro.training.loop import train
 from repro.training.stack import Stack
+from studies.sweeps import train
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 
@@ -52,7 +53,7 @@ def crashes_after(calls):
 
     def stand_in(*arguments, **options):
         if next(count, None) is None:
-            raise RuntimeError("no kernel image is available")
+            raise KernelFault("raised RuntimeError: no kernel image is available")
         return kernels.eager(*arguments, **options)
 
     return stand_in
@@ -150,35 +151,67 @@ def test_the_check_finds_a_kernels_fault_and_passes_a_sound_one(kernel, fault):
     assert found is None if fault is None else found.startswith(fault)
 
 
+def sweep(out_dir, *overrides):
+    """Each run's logs and its result."""
+    settings = "train.steps=30", "probe.every=10", "probe.each_step=true", "run.workers=1"
+    train(
+        [
+            tiny_config(*settings, *overrides, f"optim.lr={lr}", f"out_dir={out_dir}")
+            for lr in (3e-3, 1)
+        ]
+    )
+    names = "metrics.jsonl", "attention.jsonl", "heads.bin"
+    return [
+        ([(out_dir / "runs" / run / name).read_bytes() for name in names], result)
+        for run, result in results(out_dir).items()
+    ]
+
+
 @pytest.mark.parametrize(
-    ("kernel", "checked", "when"),
+    ("kernel", "checked", "when", "resumed"),
     [
-        (nan_above(1e5), True, "at logits of 1e+10"),
-        (nan_above(300), False, "not finite by step"),
-        (crashes_after(0), False, "by step 0"),
-        (crashes_after(31), False, "by step 14"),
-        (crashes_after(65), False, "by step 30"),
+        (nan_above(1e5), True, "at logits of 1e+10", False),
+        (nan_above(300), False, "not finite by step", True),
+        (crashes_after(0), False, "no kernel image", False),
+        (crashes_after(31), False, "no kernel image", True),
+        (crashes_after(65), False, "no kernel image", True),
     ],
 )
 def test_a_kernel_that_crashes_or_gives_nan_changes_nothing(
-    corpus, use_kernel, kernel, checked, when
+    tmp_path, use_kernel, kernel, checked, when, resumed
 ):
-    config = tiny_config("train.steps=30", "probe.every=10", "probe.each_step=true")
-    configs = [config, with_lr(config, 1.0)]
-    expected = run(configs, corpus)
+    expected = sweep(tmp_path / "eager")
     use_kernel(kernel, checked)
-    runs, logs = Stack(configs, corpus), [type(log)() for log in expected]
-    train(runs, logs, lambda: False)
-    for log, wanted in zip(logs, expected, strict=True):
-        assert (log.rows, log.probes, log.heads) == (wanted.rows, wanted.probes, wanted.heads)
-        assert log.final_loss == wanted.final_loss
-    (note,) = runs.execution["fallbacks"]
-    assert when in note
-    assert runs.execution["attention"] == "written_out"
+    found = sweep(tmp_path / "fused", "run.checkpoint_seconds=0")
+    for (logs, result), (wanted_logs, wanted) in zip(found, expected, strict=True):
+        assert (logs, result["final_loss"]) == (wanted_logs, wanted["final_loss"])
+        origin = result["provenance"]
+        (note,) = origin["fallbacks"]
+        assert note.startswith("The fused kernel") and when in note
+        assert (origin["attention"], origin["stack_size"]) == ("written_out", 2)
+        assert bool(origin["resumed_at"]) == resumed
 
 
-def test_a_run_that_is_not_finite_under_eager_attention_too_has_diverged(corpus, use_kernel):
+def test_a_run_that_is_not_finite_under_eager_attention_too_has_diverged(tmp_path, use_kernel):
     use_kernel(nan_above(math.inf))
-    (log,) = run([tiny_config("plant.grad_spike=3e38", "plant.logit_push=1e3")], corpus)
-    assert math.isnan(log.final_loss)
-    assert log.rows[-1]["step"] == 7
+    for _, result in sweep(tmp_path, "plant.grad_spike=3e38", "plant.logit_push=1e3"):
+        assert (result["verdict"], result["steps_done"]) == ("diverged", 16)
+        assert result["provenance"]["attention"] == "written_out"
+
+
+def test_only_the_kernels_own_errors_are_blamed_on_it(tmp_path, monkeypatch, caplog):
+    def refuse(*_):
+        raise RuntimeError("planted")
+
+    monkeypatch.setattr(stack, "find_fault", lambda *_: None)
+    stack._program_slot.cache_clear()
+    command = ["train", *TINY, "run.attention=fused"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Stack, "probe_all", refuse)
+        patch.setattr(Stack, "_evaluate", lambda self: [5.0])
+        assert cli.run([*command, f"out_dir={tmp_path}"]) == 1
+    assert "kernel" not in caplog.text
+    monkeypatch.setattr("repro.model.triton_attention.launch", refuse)
+    assert cli.run([*command, f"out_dir={tmp_path}"]) == 0
+    assert "The fused kernel raised RuntimeError: planted." in caplog.text
+    stack._program_slot.cache_clear()

@@ -1,24 +1,16 @@
 """As much of the CUDA path as can run without a GPU."""
 
 import multiprocessing
-import os
-import re
-import signal
-import subprocess
 import sys
-import time
-from argparse import Namespace
 from dataclasses import replace
 
 import pytest
 import torch
-from helpers import ROOT, TINY, read_strict_json, results, tiny_config
+from helpers import TINY, results, tiny_config
 
 from repro.cli.main import run
 from repro.config.compose import expand, make_loader
 from repro.errors import UserError
-from repro.files.writing import write_json
-from repro.model import kernels
 from repro.store.records import Result
 from repro.sweep import compile_ahead, execute, machine
 from repro.sweep.cells import make_cells, register
@@ -26,9 +18,8 @@ from repro.sweep.costs import activation_bytes, run_bytes, step_flops
 from repro.sweep.machine import Machine
 from repro.sweep.stacking import Worker, form_stacks, lease_workers
 from repro.training.stack import Stack, width_for
-from studies import gpu_check, gpu_checks
 
-GPUS = Machine(12, 2**37, False, True, gpus=3, gpu_memory=5 * 2**28, gpu_has_bf16=True)
+GPUS = Machine(12, 2**37, False, True, gpus=3, gpu_memory=5 * 2**29, gpu_has_bf16=True)
 
 
 def test_stacks_fit_free_memory_and_each_gpu_gets_one_worker(monkeypatch):
@@ -133,25 +124,6 @@ def test_helpers_start_after_the_worker_and_end_with_the_sweep(tmp_path, monkeyp
     assert len(multiprocessing.active_children()) == helpers[0]
 
 
-def test_a_busy_gpu_sits_out_and_does_not_narrow_the_stacks(monkeypatch):
-    found = [machine.Gpu(free, True, True) for free in (2**20, 2**36, 2**35)]
-    monkeypatch.setattr(machine, "find_gpus", lambda: found)
-    here = machine.this_machine.__wrapped__()
-    sweep = ["model=2.4m", "norm=none,l2,layernorm", "seed=range(7)"]
-    stacks = form_stacks(make_cells(expand(make_loader(), sweep), here), here)
-    assert [len(stack) for stack in stacks] == [7, 7, 7]
-    assert [worker.gpu for worker in lease_workers(stacks, here)] == [1, 2]
-
-
-def test_the_gpus_are_queried_in_another_process(monkeypatch):
-    """In this process, the calls that would open a context fail."""
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    for name in ("mem_get_info", "get_device_capability", "is_bf16_supported", "_lazy_init"):
-        monkeypatch.setattr(torch.cuda, name, lambda *_, **__: pytest.fail("opened a context"))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert machine.this_machine.__wrapped__().gpus == 0
-
-
 def test_a_gpu_without_bf16_gets_fp32_or_the_fix():
     t4 = replace(GPUS, gpu_has_bf16=False, gpu_memory=2**34, gpu_can_compile=False)
     (cell,) = make_cells(expand(make_loader(), ["model=25k"]), t4)
@@ -189,65 +161,11 @@ def test_mfu_is_given_only_where_the_peak_is_known(tmp_path, device, mfu):
     assert execute.speeds([cells[0].folder])[0]["mfu"] == pytest.approx(mfu)
 
 
-def test_gpu_check_needs_neither_wandb_nor_datasets_and_can_fail():
-    code = (
-        "import sys; sys.modules.update(dict.fromkeys(['wandb', 'datasets', 'scipy', "
-        "'matplotlib']));from studies import gpu_check;"
-        "from studies.gpu_checks import PATHS, check; path = "
-        "next(iter(PATHS));print(check('norm=qk_clip norm.tau=2', path, 'cpu')[0]);PATHS[path] = "
-        "('run.compile=false optim.lr=2e-3', *PATHS[path][1:]);print(check('norm=none', path, "
-        "'cpu')[0])"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split() == [
-        "True",
-        "False",
-    ]
-
-
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_gpu_check_starts_with_the_kernel_and_the_graph_and_fails_either(monkeypatch):
-    paths = list(dict.fromkeys(path for _, path in gpu_checks.all_checks()))
-    assert paths[:2] == [gpu_checks.KERNEL, gpu_checks.GRAPH]
-    case = "2 heads of 16, length 64"
-    assert gpu_checks.check(case, gpu_checks.KERNEL, "cpu")[0]
-
-    def slightly_off(*arguments):
-        return 1.001 * kernels.eager(*arguments)[0], None
-
-    monkeypatch.setattr(gpu_checks, "fused", slightly_off)
-    assert not gpu_checks.check(case, gpu_checks.KERNEL, "cpu")[0]
-    monkeypatch.setattr(gpu_checks, "BF16", "run.compile=false")
-    monkeypatch.setattr(gpu_checks, "GRAPH_STEPS", 2)
-    passed, detail = gpu_checks.check("norm=none", gpu_checks.GRAPH, "cpu")
-    assert not passed
-    assert detail.startswith("relative error 0.0e+00") and detail.endswith("no graph.")
-
-
-def test_gpu_check_does_not_wait_for_a_process_that_outlives_a_finished_one():
-    code = "import subprocess; print(subprocess.Popen(['sleep', '100']).pid)"
-    done = gpu_check.run_python(["-c", code], time.monotonic() + 90, os.environ)
-    os.kill(int(done.stdout), signal.SIGKILL)
-    assert gpu_check.run_python(["-c", "while True: pass"], time.monotonic() + 0.2, {}) is None
-
-
-@pytest.mark.parametrize(
-    ("saved", "left"), [([], "0.1m, 2.4m"), (["0.1m"], "2.4m"), (["0.1m", "2.4m"], None)]
-)
-def test_gpu_check_blames_the_budget_only_for_sizes_that_it_did_not_time(
-    tmp_path, monkeypatch, capsys, saved, left
-):
-    """The deadline ends the benchmark each time, and an earlier one's file is there."""
-    published = read_strict_json(ROOT / "results/benchmark/benchmark.json")
-    out = tmp_path / "benchmark.json"
-    write_json(out, {**published, "sizes": {"0.1m": published["sizes"]["2.4m"]}})
-
-    def killed(*_):
-        if saved:
-            write_json(out, {**published, "sizes": {s: published["sizes"][s] for s in saved}})
-
-    monkeypatch.setattr(gpu_check, "run_python", killed)
-    args = Namespace(out=out, sizes=["0.1m", "2.4m"], nanogpt=None)
-    assert gpu_check._run_benchmark(args, 0, {})
-    printed = capsys.readouterr().out
-    assert re.findall(r"no time to benchmark (.*)\. Raise", printed) == ([left] if left else [])
-    assert re.findall(r"\| (\S+) +\| ours,", printed) == saved
+def test_the_memory_estimate_covers_the_graph_but_no_run_is_refused_for_it():
+    (cell,) = make_cells(expand(make_loader(), ["model=2.4m"]), H100)
+    plain = replace(cell.config, run=replace(cell.config.run, cuda_graph=False))
+    least = run_bytes(plain, 256)
+    assert run_bytes(cell.config, 256) > least + activation_bytes(plain, 256)
+    assert make_cells([cell.config], replace(H100, gpu_memory=least))
+    with pytest.raises(UserError, match=r"GPU has 0\.\d GB free.*nvidia-smi.*run\.device=cpu"):
+        make_cells([cell.config], replace(H100, gpu_memory=least - 1))

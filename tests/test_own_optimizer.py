@@ -123,16 +123,13 @@ def test_a_stack_matches_a_plain_loop(corpus, overrides, build):
     assert "grad_over_eps" not in probe and "matrix_grad_over_v" not in probe
 
 
-def test_awkward_state_survives_a_checkpoint_a_rewind_and_a_narrower_stack(corpus):
+def test_awkward_state_survives_a_checkpoint_and_a_narrower_stack(corpus):
     configs = [tiny_config(f"{OWN}Awkward", "+optim.arguments.noise=1", f"seed={s}") for s in "012"]
     whole, resumed = Stack(configs, corpus), Stack(configs, corpus)
-    start = whole.snapshot()
-    first = train(whole, 3)
+    train(whole, 3)
     resumed.restore(3, [whole.export(run) for run in range(3)])
     resumed.keep([2, 0])
     assert torch.equal(train(resumed, 3), train(whole, 3)[[2, 0]])
-    whole.go_back(start)
-    assert torch.equal(train(whole, 3), first)
 
 
 def test_an_optimiser_that_goes_non_finite_leaves_its_neighbour_as_it_was(corpus):

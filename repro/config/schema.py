@@ -247,5 +247,13 @@ class Config:
         """
         if self.probe.each_step != "auto":
             return self.probe.each_step
-        is_cheap = self.run.device == "cuda" or self.run.attention == "fused"
-        return is_cheap and self.probe.enabled and not self.arch.factory
+        return self.run.device == "cuda" and self.probe.enabled and not self.arch.factory
+
+    @property
+    def tries_graph(self) -> bool:
+        """Tells whether steps may be replayed as a CUDA graph.
+
+        A user's model, rule or optimiser may keep state in Python, which a graph would freeze.
+        """
+        run, is_ours = self.run, not self.arch.factory and self.optim.name in OPTIMIZERS
+        return run.device == "cuda" and run.compile and run.cuda_graph and is_ours

@@ -1,22 +1,27 @@
 """Estimates what trials cost, chooses those that a budget buys, and stops when it is spent."""
 
 import logging
+import multiprocessing
 import os
 import signal
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
+from repro.config.schema import Config
 from repro.cure.trials import Trial
 from repro.data.cache import cache_root
+from repro.data.corpus import Corpus
 from repro.errors import Interrupted
 from repro.sweep.estimate import COMPILE_SECONDS
 from repro.sweep.machine import this_machine
 from repro.sweep.runtime import tuned_runtime
 from repro.sweep.signals import stop_signals
-from repro.sweep.stacking import form_stacks, lease_workers
+from repro.sweep.stacking import Worker, form_stacks, lease_workers
 from repro.text import duration
 from repro.training.stack import Stack, width_for
 
@@ -55,13 +60,13 @@ def running_costs(trials: Sequence[Trial]) -> list[float]:
         run=replace(cell.config.run, compile=False),
         train=replace(cell.config.train, steps=10**9),
     )
-    with tuned_runtime(workers[0], cache_root(config)):
-        stack = Stack([config] * runs, cell.corpus)
-        stack.train_step().tolist()
-        start = time.perf_counter()
-        for _ in range(TIMED_STEPS):
-            stack.train_step().tolist()
-        per_step = OVERHEAD * (time.perf_counter() - start) / (TIMED_STEPS * runs)
+    timing = partial(_step_seconds, [config] * runs, cell.corpus, workers[0])
+    if workers[0].gpu is None:
+        seconds = timing()
+    else:  # this process would hold on to the memory that the trials need
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            seconds = pool.submit(timing).result()
+    per_step = OVERHEAD * seconds / runs
 
     costs, total, compiled = [], 0.0, set()
     for trial in trials:
@@ -73,6 +78,16 @@ def running_costs(trials: Sequence[Trial]) -> list[float]:
             total += COMPILE_SECONDS
         costs.append(max(total, trials[0].steps * per_step))
     return costs
+
+
+def _step_seconds(configs: Sequence[Config], corpus: Corpus, worker: Worker) -> float:
+    with tuned_runtime(worker, cache_root(configs[0])):
+        stack = Stack(configs, corpus)
+        stack.train_step().tolist()
+        start = time.perf_counter()
+        for _ in range(TIMED_STEPS):
+            stack.train_step().tolist()
+        return (time.perf_counter() - start) / TIMED_STEPS
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from repro.errors import first_line
 from repro.model.variants import Variant
 
 MAX_HEAD_DIM = 128
@@ -17,6 +18,10 @@ MAX_HEAD_DIM = 128
 MAX_SEQUENCE_ELEMENTS = 2**31 // 3
 
 Five = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+
+
+class KernelFault(Exception):
+    """The kernel may be at fault. The message is the rest of a sentence about it."""
 
 
 def why_unsuited(variant: Variant, dtype: torch.dtype, device: torch.device) -> str | None:
@@ -43,10 +48,10 @@ def why_unsuited(variant: Variant, dtype: torch.dtype, device: torch.device) -> 
 @torch.library.custom_op("repro::attend", mutates_args=())
 def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None) -> Five:
     """Returns the output, and each row's top score, sum of exponentials, max logit and entropy."""
-    from repro.model.triton_attention import forward_kernel, launch
+    from repro.model.triton_attention import forward_kernel
 
     outputs = _allocate_outputs(q, k, v, scale, cap)
-    launch(forward_kernel, [*map(_with_adjacent_channels, (q, k, v)), *outputs], scale, cap)
+    _launch(forward_kernel, [*map(_with_adjacent_channels, (q, k, v)), *outputs], scale, cap)
     return outputs
 
 
@@ -55,14 +60,23 @@ def _attend_backward(
     q: Tensor, k: Tensor, v: Tensor, out_grad: Tensor, top_scores: Tensor, totals: Tensor,
     scale: float, cap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    from repro.model.triton_attention import key_value_grad_kernel, launch, query_grad_kernel
+    from repro.model.triton_attention import key_value_grad_kernel, query_grad_kernel
 
     q_grad, k_grad, v_grad = _allocate_grads(q, k, v)
     inputs = [*map(_with_adjacent_channels, (q, k, v, out_grad))]
     rows = [top_scores.contiguous(), totals.contiguous(), totals.new_empty(totals.shape)]
-    launch(query_grad_kernel, [*inputs, q_grad, *rows], scale, cap)
-    launch(key_value_grad_kernel, [*inputs, k_grad, v_grad, *rows], scale, cap)
+    _launch(query_grad_kernel, [*inputs, q_grad, *rows], scale, cap)
+    _launch(key_value_grad_kernel, [*inputs, k_grad, v_grad, *rows], scale, cap)
     return q_grad, k_grad, v_grad
+
+
+def _launch(kernel: Any, tensors: list[Tensor], scale: float, cap: float | None) -> None:
+    from repro.model.triton_attention import launch
+
+    try:
+        launch(kernel, tensors, scale, cap)
+    except Exception as error:
+        raise KernelFault(f"raised {first_line(error)}") from error
 
 
 def _with_adjacent_channels(x: Tensor) -> Tensor:

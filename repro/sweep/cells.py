@@ -42,6 +42,8 @@ class Cell:
     revision: Revision = field(default_factory=Revision)
     name: str = ""
     """What the terminal calls it. That depends on the whole sweep, so `execute` fills it in."""
+    fallbacks: tuple[str, ...] = ()
+    """A note for each crash that changed how it trains."""
 
     @property
     def settings(self) -> Record:

@@ -18,9 +18,9 @@ def resolve(config: Config, machine: Machine) -> Config:
     """Replaces each `auto` by what this machine offers."""
     run, train = config.run, config.train
     if run.device == "auto":
-        run = replace(run, device="cuda" if machine.gpus else "cpu")
-    if run.device == "cuda" and not machine.gpus:
-        raise UserError("run.device=cuda, but PyTorch sees no GPU. Use run.device=cpu.")
+        run = replace(run, device="cuda" if machine.gpus or machine.gpu_problems else "cpu")
+    if run.device == "cuda":
+        check_gpus(machine)
     if train.precision == "bf16" and run.device == "cuda" and not machine.gpu_has_bf16:
         raise UserError(
             "train.precision=bf16, but a GPU here has no bf16. Add train.precision=fp32, or hide "
@@ -33,6 +33,18 @@ def resolve(config: Config, machine: Machine) -> Config:
         fast = machine.gpu_has_bf16 if run.device == "cuda" else machine.cpu_has_bf16
         train = replace(train, precision="bf16" if fast else "fp32")
     return replace(config, run=run, train=train)
+
+
+def check_gpus(machine: Machine) -> None:
+    """Refuses a machine with no GPU that works, and warns of any other that does not."""
+    if not machine.gpus:
+        reasons = machine.gpu_problems or (
+            "PyTorch sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES, and that this is not "
+            "PyTorch's build for CPUs.",
+        )
+        raise UserError(" ".join([*reasons, "To train on the CPU, add run.device=cpu."]))
+    for problem in machine.gpu_problems:
+        _warn_once(f"One GPU sits out. {problem}")
 
 
 def check_model(config: Config, vocab_size: int, machine: Machine) -> None:
@@ -63,13 +75,18 @@ def check_model(config: Config, vocab_size: int, machine: Machine) -> None:
 
 
 def _check_memory(config: Config, vocab_size: int, machine: Machine) -> None:
-    available = machine.gpu_memory if config.run.device == "cuda" else machine.memory
-    needed = run_bytes(config, vocab_size)
+    on_gpu = config.run.device == "cuda"
+    available = machine.gpu_memory if on_gpu else machine.memory
+    # A run trains without its graph if need be.
+    needed = run_bytes(replace(config, run=replace(config.run, cuda_graph=False)), vocab_size)
     if needed > available and not machine.is_remote:
+        gb = f"{available / 2**30:,.1f} GB"
+        has = f"the GPU has {gb} free" if on_gpu else f"the machine has {gb}"
+        others = " nvidia-smi shows what else is using it, and run.device=cpu does without it."
         raise UserError(
-            f"One run needs about {needed / 2**30:,.1f} GB, but the {config.run.device} has "
-            f"{available / 2**30:,.1f} GB. Split the batch with train.accumulation, or lower "
-            "train.batch_size, train.seq_len or the model's size."
+            f"One run needs about {needed / 2**30:,.1f} GB of memory, but {has}. Split the batch "
+            "with train.accumulation, or lower train.batch_size, train.seq_len or the model's "
+            f"size.{others * on_gpu}"
         )
 
 

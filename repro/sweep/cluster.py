@@ -86,7 +86,7 @@ def awaiting_every_job(launcher: DictConfig, cells: Sequence[Cell]) -> Iterator[
             raise RunsFailed("A job did not return. The same command retries its runs.")
         return jobs
 
-    every_gpu = ",".join(map(str, range(this_machine().gpus)))
+    every_gpu = ",".join(map(str, this_machine().gpu_free))
     os.environ[COMMANDS_GPUS] = os.environ.get("CUDA_VISIBLE_DEVICES", every_gpu)
     AutoExecutor.map_array = submit_and_wait  # type: ignore[method-assign, assignment]
     try:

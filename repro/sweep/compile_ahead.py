@@ -10,7 +10,6 @@ import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 
 from repro.data.cache import cache_root
 from repro.sweep.cells import Cell
@@ -87,6 +86,6 @@ def compile_stacks(worker: Worker, stacks: Sequence[Sequence[Cell]]) -> None:
     for cells in stacks:
         if (parent := multiprocessing.parent_process()) and not parent.is_alive():
             return
-        configs = [replace(c.config, run=replace(c.config.run, cuda_graph=False)) for c in cells]
+        configs = [cell.config for cell in cells]
         with suppress(Exception), tuned_runtime(worker, cache_root(configs[0])):
             Stack(configs, cells[0].corpus).train_step()

@@ -11,8 +11,10 @@ if TYPE_CHECKING:
 FP32 = 4
 # Weights, gradient, two moments and the optimiser's temporaries.
 COPIES_OF_WEIGHTS = 7
-# The weights and moments that a stack on a fused kernel can go back to.
-COPIES_IN_SNAPSHOT = 3
+# A probe's temporaries. A GPU has no swap to absorb such a peak.
+COPIES_FOR_PROBE = 3
+# The weights and both moments, before and after the step with which a CUDA graph is checked.
+COPIES_FOR_GRAPH = 6
 # The weights and gradient that a user's optimiser works on, and their last change.
 COPIES_FOR_USER_OPTIMIZER = 3
 # For each number that enters or leaves a matrix. The norms' inputs make it more than one.
@@ -52,10 +54,12 @@ def activation_bytes(config: Config, vocab_size: int) -> int:
 
 
 def run_bytes(config: Config, vocab_size: int) -> int:
-    copies = COPIES_OF_WEIGHTS + COPIES_IN_SNAPSHOT * (config.run.device == "cuda")
+    copies = COPIES_OF_WEIGHTS + COPIES_FOR_PROBE * (config.run.device == "cuda")
+    copies += COPIES_FOR_GRAPH * config.tries_graph
     copies += COPIES_FOR_USER_OPTIMIZER * (config.optim.name not in OPTIMIZERS)
     weights = FP32 * copies * parameter_count(config, vocab_size)
-    return weights + activation_bytes(config, vocab_size)
+    # A graph keeps a step's activations for good, so validation needs its own beside them.
+    return weights + (1 + config.tries_graph) * activation_bytes(config, vocab_size)
 
 
 def log_bytes(config: Config) -> int:

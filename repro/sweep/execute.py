@@ -57,14 +57,15 @@ def execute(
             if progress.stacks_begun >= len(workers):
                 start_helpers()
 
-        if len(workers) > 1:
+        # A GPU's fault spoils a whole process, so even its only worker gets one.
+        if len(workers) > 1 or any(worker.gpu is not None for worker in workers):
             run_in_pool(queue, workers, stop, on_progress)
         else:
             from repro.sweep.runner import run_stack
 
             while queue:
-                if busy := run_stack(queue.pop(0), workers[0], stop, on_progress):
-                    queue.append(busy)
+                left = run_stack(queue.pop(0), workers[0], stop, on_progress)
+                queue = [*left.crashed, *queue, *left.busy]
 
 
 def speeds(folders: Iterable[RunFolder]) -> list[Record]:

@@ -1,19 +1,17 @@
 """Finds out what the hardware offers."""
 
-import json
 import os
 import shutil
-import subprocess
 import sys
 import sysconfig
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 
-from repro.errors import UserError
+from repro.sweep.gpus import find_gpus
 
 # For a cluster's GPUs, which the submitting machine cannot see. A stack too wide for one splits.
 ASSUMED_GPU_MEMORY = 40 * 2**30
@@ -40,13 +38,16 @@ class Machine:
     cpu_has_bf16: bool
     has_compiler: bool
     gpus: int = 0
+    """How many can be used."""
     gpu_memory: int = 0
     """Free on the emptiest GPU."""
     gpu_has_bf16: bool = False
     is_remote: bool = False
-    gpu_free: tuple[int, ...] = ()
-    """On each GPU, where that is known."""
+    gpu_free: Mapping[int, int] = field(default_factory=dict)
+    """On each GPU that can be used, by its index, where that is known."""
     gpu_can_compile: bool = True
+    gpu_problems: tuple[str, ...] = ()
+    """Why each other GPU cannot be used."""
 
     def lacks_to_compile(self, device: str) -> str | None:
         if device == "cuda":
@@ -58,7 +59,8 @@ class Machine:
 def this_machine() -> Machine:
     import torch
 
-    gpus = find_gpus()
+    found = find_gpus()
+    gpus = [gpu for gpu in found if not gpu.problem]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # Slurm does not always confine a job to the cores that it gave it.
     allotted = float(os.environ.get("SLURM_CPUS_PER_TASK") or "inf")
@@ -74,8 +76,9 @@ def this_machine() -> Machine:
         gpus=len(gpus),
         gpu_memory=max((gpu.free_memory for gpu in gpus), default=0),
         gpu_has_bf16=bool(gpus) and all(gpu.has_bf16 for gpu in gpus),
-        gpu_free=tuple(gpu.free_memory for gpu in gpus),
+        gpu_free={index: gpu.free_memory for index, gpu in enumerate(found) if not gpu.problem},
         gpu_can_compile=has_cc and all(gpu.has_triton for gpu in gpus),
+        gpu_problems=tuple(gpu.problem for gpu in found if gpu.problem),
     )
 
 
@@ -110,49 +113,9 @@ def _container_limit(name: str) -> float:
         return float("inf")
 
 
-@dataclass(frozen=True)
-class Gpu:
-    free_memory: int
-    has_bf16: bool
-    has_triton: bool
-
-
 def peak_flops(name: str, precision: str) -> float | None:
     """Returns a GPU's peak FLOP/s, or None if that is not known, as for a slice of one."""
     words = f" {name.replace('-', ' ')} "
     peaks = next((peaks for model, peaks in PEAK_TFLOPS.items() if f" {model} " in words), None)
     peak = peaks and peaks[precision != "bf16"]
     return peak * 1e12 if peak and " MIG " not in words else None
-
-
-def find_gpus() -> list[Gpu]:
-    """Asks each GPU what it offers. That opens a CUDA context, so a short-lived process does it."""
-    import torch
-
-    # Counting goes through NVML, and opens nothing.
-    if not torch.cuda.device_count():
-        return []
-    code = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as m; m._describe()"
-    asked = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    if asked.returncode:
-        raise UserError(
-            f"PyTorch could not query the GPUs: {asked.stderr.strip()[-300:]}\nTo train on the "
-            "CPU, set CUDA_VISIBLE_DEVICES to nothing."
-        )
-    return [Gpu(**fields) for fields in json.loads(asked.stdout.splitlines()[-1])]
-
-
-def _describe() -> None:
-    import torch
-
-    gpus = []
-    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        try:
-            free = torch.cuda.mem_get_info(index)[0]
-        except RuntimeError:  # full, or another process has it exclusively
-            free = 0
-        major = torch.cuda.get_device_capability(index)[0]
-        gpus.append(
-            Gpu(free, has_bf16=major >= 8, has_triton=major >= 7 and bool(find_spec("triton")))
-        )
-    print(json.dumps([asdict(gpu) for gpu in gpus]))

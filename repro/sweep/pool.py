@@ -6,26 +6,24 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from repro.errors import Interrupted
-from repro.store.run_folder import RunFolder
-from repro.sweep.cells import Cell
-from repro.sweep.run_log import OnProgress, record_early_end
-from repro.sweep.signals import StopSignal, stop_signals
-from repro.sweep.stacking import Worker, as_stack
+from tqdm import tqdm
 
-log = logging.getLogger(__name__)
+from repro.errors import Interrupted
+from repro.sweep.cells import Cell
+from repro.sweep.crashes import Crash, after_crash
+from repro.sweep.run_log import OnProgress
+from repro.sweep.signals import StopSignal, requeue_signal, stop_signals
+from repro.sweep.stacking import Worker
 
 POLL_SECONDS = 0.1
 EXIT_SECONDS = 5.0
-
-Splits = dict[RunFolder, list[str]]
-"""Why the stack of each run had to be halved."""
+# The exit code after SIGKILL, which Windows has no name for.
+KILLED = -9
 
 
 class _Process:
@@ -43,8 +41,7 @@ class _Process:
 def run_in_pool(
     stacks: list[list[Cell]], workers: Sequence[Worker], stop: StopSignal, on_progress: OnProgress
 ) -> None:
-    queue = [(stack[0].program_key, stack) for stack in stacks]
-    splits: Splits = defaultdict(list)
+    queue = list(stacks)
     stop.requested()
     processes = [_Process(worker) for worker in workers]
     try:
@@ -55,7 +52,8 @@ def run_in_pool(
                     process.process.terminate()
             for process in processes:
                 if queue and not process.stack:
-                    process.program_key, process.stack = queue.pop(_next(queue, process, processes))
+                    process.stack = queue.pop(_next(queue, process, processes))
+                    process.program_key = process.stack[0].program_key
                     with suppress(OSError):  # a dead worker shows when its pipe is read
                         process.pipe.send(process.stack)
             working = {process.pipe: process for process in processes if process.stack}
@@ -64,20 +62,20 @@ def run_in_pool(
                 try:
                     kind, payload = process.pipe.recv()
                 except (EOFError, OSError):
-                    processes.remove(process)
-                    halves = _after_death(process, stop, splits)
-                    queue[:0] = [(half[0].program_key, half) for half in halves]
-                    if queue and not stop.requested():
-                        processes.append(_Process(process.worker))
-                    continue
+                    kind, payload = "died", None
                 if kind == "progress":
                     on_progress(*payload)
                 elif kind == "log":
                     _relay(payload)
-                else:
-                    _record_splits(process.stack, splits)
+                elif kind == "done":
                     process.stack = []
-                    queue += [(payload[0].program_key, payload)] if payload else []
+                    queue = [*payload.crashed, *queue, *payload.busy]
+                else:
+                    process.process.join()  # only then is its GPU's memory free
+                    processes.remove(process)
+                    if not stop.requested():
+                        queue[:0] = after_crash(process.stack, payload or _death(process))
+                        processes += [_Process(process.worker)] if queue else []
     finally:
         for process in processes:
             process.pipe.close()  # an idle worker exits on this, and cleans up after itself
@@ -88,44 +86,26 @@ def run_in_pool(
     stop.stop_polling()
 
 
-def _next(queue: list[tuple[str, list[Cell]]], process: _Process, everyone: list[_Process]) -> int:
+def _next(queue: list[list[Cell]], process: _Process, everyone: list[_Process]) -> int:
     """Picks a stack whose program the worker has compiled, or else one that no worker has."""
-    keys = [key for key, _ in queue]
+    keys = [stack[0].program_key for stack in queue]
     if process.program_key in keys:
         return keys.index(process.program_key)
     taken = {other.program_key for other in everyone}
     return next((index for index, key in enumerate(keys) if key not in taken), 0)
 
 
-def _after_death(process: _Process, stop: StopSignal, splits: Splits) -> list[list[Cell]]:
-    """Returns the halves of a dead worker's stack, to resume. A run that died alone has failed."""
-    process.process.join()
-    _record_splits(process.stack, splits)
-    cells = [cell for cell in process.stack if not cell.folder.result().is_finished]
-    if stop.requested() or not cells:
-        return []
+def _death(process: _Process) -> Crash:
+    """Says why a worker died that did not say so itself."""
     code = process.process.exitcode
     death = f"The worker died with exit code {code}."
-    if code == -signal.SIGKILL:
-        death += " The system may have run out of memory."
-    if len(cells) == 1:
-        fix = " Try run.workers=1, or split the batch with train.accumulation."
-        record_early_end(cells[0], "failed", f"{death}{fix * (code == -signal.SIGKILL)}\n")
-        return []
-    split = f"A stack of {len(cells)} had to split. {death}"
-    log.warning(split)
-    for cell in cells:
-        splits[cell.folder].append(split)
-    middle = len(cells) // 2
-    return [as_stack(cells[:middle]), as_stack(cells[middle:])]
-
-
-def _record_splits(cells: Sequence[Cell], splits: Splits) -> None:
-    """Adds to each finished run's result the splits that its worker cannot know of."""
-    for folder in (cell.folder for cell in cells if cell.folder in splits):
-        if (result := folder.result()).is_finished:
-            result.provenance.setdefault("fallbacks", [])[:0] = splits.pop(folder)
-            folder.write_result(result)
+    if code == KILLED:
+        return Crash(
+            f"{death} The system may have run out of memory: try run.workers=1, or split the batch "
+            "with train.accumulation."
+        )
+    # After a GPU's fault, freeing a tensor can abort the process.
+    return Crash(death, source="other" if process.worker.gpu is None else "gpu")
 
 
 def _relay(record: logging.LogRecord) -> None:
@@ -145,18 +125,27 @@ def _send(pipe: Any, kind: str, payload: Any) -> None:
 
 
 def _serve(pipe: Connection, worker: Worker) -> None:
-    # Ctrl-C reaches the whole process group. The parent passes it on as SIGTERM.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Ctrl-C and Slurm's signals reach every process. The parent passes them on as SIGTERM.
+    for number in filter(None, (signal.SIGINT, requeue_signal())):
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     logger = logging.getLogger("repro")
     logger.addHandler(_PipeHandler(pipe))  # type: ignore[arg-type]
     logger.setLevel(logging.INFO)
-    from repro.sweep.runner import run_stack
+    # The compiler's hidden progress bars would make a semaphore, which leaks if this process dies.
+    tqdm.set_lock(threading.RLock())
+    # CUDA's allocator logs each shortage, also those that it or the stack recovers from.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    from repro.sweep.runner import GpuFault, run_stack
 
     with suppress(Interrupted, EOFError, ConnectionError), stop_signals() as stop:
-        while True:
-            busy = run_stack(pipe.recv(), worker, stop, lambda *at: _send(pipe, "progress", at))
-            _send(pipe, "done", busy)
+        try:
+            while True:
+                left = run_stack(pipe.recv(), worker, stop, lambda *at: _send(pipe, "progress", at))
+                _send(pipe, "done", left)
+        except GpuFault as fault:
+            _send(pipe, "died", fault.crash)
+            os._exit(1)  # cleaning up would only raise more errors
 
 
 def _stop_with_parent() -> None:

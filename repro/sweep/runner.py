@@ -1,7 +1,6 @@
 """Trains one stack of cells: locks them, resumes them, and contains their failures."""
 
 import gc
-import logging
 import time
 import traceback
 from collections import defaultdict
@@ -12,27 +11,35 @@ import torch
 from filelock import FileLock, Timeout
 
 from repro.data.cache import cache_root
-from repro.errors import Interrupted
+from repro.errors import Interrupted, first_line
+from repro.model.fused_attention import KernelFault
 from repro.store.checkpoint import Checkpoint, load_checkpoint
 from repro.sweep.cells import Cell
 from repro.sweep.costs import counts
+from repro.sweep.crashes import Crash, Leftovers, after_crash
 from repro.sweep.revisions import check_unedited
 from repro.sweep.run_log import FolderLog, OnProgress, record_early_end
 from repro.sweep.runtime import compiled_marker, tuned_runtime
 from repro.sweep.signals import StopSignal
-from repro.sweep.stacking import Worker, as_stack
+from repro.sweep.stacking import Worker
 from repro.training.loop import train
 from repro.training.stack import Stack, width_for
-
-log = logging.getLogger(__name__)
 
 LOCK_POLL_SECONDS = 0.2
 
 
+class GpuFault(Exception):
+    """This process can no longer use its GPU, so only a fresh one can go on."""
+
+    def __init__(self, crash: Crash) -> None:
+        super().__init__(crash.summary)
+        self.crash = crash
+
+
 def run_stack(
     cells: Sequence[Cell], worker: Worker, stop: StopSignal, on_progress: OnProgress
-) -> list[Cell]:
-    """Trains the cells that are free. Returns those that another command is working on."""
+) -> Leftovers:
+    """Trains the cells that are free, and returns what is left to train."""
     mine, busy = [], []
     with ExitStack() as locks, tuned_runtime(worker, cache_root(cells[0].config)):
         for cell in cells:
@@ -44,55 +51,55 @@ def run_stack(
             except OSError:
                 record_early_end(cell, "failed", traceback.format_exc())
         try:
-            _train_or_split(mine, worker, stop, on_progress)
+            crashed = _train_or_fall_back(mine, worker, stop, on_progress)
         except Interrupted:
             for cell in mine:
                 record_early_end(cell, "interrupted")
             raise
     if busy and not mine:
         time.sleep(LOCK_POLL_SECONDS)
-    return busy
+    return Leftovers(crashed, [busy] if busy else [])
 
 
-def _train_or_split(
-    cells: Sequence[Cell],
-    worker: Worker,
-    stop: StopSignal,
-    on_progress: OnProgress,
-    splits: Sequence[str] = (),
-) -> None:
-    """Trains a stack. A crash halves it, which frees memory and isolates the run at fault."""
-    cells = [cell for cell in cells if not cell.folder.result().is_finished]
-    if not cells:
-        return
+def _train_or_fall_back(
+    cells: Sequence[Cell], worker: Worker, stop: StopSignal, on_progress: OnProgress
+) -> list[list[Cell]]:
+    """Trains a stack. If it crashes, returns the stacks in which its runs go on."""
     try:
-        _train(cells, worker, stop, on_progress, splits)
-        return
+        if left := [cell for cell in cells if not cell.folder.result().is_finished]:
+            _train(left, worker, stop, on_progress)
+        return []
     except Exception as error:
-        report = traceback.format_exc()
-        if isinstance(error, torch.OutOfMemoryError | MemoryError):
-            report += "Out of memory: split the batch with train.accumulation.\n"
-        elif type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
-            report += f"Compiling failed with {type(error).__name__}: try run.compile=false.\n"
+        crash = _describe(error)
+        if crash.source == "gpu":
+            raise GpuFault(crash) from error
     stop.stop_polling()
     gc.collect()
     torch.cuda.empty_cache()
-    if len(cells) == 1:
-        record_early_end(cells[0], "failed", report)
-        return
-    split = f"A stack of {len(cells)} had to split. {report.strip().splitlines()[-1]}"
-    log.warning(split)
-    middle = len(cells) // 2
-    for half in (cells[:middle], cells[middle:]):
-        _train_or_split(as_stack(half), worker, stop, on_progress, [*splits, split])
+    return after_crash(cells, crash)
+
+
+def _describe(error: Exception) -> Crash:
+    details = "".join(traceback.format_exception(error))
+    try:
+        # Kernels run behind the code, so a fault can surface as any error. The GPU itself knows.
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError as fault:
+        return Crash(f"The GPU failed with {first_line(fault)}.", details, "gpu")
+    if isinstance(error, KernelFault):
+        return Crash(f"The fused kernel {error}.", details, "kernel")
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return Crash("Out of memory: split the batch with train.accumulation.", details)
+    if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+        name = type(error).__name__
+        return Crash(f"Compiling failed with {name}: try run.compile=false.", details)
+    details, _, last_line = details.strip().rpartition("\n")
+    return Crash(last_line, f"{details}\n")
 
 
 def _train(
-    cells: Sequence[Cell],
-    worker: Worker,
-    stop: StopSignal,
-    on_progress: OnProgress,
-    splits: Sequence[str],
+    cells: Sequence[Cell], worker: Worker, stop: StopSignal, on_progress: OnProgress
 ) -> None:
     config = cells[0].config
     # A kill between two runs' checkpoints leaves them at different steps.
@@ -106,7 +113,7 @@ def _train(
         width = width_for(config, len(group), cells[0].stack_width)
         stack = Stack([cell.config for cell, _ in group], cells[0].corpus, width)
         check_unedited(cells[0].revision)
-        stack.execution["fallbacks"][:0] = splits
+        stack.execution["fallbacks"][:0] = cells[0].fallbacks
         stack.execution |= {
             "device": "cpu" if config.run.device == "cpu" else torch.cuda.get_device_name(),
             "threads": worker.threads,

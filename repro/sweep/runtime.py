@@ -1,11 +1,14 @@
 """Process-wide settings that make training fast and repeatable."""
 
 import ctypes
+import logging
 import os
 import platform
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -27,6 +30,18 @@ def keep_freed_memory() -> None:
         libc.mallopt(M_TRIM_THRESHOLD, 2**30)
 
 
+@cache
+def silence_compiler_hints() -> None:
+    """Hides three hints of PyTorch's compiler that no user can or should act on.
+
+    Triton's own libdevice serves, TF32 is not the fp32 that was asked for, and we autotune no
+    matmul.
+    """
+    warnings.filterwarnings("ignore", ".*Triton's bundled libdevice|TensorFloat32 tensor cores")
+    logger = logging.getLogger("torch._inductor.utils")
+    logger.addFilter(lambda record: "Not enough SMs" not in str(record.msg))
+
+
 def compiled_marker(cell: Cell, width: int) -> Path:
     """Names a file that exists once such a stack has been compiled, for `repro plan`."""
     config = cell.config
@@ -38,14 +53,16 @@ def compiled_marker(cell: Cell, width: int) -> Path:
 
 
 @contextmanager
-def tuned_runtime(worker: Worker, cache: Path) -> Iterator[None]:
+def tuned_runtime(worker: Worker, cache_dir: Path) -> Iterator[None]:
     """Sets a worker's threads, GPU and compiler caches for the length of the block."""
-    compiled = os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache.absolute() / "compiled"))
+    default = str(cache_dir.absolute() / "compiled")
+    compiled = os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", default)
     os.environ.setdefault("TRITON_CACHE_DIR", str(Path(compiled, "triton")))
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(worker.threads))
     keep_freed_memory()
     if worker.gpu is not None:
         torch.cuda.set_device(worker.gpu)
+        silence_compiler_hints()
     threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     # Saturated softmaxes are full of denormals, which some CPUs multiply very slowly.
     torch.set_flush_denormal(True)

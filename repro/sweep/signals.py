@@ -40,6 +40,11 @@ class StopSignal:
             raise Interrupted(number)
 
 
+def requeue_signal() -> signal.Signals | None:
+    """Returns the signal on which submitit requeues a job."""
+    return getattr(signal, "SIG" + os.environ.get("SUBMITIT_PREEMPT_SIGNAL", "USR2"), None)
+
+
 @contextmanager
 def stop_signals() -> Iterator[StopSignal]:
     """Catches SIGTERM, Ctrl-C and submitit's signal to requeue, for the length of the block."""
@@ -48,7 +53,7 @@ def stop_signals() -> Iterator[StopSignal]:
     if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
         numbers.add(signal.SIGINT)
     # submitit requeues the job from its handler for this one, which must wait for our checkpoint.
-    requeue = getattr(signal, "SIG" + os.environ.get("SUBMITIT_PREEMPT_SIGNAL", "USR2"), None)
+    requeue = requeue_signal()
     if requeue is not None and callable(signal.getsignal(requeue)):
         numbers.add(requeue)
     if threading.current_thread() is not threading.main_thread():

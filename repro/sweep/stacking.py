@@ -13,6 +13,7 @@ from repro.sweep.machine import Machine, thread_limit
 CPU_OVERHEAD_BYTES, CPU_SATURATING_BYTES = 12 * 2**20, 128 * 2**20
 # A step of this much arithmetic keeps a GPU busy, so a wider stack gains nothing.
 GPU_SATURATING_FLOPS = 2e12
+# The rest is for fragmentation, and for the output logits that a GPU keeps (1/16 of it, twice).
 MEMORY_SHARE = 0.7
 
 
@@ -82,6 +83,6 @@ def lease_workers(stacks: Sequence[Sequence[Cell]], machine: Machine) -> list[Wo
 
 def _roomy_gpus(machine: Machine, needed: int) -> list[int]:
     """Lists the GPUs that can hold the largest stack, emptiest first."""
-    free = machine.gpu_free or (machine.gpu_memory,) * machine.gpus
-    order = sorted(range(machine.gpus), key=lambda gpu: -free[gpu])
+    free = machine.gpu_free or dict.fromkeys(range(machine.gpus), machine.gpu_memory)
+    order = sorted(free, key=lambda gpu: -free[gpu])
     return [gpu for gpu in order if free[gpu] >= needed] or order[:1]

@@ -10,9 +10,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from repro.config.schema import OPTIMIZERS, Config
-from repro.errors import first_line
-
 Outputs = TypeVar("Outputs", bound=Sequence[Any])
 
 # A replay runs the same kernels, so only the order of atomic additions can set it apart.
@@ -21,29 +18,17 @@ SIGNAL_TOLERANCE = 1e-3
 CHANGE_TOLERANCE, ROUNDING = 1e-2, 1e-6
 
 
-class GraphFault(Exception):
-    """The graph cannot be used. The message is the rest of a sentence about it."""
-
-
-def can_capture(config: Config) -> bool:
-    """Tells whether to try a graph.
-
-    A user's model, rule or optimiser may keep state in Python, which it would freeze.
-    """
-    run, is_ours = config.run, not config.arch.factory and config.optim.name in OPTIMIZERS
-    return run.device == "cuda" and run.compile and run.cuda_graph and is_ours
-
-
 def checked_replay(
     step: Callable[[], Outputs], state: Sequence[Tensor], load_inputs: Callable[[int], None]
-) -> Callable[[], Outputs]:
-    """Returns a function that replays `step`, or raises GraphFault. `state` ends as it began.
+) -> Callable[[], Outputs] | None:
+    """Returns a function that replays `step`, or None if a replay gives another result.
 
-    `step` changes `state` in place, and its first output is a row of signals for each run.
+    `step` has been compiled already. It changes `state` in place, and its first output is a row of
+    signals for each run. `state` ends as it began, even if this raises.
+
     `load_inputs(n)` readies the n-th step from now. The graph is captured on the first and checked
     on the second, so a value that was frozen into it shows.
     """
-    start = [tensor.clone() for tensor in state]
 
     def rewind() -> None:
         for tensor, saved in zip(state, start, strict=True):
@@ -54,25 +39,17 @@ def checked_replay(
         load_inputs(2)
         # A wait would spoil the capture, and PyTorch does not promise to recover from that.
         with _forbidding_waits():
-            signals = run()[0]
-        return [tensor.clone() for tensor in (signals, *state)]
+            return [run()[0], *state]
 
     with on_side_stream():
+        start = [tensor.clone() for tensor in state]
         try:
+            expected = [tensor.clone() for tensor in outcome(step)]
             load_inputs(1)
-            step()  # compiles and tunes. A failure here is the step's, not the graph's
-            try:
-                expected = outcome(step)
-                load_inputs(1)
-                replay = record(step)
-                actual = outcome(replay)
-            except Exception as error:
-                raise GraphFault(f"raised {first_line(error)}") from error
+            replay = record(step)
+            return replay if _agree(outcome(replay), expected, start) else None
         finally:
             rewind()
-        if not _agree(actual, expected, start):
-            raise GraphFault("gave another result than the plain step")
-    return replay
 
 
 def _agree(actual: list[Tensor], expected: list[Tensor], start: list[Tensor]) -> bool:
@@ -117,11 +94,13 @@ def _side_stream(device: int) -> torch.cuda.Stream:
 def on_side_stream() -> Iterator[None]:
     """Switches to a stream that can capture. Libraries must first warm up on that same stream."""
     torch.cuda.synchronize()
+    torch.cuda.empty_cache()  # one stream cannot reuse the memory that another has freed
     try:
         with torch.cuda.stream(_side_stream(torch.cuda.current_device())):
             yield
     finally:
         torch.cuda.synchronize()
+        torch.cuda.empty_cache()
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.func import vmap
 
 from repro.errors import first_line
+from repro.model.fused_attention import KernelFault
 from repro.model.kernels import Kernel, QueryStats, eager
 from repro.model.variants import Variant
 
@@ -42,6 +43,8 @@ def find_fault(
             errors = relative_errors(attention_outcome(kernel, variant, *inputs), expected)
         except torch.OutOfMemoryError:
             raise
+        except KernelFault as fault:
+            return str(fault)
         except Exception as error:
             return f"raised {first_line(error)}"
         for name, error_size in errors.items():

@@ -3,27 +3,23 @@
 import math
 import time
 from collections.abc import Callable, Container, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from repro.config.identity import model_targets
-from repro.errors import first_line
 from repro.model.causality import leak_message
 from repro.training.guards import GUARD_SIGNALS
 from repro.training.optimizer import ADAM_SIGNALS, STEP_SIGNALS
 from repro.training.schedule import learning_rate
-from repro.training.stack import Arrays, Snapshot, Stack, width_for
+from repro.training.stack import Arrays, Stack, width_for
 
 # Decisions fall on these steps alone, so that an interruption never changes one.
 CHECK_EVERY = 10
 # A user's model is tested for a leak of later tokens at its end, and up to ten times before.
 LEAK_TESTS, LEAST_STEPS_BETWEEN_LEAK_TESTS = 10, 100
 SCALARS = (*STEP_SIGNALS, *GUARD_SIGNALS)
-
-T = TypeVar("T")
 
 
 class RunLog(Protocol):
@@ -61,7 +57,8 @@ def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], boo
     """Trains until every run has ended, or until a stop is requested and checkpointed."""
     config = stack.configs[0]
     live = dict(enumerate(logs))
-    stepper, pace = Stepper(stack), _Pace(config.train.batch_size * config.train.seq_len)
+    unread: list[Tensor] = []
+    pace = _Pace(config.train.batch_size * config.train.seq_len)
     last_checkpoint = time.monotonic()
     may_leak, least = bool(model_targets(config)), LEAST_STEPS_BETWEEN_LEAK_TESTS
     leak_test_every = least * math.ceil(config.train.steps / LEAK_TESTS / least)
@@ -76,13 +73,13 @@ def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], boo
         live.pop(run).finish(final_loss, lambda: stack.export(run))
 
     if stack.step == 0:
-        init_losses = stepper.evaluate()
+        init_losses = stack.evaluate()
         for run, log in live.items():
             log.start(init_losses[run])
         probe(dict.fromkeys(live, 0))
 
     while live:
-        stepper.step()
+        unread.append(stack.train_step())
         step = stack.step
         at_end = step == config.train.steps
         at_probe = at_end or (config.probe.enabled and step % config.probe_every == 0)
@@ -94,9 +91,9 @@ def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], boo
         if not (at_probe or at_check or at_eval or saving):
             continue
 
-        signals = stepper.read()
+        signals, unread = stack.read(unread), []
         stack.execution["tokens_per_second"] = pace.after(len(live) * len(signals[0]))
-        val_losses = stepper.evaluate() if at_eval else None
+        val_losses = stack.evaluate() if at_eval else None
         ending, frozen, leaking, probed = [], [], [], {}
         for run, log in live.items():
             scalars, heads = np.split(
@@ -129,7 +126,7 @@ def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], boo
         for run in frozen:
             finish(run, math.nan)
         if ending:
-            final_losses = val_losses or stepper.evaluate()
+            final_losses = val_losses or stack.evaluate()
             for run in ending:
                 finish(run, final_losses[run])
 
@@ -178,60 +175,3 @@ def _add_extreme_heads(rows: list[dict[str, Any]], heads_SLH3: np.ndarray) -> No
 
 def _is_finite(row: dict[str, float]) -> bool:
     return math.isfinite(row["loss"]) and math.isfinite(row["grad_norm"])
-
-
-class Stepper:
-    """Steps a stack.
-
-    If the fused kernel crashes or gives NaN, it repeats the steps with eager attention.
-    """
-
-    def __init__(self, stack: Stack) -> None:
-        self.stack = stack
-        self._unread: list[Tensor] = []
-        self._before_unread: Snapshot | None = None
-        self._step = stack.step
-
-    def step(self) -> None:
-        if not self._unread and self.stack.program.is_fused:
-            self._before_unread = self.stack.snapshot()
-        self._step += 1
-        self._confirmed(self._catch_up, lambda _: True)
-
-    def read(self) -> np.ndarray:
-        """Waits for the unread steps, and returns their signals as [run, step, signal]."""
-
-        def download() -> np.ndarray:
-            self._catch_up()
-            return torch.stack(self._unread, dim=1).cpu().numpy()
-
-        def is_finite(signals: np.ndarray) -> bool:
-            return bool(np.isfinite(signals[..., :2]).all())  # the loss and the gradient norm
-
-        signals = self._confirmed(download, is_finite)
-        self._unread, self._before_unread = [], None
-        return signals
-
-    def evaluate(self) -> list[float]:
-        return self._confirmed(self.stack.evaluate, lambda losses: math.isfinite(sum(losses)))
-
-    def _catch_up(self) -> None:
-        while self.stack.step < self._step:
-            self._unread.append(self.stack.train_step())
-
-    def _confirmed(self, work: Callable[[], T], is_finite: Callable[[T], bool]) -> T:
-        if not self.stack.program.is_fused:
-            return work()
-        try:
-            if is_finite(outcome := work()):
-                return outcome
-            fault = "gave a loss or gradient that was not finite"
-        except torch.OutOfMemoryError:
-            raise  # eager attention would need more
-        except Exception as error:
-            fault = f"raised {first_line(error)}"
-        self.stack.use_eager_attention(f"{fault} by step {self._step}")
-        if self._before_unread is not None:
-            self.stack.go_back(self._before_unread)
-            self._unread, self._before_unread = [], None
-        return work()

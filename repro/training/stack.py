@@ -4,10 +4,10 @@ Stack holds the runs' state, and `Stack._compute_step` is the step. Program hold
 shape share: the model, its loss and its probes, compiled once.
 """
 
+import gc
 import logging
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,17 +20,18 @@ from repro.config.identity import digest, program_key
 from repro.config.schema import Config
 from repro.data.batches import training_batch, validation_windows
 from repro.data.corpus import Corpus
-from repro.errors import UserError
+from repro.errors import UserError, first_line
 from repro.model.build import make_model
 from repro.model.causality import sees_later_tokens
 from repro.model.custom import UserModel
 from repro.model.extras import AUX_LOSS, ROUTER_Z, join_signals, read_extras
+from repro.model.fused_attention import KernelFault
 from repro.model.interface import Stage, tensor_names
 from repro.model.kernels import QueryStats, choose_kernel, eager, summarise_heads
 from repro.model.loss import MAX_LOGITS_PER_RUN, logit_losses, token_losses
 from repro.model.probing import probe_gpt, probe_user_model
 from repro.numerics import soft_cap, upcast
-from repro.training.cuda_graph import GraphFault, can_capture, checked_replay
+from repro.training.cuda_graph import checked_replay
 from repro.training.guards import Guards
 from repro.training.kernel_check import find_fault
 from repro.training.layout import Layout
@@ -43,7 +44,6 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Arrays = dict[str, np.ndarray]
-Snapshot = tuple[int, list[Tensor], list[dict[str, Tensor]]]
 SAVED_STATE = ("params", "first_moment", "second_moment")
 
 Tensors = dict[str, Tensor]
@@ -54,6 +54,7 @@ ATTENTION_SIGNALS = ("max_logit", "heads")
 GPU_HEAD_ROWS = 64
 # Output logits and their gradient take 4 bytes each in compiled bf16, so 1/16 of the memory.
 GPU_BYTES_PER_LOGIT = 64
+NO_ROOM = "needed too much memory"
 
 
 class StepOutputs(NamedTuple):
@@ -141,26 +142,15 @@ class Stack:
     def _load_program(self) -> None:
         self.program = _program(self.configs[0], self.corpus, len(self.configs))
         self.execution["attention"] = "fused" if self.program.is_fused else "written_out"
-        if self.program.kernel_fault:
-            self._note_kernel_fault(self.program.kernel_fault)
+        if fault := self.program.kernel_fault:
+            self._note(f"The fused kernel {fault}, so the stack used eager attention.")
 
     def _note(self, fallback: str) -> None:
+        if self.program.device.type == "cuda":
+            torch.cuda.synchronize()  # raises if the GPU has failed, which no fallback mends
         if fallback not in self.execution["fallbacks"]:
             self.execution["fallbacks"].append(fallback)
             log.warning(fallback)
-
-    def _note_kernel_fault(self, fault: str) -> None:
-        self._note(f"The fused kernel {fault}, so the stack used eager attention.")
-
-    def use_eager_attention(self, fault: str) -> None:
-        """Switches this stack to eager attention for the rest of its training."""
-        self._note_kernel_fault(fault)
-        first = self.configs[0]
-        run = replace(first.run, attention="written_out")
-        probe = replace(first.probe, each_step=self.program.each_step)
-        self.configs = [replace(config, run=run, probe=probe) for config in self.configs]
-        self._load_program()
-        self._prepare_steps()
 
     def _prepare_steps(self) -> None:
         """Allocates a step's inputs. They stay in place, where a CUDA graph expects them."""
@@ -172,7 +162,7 @@ class Stack:
         self._lr_factors = self._group_lr_factors()
         self._last_step: StepOutputs | None = None
         self._replay: Callable[[], StepOutputs] | None = None
-        self._may_capture = can_capture(self.configs[0])
+        self._may_capture = self.configs[0].tries_graph
 
     def _group_lr_factors(self) -> Tensor | None:
         """Returns each weight's `*_lr_factor` as [N, P], or None if all are 1."""
@@ -219,14 +209,25 @@ class Stack:
         A row has STEP_SIGNALS, GUARD_SIGNALS, `extra_names` and, with `each_step`, a flat
         [L, H, 3] of heads.
         """
-        self._last_step = None
-        # Only a plain step shows whether a user's Block gives extras, which stay out of a graph.
-        if self._may_capture and (not self.configs[0].arch.block or self.extra_names == []):
+        is_compiled, self._last_step = self._last_step is not None, None
+        # The first step is plain. It also shows any extras of a Block, which stay out of a graph.
+        if self._may_capture and is_compiled and not self.extra_names:
             self._capture()
         self._begin_step(self.step + 1)
         self._last_step = (self._replay or self._compute_step)()
         self.execution["cuda_graph"] = self._replay is not None
-        return self._last_step.signals.clone()
+        return self._making_room(self._last_step.signals.clone)
+
+    def read(self, steps: list[Tensor]) -> np.ndarray:
+        """Waits for what `train_step` returned, and gives it as [run, step, signal]."""
+        signals = self._making_room(lambda: torch.stack(steps, dim=1).cpu().numpy())
+        self._suspect_kernel(signals[..., :2])  # the loss and the gradient norm
+        return signals
+
+    def _suspect_kernel(self, values: np.ndarray | list[float]) -> None:
+        """Keeps the fused kernel's NaN from becoming a verdict. Only eager attention's counts."""
+        if self.program.is_fused and not np.isfinite(values).all():
+            raise KernelFault(f"gave a loss or gradient that was not finite by step {self.step}")
 
     def _compute_step(self) -> StepOutputs:
         """Runs the forward and backward passes, the guards and the update: all that a CUDA graph
@@ -286,14 +287,22 @@ class Stack:
         self._may_capture, done = False, self.step
         if done + 2 > self.configs[0].train.steps:  # the check takes two steps' inputs
             return
+        fault = "gave another result than the plain step"
         try:
             self._replay = checked_replay(
                 self._compute_step, self._changing(), lambda ahead: self._begin_step(done + ahead)
             )
-        except GraphFault as fault:
-            self._note(f"The CUDA graph {fault}, so the stack trained without it.")
-        finally:
-            self.step = done
+        except torch.OutOfMemoryError:
+            fault = NO_ROOM
+        except Exception as error:
+            fault = f"raised {first_line(error)}"
+        self.step = done
+        if self._replay is None:
+            self._drop_graph(fault)
+
+    def _drop_graph(self, fault: str) -> None:
+        gc.collect()  # an error's traceback holds tensors, in a cycle
+        self._note(f"The CUDA graph {fault}, so the stack went on without it.")
 
     def _making_room(self, work: Callable[[], T]) -> T:
         """Does the work, and gives up the CUDA graph's memory if the work needs it."""
@@ -304,7 +313,7 @@ class Stack:
                 raise
         self._replay = None
         if self.step < self.configs[0].train.steps:
-            self._note("The CUDA graph left too little memory, so the stack went on without it.")
+            self._drop_graph(NO_ROOM)
         return work()
 
     def weights(self) -> Tensors:
@@ -313,7 +322,9 @@ class Stack:
 
     def evaluate(self) -> list[float]:
         """Returns each run's cross-entropy on the validation windows, which no seed affects."""
-        return self._making_room(self._evaluate)
+        losses = self._making_room(self._evaluate)
+        self._suspect_kernel(losses)
+        return losses
 
     def _evaluate(self) -> list[float]:
         train, runs = self.configs[0].train, len(self.configs)
@@ -387,18 +398,6 @@ class Stack:
     def _restore_optimizers(self, states: Sequence[Mapping[str, Any]]) -> None:
         for optimizer, state in zip(self._run_optimizers, states, strict=False):
             optimizer.restore(state)
-
-    def snapshot(self) -> Snapshot:
-        """Returns a copy that stays on the device."""
-        of_optimizers = [optimizer.export() for optimizer in self._run_optimizers]
-        return self.step, [tensor.clone() for tensor in self._changing()], of_optimizers
-
-    def go_back(self, snapshot: Snapshot) -> None:
-        self.step, saved, of_optimizers = snapshot
-        self._restore_optimizers(of_optimizers)
-        self._last_step = None
-        for tensor, copy in zip(self._changing(), saved, strict=True):
-            tensor.copy_(copy)
 
     def keep(self, runs: list[int]) -> None:
         """Drops all other runs."""
