@@ -2,15 +2,33 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from repro.model.kernels import eager, fused
 from repro.model.variants import Shape, Variant
+from repro.store.records import Record
+from repro.sweep.cells import Cell
 from repro.training.kernel_check import attention_outcome, relative_errors
 from repro.training.loop import SCALARS
 from repro.training.stack import Stack
 from studies.sweeps import ROOT, cells_for
+
+# Each is five times beyond the worst that rounding gave. results/gpu_limits/ has the method.
+LIMITS = {
+    (KERNEL_ERROR := "The kernel's error"): 2e-2,
+    (GRAPH_ERROR := "The graph's mean error"): 5e-3,
+    (FP32_ERROR := "The largest error in fp32"): 1e-4,
+    (BF16_ERROR := "The largest error in bf16"): 9e-2,
+    (COLLAPSED_LOGIT := "The collapsed run's max logit"): 1e4,
+    (COLLAPSED_LOSS := "Its loss above the healthy run's"): 0.07,
+    (NEIGHBOURS_LOSS := "The error of the healthy run's loss"): 5e-3,
+}
+FLOORS = COLLAPSED_LOGIT, COLLAPSED_LOSS
 
 KERNEL, GRAPH = "the kernel against float64", "the graph against plain steps"
 KERNEL_CASES = {
@@ -21,26 +39,25 @@ KERNEL_CASES = {
     "2 heads of 24, length 130, cap 50": (Shape(2, 24, 130), 50.0),
 }
 LOGITS = (1, 1e2, 1e4, 1e6, 1e8, 1e10, 1e13)
-KERNEL_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1.5e-2}
 GUARDS = "optim.skip_steps=true optim.zclip=true optim.update_clip=true optim.head_lr_factor=0.5"
 # Past both guards' warm-ups.
-GRAPH_STEPS, GRAPH_TOLERANCE = 70, 1e-2
+GRAPH_STEPS = 70
 
 STEPS, COLLAPSE_STEPS = 8, 150
-COLLAPSED_LOGIT = 1e4
+COLLAPSE_LRS = 0.3, 3e-3
 SHAPE = (
     "model=0.1m train.batch_size=4 train.seq_len=128 train.eval_tokens=1024 optim.lr=1e-3 "
     "probe.each_step=true"
 )
-REFERENCE = "run.device=cpu run.compile=false train.precision=fp32"
+REFERENCE = "run.compile=false train.precision=fp32"
 BF16, FP32 = (f"run.compile=true train.precision={p}" for p in ("bf16", "fp32"))
-# Overrides, stack width and relative tolerance, against the CPU's eager fp32.
+# Overrides and stack width. Each is compared with the CPU's eager fp32.
 PATHS = {
-    "eager fp32, stack of 2": ("run.compile=false train.precision=fp32", 2, 1e-3),
-    "compiled bf16, stack of 2": (BF16, 2, 5e-2),
-    "compiled bf16, stack of 1": (BF16, 1, 5e-2),
-    "compiled bf16, stack of 2, eager attention": (f"{BF16} run.attention=written_out", 2, 5e-2),
-    "compiled fp32, stack of 2": (FP32, 2, 1e-3),
+    "eager fp32, stack of 2": ("run.compile=false train.precision=fp32", 2),
+    "compiled bf16, stack of 2": (BF16, 2),
+    "compiled bf16, stack of 1": (BF16, 1),
+    "compiled bf16, stack of 2, eager attention": (f"{BF16} run.attention=written_out", 2),
+    "compiled fp32, stack of 2": (FP32, 2),
 }
 EAGER, MAIN, ALONE, *_ = PATHS
 COLLAPSE = "a run that collapses"
@@ -75,36 +92,101 @@ def all_checks() -> list[tuple[str, str]]:
     return list(dict.fromkeys(first + rest))
 
 
+class Figure(NamedTuple):
+    """One measurement of a check, by its name in LIMITS."""
+
+    name: str
+    value: float
+    where: str = ""
+
+    @property
+    def passes(self) -> bool:
+        """A NaN never does."""
+        limit = LIMITS[self.name]
+        return self.value >= limit if self.name in FLOORS else self.value <= limit
+
+    def __str__(self) -> str:
+        bound = f"at {'least' if self.name in FLOORS else 'most'} {LIMITS[self.name]:g}"
+        return f"{self.name}{self.where}: {self.value:.2g} ({bound})."
+
+
+class Trained(NamedTuple):
+    """What a stack's runs gave."""
+
+    steps: Tensor
+    """Every step's loss and gradient norm, and its heads' max logit and entropy, as [N, ...]."""
+    final_loss: Tensor
+    max_logit: Tensor
+    """From the last probe, as [N, heads of all layers]."""
+
+
+@dataclass
+class Device:
+    """Where a check computes."""
+
+    name: str
+    draw: int = 0
+    """Chooses the kernel's inputs and the training batches."""
+    executions: list[Record] = field(default_factory=list)
+    """How each stack trained."""
+
+    @property
+    def kernel_dtype(self) -> torch.dtype:
+        """Triton's interpreter multiplies bf16 wrongly."""
+        return torch.bfloat16 if self.name == "cuda" else torch.float32
+
+    def attend(self, variant: Variant, *inputs: Tensor) -> dict[str, Tensor]:
+        return attention_outcome(fused, variant, *inputs)
+
+    def make_stack(self, runs: Sequence[str]) -> Stack:
+        cells = [_cell(f"{SHAPE} run.device={self.name} {run}") for run in runs]
+        train = replace(cells[0].config.train, skip_batches=1000 * self.draw)
+        return Stack([replace(cell.config, train=train) for cell in cells], cells[0].corpus)
+
+    def train(self, runs: Sequence[str], steps: int) -> Trained:
+        stack = self.make_stack(runs)
+        self.executions.append(stack.execution)
+        signals = torch.from_numpy(stack.read([stack.train_step() for _ in range(steps)]))
+        heads = signals[..., len(SCALARS) :].unflatten(-1, (-1, 3))[..., :2]
+        return Trained(
+            torch.cat([signals[..., :2].flatten(1), heads.flatten(1)], 1),
+            torch.tensor(stack.evaluate()),
+            torch.tensor([probe["max_logit"] for probe in stack.probe_all()]).flatten(1),
+        )
+
+
 def check(case: str, path: str, device: str) -> tuple[bool, str]:
     """A fallback fails the check: training would be right, but not by the path that was tried."""
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+    tested = Device(device)
     try:
-        if path == KERNEL:
-            return _check_kernel(*KERNEL_CASES[case], torch.device(device))
-        if path == GRAPH:
-            (error_size, stack), tolerance = _compare_graph(case, device), GRAPH_TOLERANCE
-        else:
-            overrides, width, tolerance = PATHS[path]
-            compare = _compare_collapse if case == COLLAPSE else _compare_steps
-            error_size, stack = compare(case, f"run.device={device} {overrides}", width)
+        figures = measure(case, path, tested)
     except Exception as error:
         return False, f"{type(error).__name__}: {str(error)[:300]}"
-    tolerance = max(tolerance, 5e-2) if case == COLLAPSE else tolerance  # rounding grows with steps
-    how, fallbacks = stack.execution, stack.execution["fallbacks"]
-    figure = (
-        f"relative error {error_size:.1e} (tolerance {tolerance:g}), with {how['attention']} "
-        f"attention and {'a' if how['cuda_graph'] else 'no'} graph."
-    )
-    is_as_asked = not fallbacks and (how["cuda_graph"] or path != GRAPH)
-    return error_size <= tolerance and is_as_asked, " ".join([figure, *fallbacks])
+    passed, words = all(figure.passes for figure in figures), list(map(str, figures))
+    for how in tested.executions[-1:]:
+        graph = "a" if how["cuda_graph"] else "no"
+        words += [f"With {how['attention']} attention and {graph} graph.", *how["fallbacks"]]
+        passed &= not how["fallbacks"] and (how["cuda_graph"] or path != GRAPH)
+    return passed, " ".join(words)
 
 
-def _check_kernel(shape: Shape, cap: float | None, device: torch.device) -> tuple[bool, str]:
-    """In bf16 on a GPU, and in fp32 in Triton's interpreter."""
-    dtype, variant = torch.bfloat16 if device.type == "cuda" else torch.float32, Variant(shape, cap)
-    draw, shared = torch.Generator().manual_seed(0), shape.kv_heads or shape.heads
+def measure(case: str, path: str, tested: Device) -> list[Figure]:
+    if path == KERNEL:
+        return [_compare_kernel(*KERNEL_CASES[case], tested)]
+    if path == GRAPH:
+        return [_compare_graph(case, tested)]
+    if case == COLLAPSE:
+        return _collapse(*PATHS[path], tested)
+    return [_compare_steps(case, *PATHS[path], tested)]
+
+
+def _compare_kernel(shape: Shape, cap: float | None, tested: Device) -> Figure:
+    variant, shared = Variant(shape, cap), shape.kv_heads or shape.heads
+    draw = torch.Generator().manual_seed(tested.draw)
     q, k, v, out_grad = (
-        torch.randn(2, 1, heads, shape.seq_len, shape.head_dim, generator=draw).to(device)
+        torch.randn(2, 1, heads, shape.seq_len, shape.head_dim, generator=draw).to(tested.name)
         for heads in (shape.heads, shared, shared, shape.heads)
     )
     errors: dict[str, float] = {}
@@ -113,57 +195,57 @@ def _check_kernel(shape: Shape, cap: float | None, device: torch.device) -> tupl
         # largest ones are left to round, which the backward pass must repeat to the last bit.
         is_exact, unit = logit < 1e10 or cap is not None, 2.0 ** round(math.log2(logit) / 2) / 32
         scaled = [((32 * x).round() if is_exact else 32 * x) * unit for x in (q, k)]
-        inputs = [x.to(dtype) for x in (*scaled, v, out_grad)]
+        inputs = [x.to(tested.kernel_dtype) for x in (*scaled, v, out_grad)]
         expected = attention_outcome(eager, variant, *(x.double() for x in inputs))
-        found = relative_errors(attention_outcome(fused, variant, *inputs), expected)
-        errors |= {f"{name} at logits of {logit:g}": size for name, size in found.items()}
+        found = relative_errors(tested.attend(variant, *inputs), expected)
+        errors |= {f", in the {name} at logits of {logit:g}": x for name, x in found.items()}
     inputs[0][0, 0, 0, -1, 0] = math.nan
-    if not all(x.isnan().any() for x in attention_outcome(fused, variant, *inputs).values()):
-        return False, "a NaN in a query did not reach every result."
+    if not all(x.isnan().any() for x in tested.attend(variant, *inputs).values()):
+        errors[", where a query's NaN did not reach every result"] = math.inf
     worst = max(errors, key=lambda name: math.inf if math.isnan(errors[name]) else errors[name])
-    tolerance = KERNEL_TOLERANCE[dtype]
-    figure = f"relative error {errors[worst]:.1e} (tolerance {tolerance:g}), in the {worst}."
-    return errors[worst] <= tolerance, figure
+    return Figure(KERNEL_ERROR, errors[worst], worst)
 
 
-def _train(runs: Sequence[str], steps: int) -> tuple[torch.Tensor, Stack]:
-    """For each run: every step's loss, gradient norm and heads, and last the validation loss."""
-    cells = [cell for run in runs for cell in cells_for(*SHAPE.split(), *run.split())]
-    stack = Stack([cell.config for cell in cells], cells[0].corpus)
-    signals = torch.from_numpy(stack.read([stack.train_step() for _ in range(steps)]))
-    max_logit_and_entropy = signals[..., len(SCALARS) :].unflatten(-1, (-1, 3))[..., :2]
-    parts = signals[..., :2], max_logit_and_entropy, torch.tensor(stack.evaluate())[:, None]
-    return torch.cat([part.flatten(1) for part in parts], 1), stack
-
-
-def _compare_graph(case: str, device: str) -> tuple[float, Stack]:
-    runs = [f"{case} run.device={device} {BF16} seed={seed}" for seed in (0, 1)]
-    expected, _ = _train([f"{run} run.cuda_graph=false" for run in runs], GRAPH_STEPS)
-    actual, stack = _train(runs, GRAPH_STEPS)
+def _compare_graph(case: str, tested: Device) -> Figure:
+    runs = [f"{case} {BF16} seed={seed}" for seed in (0, 1)]
+    plain = tested.train([f"{run} run.cuda_graph=false" for run in runs], GRAPH_STEPS)
     # Not the worst single value: atomic additions make two plain runs drift apart too.
-    return (actual / expected - 1).abs().mean().item(), stack
+    return Figure(GRAPH_ERROR, _errors(tested.train(runs, GRAPH_STEPS), plain).mean().item())
 
 
-def _compare_steps(case: str, overrides: str, width: int) -> tuple[float, Stack]:
-    def trajectory(runs: list[str]) -> tuple[torch.Tensor, Stack]:
-        values, stack = _train(runs, STEPS)
-        logits = torch.tensor(stack.probe_all()[-1]["max_logit"]).flatten()
-        return torch.cat([values[-1], logits]), stack
-
-    expected, _ = trajectory([f"{case} {REFERENCE}"])
+def _compare_steps(case: str, overrides: str, width: int, tested: Device) -> Figure:
     # The neighbour differs, so that mixing up the runs of a stack shows.
     neighbours = [f"{case} {overrides} seed=1 optim.lr=1e-2"] * (width - 1)
-    actual, stack = trajectory([*neighbours, f"{case} {overrides}"])
-    return (actual / expected - 1).abs().max().item(), stack
+    actual = tested.train([*neighbours, f"{case} {overrides}"], STEPS)
+    errors = _errors(actual, _reference(case, STEPS, tested.draw))[-1]
+    return Figure(BF16_ERROR if "bf16" in overrides else FP32_ERROR, errors.max().item())
 
 
-def _compare_collapse(case: str, overrides: str, width: int) -> tuple[float, Stack]:
-    """Its logits must explode while its loss stays finite, and ends where the CPU's does."""
-    runs = [f"train.steps={COLLAPSE_STEPS} optim.lr={lr}" for lr in (0.3, 3e-3)][:width]
-    expected, _ = _train([f"{run} {REFERENCE}" for run in runs], COLLAPSE_STEPS)
-    actual, stack = _train([f"{run} {overrides}" for run in runs], COLLAPSE_STEPS)
-    logit = torch.tensor(stack.probe_all()[0]["max_logit"]).max().item()
-    if not (actual.isfinite().all() and logit > COLLAPSED_LOGIT):
-        finite = "finite" if actual.isfinite().all() else "not finite"
-        raise ArithmeticError(f"the max logit was {logit:.3g}, and the losses were {finite}")
-    return (actual / expected - 1)[:, -1].abs().max().item(), stack
+def _collapse(overrides: str, width: int, tested: Device) -> list[Figure]:
+    """Rounding sends a collapsed run's loss anywhere, so it is compared only with a healthy one."""
+    failing, healthy = (f"train.steps={COLLAPSE_STEPS} optim.lr={lr}" for lr in COLLAPSE_LRS)
+    runs = [f"{run} {overrides}" for run in (failing, healthy)[:width]]
+    actual = tested.train(runs, COLLAPSE_STEPS)
+    if not all(part.isfinite().all() for part in actual):
+        raise ArithmeticError("a loss or a signal was not finite")
+    excess = actual.final_loss - _reference(healthy, COLLAPSE_STEPS, tested.draw).final_loss
+    return [
+        Figure(COLLAPSED_LOGIT, actual.max_logit[0].max().item()),
+        Figure(COLLAPSED_LOSS, excess[0].item()),
+        *(Figure(NEIGHBOURS_LOSS, abs(value)) for value in excess[1:].tolist()),
+    ]
+
+
+@cache
+def _cell(overrides: str) -> Cell:
+    return cells_for(*overrides.split())[0]
+
+
+@cache
+def _reference(run: str, steps: int, draw: int) -> Trained:
+    return Device("cpu", draw).train([f"{run} {REFERENCE}"], steps)
+
+
+def _errors(actual: Trained, expected: Trained) -> Tensor:
+    """Returns the relative error of every value, as [N, ...]."""
+    return (torch.column_stack(actual) / torch.column_stack(expected) - 1).abs()

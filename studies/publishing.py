@@ -68,7 +68,7 @@ def origin_facts(commits: set[str], machines: set[str]) -> list[str]:
 
 def origin_block(name: str, cells: Iterable[Cell]) -> Blocks:
     """For a page whose text is written by hand: the command, commit and hardware of its runs."""
-    return {f"{name}-origin": _listed(name, _run_facts(cells))}
+    return {f"{name}-origin": listed_facts(name, _run_facts(cells))}
 
 
 def write_page(name: str, title: str, body: str, sweeps: Sequence[str]) -> None:
@@ -79,7 +79,7 @@ def write_page(name: str, title: str, body: str, sweeps: Sequence[str]) -> None:
 
 def write_readme(name: str, title: str, facts: Sequence[str], body: str) -> None:
     figures = [f"![{path.stem}]({path.name})" for path in sorted((RESULTS / name).glob("*.png"))]
-    text = "\n\n".join([f"# {title}", _listed(name, facts), TERMS, body, *figures])
+    text = "\n\n".join([f"# {title}", listed_facts(name, facts), TERMS, body, *figures])
     write_text(RESULTS / name / "README.md", f"{text}\n")
 
 
@@ -88,7 +88,7 @@ def _run_facts(cells: Iterable[Cell]) -> list[str]:
     return [f"Runs: {len(distinct)}", *origin_facts(*origins(distinct.values()))]
 
 
-def _listed(name: str, facts: Sequence[str]) -> str:
+def listed_facts(name: str, facts: Sequence[str]) -> str:
     return "\n".join(f"- {fact}" for fact in [f"Command: `scripts/results {name}`", *facts])
 
 

@@ -18,6 +18,7 @@ from studies import (
     cures,
     diagnosis_tables,
     forecasts,
+    gpu_limits,
     guards,
     injected_faults,
     natural_failures,
@@ -98,6 +99,7 @@ PARTS: dict[str, Callable[[], Blocks]] = {
     "forecast_errors": forecast_errors,
     "search": searches.publish,
     "transfer": transfer.publish,
+    "gpu_limits": gpu_limits.publish,
     "claims": claims,
 }
 
