@@ -14,7 +14,7 @@ from repro.store.wandb_files import Destination
 from repro.tracking.client import Client
 from repro.tracking.follower import Follower
 
-STORED = ROOT / "tests/stored"
+STORED = ROOT / "tests/releases"
 SWEEP = (
     "train", "-m", "data=files", "data.path=text.txt", "run.cache_dir=cache", "model.width=4",
     "model.heads=1", "model.depth=1", "train.steps=20", "train.batch_size=4", "train.seq_len=8",

@@ -43,7 +43,7 @@ def forget_code():
 @pytest.fixture(autouse=True)
 def stored(tmp_path, monkeypatch):
     """Works in a copy of a sweep that 0.2.0 trained."""
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/0.2.0", tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/releases/0.2.0", tmp_path / "copy"))
     monkeypatch.syspath_prepend(CODE.absolute())
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     yield

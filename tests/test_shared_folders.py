@@ -13,7 +13,7 @@ import repro
 from repro.cli.main import run
 from repro.errors import UserError
 
-RUN = "tied/runs/" + next(ROOT.glob("tests/stored/0.2.0/tied/runs/none-lr3-*")).name
+RUN = "tied/runs/" + next(ROOT.glob("tests/releases/0.2.0/tied/runs/none-lr3-*")).name
 TRAIN = [*SWEEP[:-1], "optim.lr=3,5", "optim.min_lr=${optim.lr}", "out_dir=tied"]
 CURE = ["cure", RUN, "--max-runs", "1"]
 
@@ -30,7 +30,7 @@ class Constant(repro.Schedule):
 
 @pytest.fixture(autouse=True)
 def sent(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/0.2.0", tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/releases/0.2.0", tmp_path / "copy"))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+_target_: stored_variant.Scaled
