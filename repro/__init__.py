@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from repro.integrations.watch import watch
     from repro.model.block import Block
     from repro.model.variants import Shape, Variant
-    from repro.training.optimizer import UpdateRule
     from repro.training.schedule import Schedule
+    from repro.training.update_rules import UpdateRule
 
 __all__ = [
     "Alert",
@@ -38,7 +38,7 @@ _HOMES = {
     "Schedule": "repro.training.schedule",
     "Shape": "repro.model.variants",
     "TrainerCallback": "repro.integrations.trainer",
-    "UpdateRule": "repro.training.optimizer",
+    "UpdateRule": "repro.training.update_rules",
     "Variant": "repro.model.variants",
     "load_head_maps": "repro.curves.frames",
     "load_model": "repro.integrations.loading",

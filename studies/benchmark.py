@@ -18,14 +18,17 @@ from repro.data.cache import cache_root
 from repro.files.writing import read_json, write_json
 from repro.store.provenance import provenance
 from repro.store.records import Record
-from repro.sweep.cells import Cell, register
+from repro.sweep.assembly import make_stack
+from repro.sweep.cells import Cell
 from repro.sweep.costs import step_flops
 from repro.sweep.estimate import matmul_seconds
-from repro.sweep.execute import speeds
 from repro.sweep.machine import this_machine
+from repro.sweep.registration import register
 from repro.sweep.runtime import tuned_runtime
-from repro.sweep.stacking import Worker, form_stacks, lease_workers
-from repro.training.stack import Stack
+from repro.sweep.speeds import speeds
+from repro.sweep.stacking import form_stacks, lease_workers
+from repro.sweep.worker import Worker
+from repro.training.step import Stack
 from studies.benchmark_commands import time_command, time_scaling
 from studies.benchmark_tables import render
 from studies.contenders import GRAPH, MODES, Contender, matmul_rate, our_turn, plain_turn
@@ -154,12 +157,12 @@ def _time_steps(cells: list[Cell], key: str, rounds: int) -> Record:
         ),
     ):
         # All are built before any runs: building one discards the compiled code of others.
-        stacks = {name: Stack(configs, corpus) for name, configs in groups.items()}
+        stacks = {name: make_stack(configs, corpus) for name, configs in groups.items()}
         first = next(iter(stacks.values()))
         calls: dict[str, Callable[[], object]] = {
             name: partial(_step_and_wait, stack) for name, stack in stacks.items()
         }
-        calls["probe"] = first.probe_all
+        calls["probe"] = first.probe
         turns = {name: partial(_seconds_each, call, 3) for name, call in calls.items()}
         _interleaved(dict(turns), 1)
         times = _interleaved(dict(turns), rounds)
@@ -195,7 +198,7 @@ def time_each_step(rounds: int) -> Record:
 
 
 def _step_and_wait(stack: Stack) -> None:
-    stack.train_step().tolist()
+    stack.read([stack.train_step()])
 
 
 def main(arguments: list[str]) -> None:

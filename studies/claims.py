@@ -17,6 +17,7 @@ from repro.curves.study import Study
 from repro.curves.trends import best_point
 from repro.errors import UserError
 from repro.forecast.early_logit import early_logit, forecast
+from repro.store.outcome import DEGRADED, DIVERGED
 from repro.store.records import Record
 from repro.text import size_label
 from studies.benchmark_tables import overheads
@@ -283,7 +284,7 @@ def forecasting(study: Study) -> Finding:
     real = log_usable_lrs(large, own_ceiling(large, study))
     error = Estimate.of([math.log(predicted.safe_lr.value) - each for each in real])
     above = [run for run in study.runs if early_logit(run) > 1e4]
-    failed = sum(bool(r.verdict and r.verdict.name in ("diverged", "degraded")) for r in above)
+    failed = sum(r.has_verdict(DIVERGED, DEGRADED) for r in above)
     close = within(error, -math.log(2), math.log(2))
     return all_of(close, holds(failed == len(above)) if above else INCONCLUSIVE), (
         f"the prediction, {predicted.safe_lr}, is {as_ratio(error)} the real LR; {failed} of the "
@@ -298,7 +299,7 @@ def forecasting(study: Study) -> Finding:
 )
 def kappa(study: Study) -> Finding:
     loss = {k: next(iter(pick(study.curves, kappa=k).points.values())) for k in (10, 1e3, 1e4)}
-    bigram = study.runs[0].facts["bigram_loss"]
+    bigram = study.runs[0].facts.bigram_loss or math.nan
     outcome = all_of(
         within(paired(loss[1e3], loss[10]), low=0), within(Estimate.of(loss[1e4]), low=bigram)
     )

@@ -21,14 +21,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from repro.data.batches import training_batch
+from repro.gpu.cuda_graph import on_side_stream, record
 from repro.model.build import build_model
 from repro.model.gelu import Gelu
 from repro.model.layers import NORM_EPS, Norm
 from repro.sweep.cells import Cell
-from repro.sweep.runner import run_stack
 from repro.sweep.signals import StopSignal
-from repro.sweep.stacking import Worker
-from repro.training.cuda_graph import on_side_stream, record
+from repro.sweep.stack_training import run_stack
+from repro.sweep.worker import Worker
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 

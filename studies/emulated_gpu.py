@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -10,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from repro.model.kernels import Kernel, eager, fused
+from repro.gpu.fused_attention import fused
+from repro.gpu.kernel_check import attention_outcome
+from repro.model.attention import Kernel, eager
 from repro.model.variants import Variant
-from repro.training.kernel_check import attention_outcome
-from repro.training.stack import Stack, _program_slot
+from repro.training.schedule import hyper_columns
+from repro.training.step import Stack
 from studies.gpu_checks import Device
 
 # Every weight moves by this share of itself before every step: about ten of fp32's last places.
@@ -71,16 +74,17 @@ class EmulatedGpu(Device):
     def make_stack(self, runs: Sequence[str]) -> Stack:
         stack = super().make_stack([f"{run} run.compile=false" for run in runs])
         fault = FAULTS[self.fault if stack.configs[0].run.cuda_graph else ""]
-        noise = torch.Generator().manual_seed(2 * self.draw + len(self.executions))
-        hyper_array, params = stack._hyper_array, stack.state.params
+        noise = torch.Generator().manual_seed(2 * self.draw + len(self.executions) - 1)
+        load_inputs, params, hyper = stack.load_inputs, stack.params, stack._hyper
+        columns = partial(hyper_columns, stack.configs)
 
-        def before_step(step: int) -> np.ndarray:
+        def before_step(step: int) -> None:
+            load_inputs(step)
             params.mul_(1 + JITTER * torch.randn(params.shape, generator=noise))
-            return fault.hyper(hyper_array, step)
+            hyper.copy_(torch.from_numpy(fault.hyper(columns, step)))
 
-        stack._hyper_array = before_step  # type: ignore[method-assign]
-        stack.program.kernel = fault.kernel(eager)
-        _program_slot.cache_clear()  # or the next stack would get this faulty program
+        stack.load_inputs = before_step  # type: ignore[method-assign]
+        stack.kernel = fault.kernel(eager)
         return stack
 
 

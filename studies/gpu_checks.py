@@ -9,13 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from repro.model.kernels import eager, fused
+from repro.gpu.fused_attention import fused
+from repro.gpu.kernel_check import attention_outcome, relative_errors
+from repro.model.attention import eager
 from repro.model.variants import Shape, Variant
 from repro.store.records import Record
+from repro.sweep.assembly import make_stack
 from repro.sweep.cells import Cell
-from repro.training.kernel_check import attention_outcome, relative_errors
-from repro.training.loop import SCALARS
-from repro.training.stack import Stack
+from repro.training.step import Stack
 from studies.sweeps import ROOT, cells_for
 
 # Each is five times beyond the worst that rounding gave. results/gpu_limits/ has the method.
@@ -43,6 +44,7 @@ GUARDS = "optim.skip_steps=true optim.zclip=true optim.update_clip=true optim.he
 # Past both guards' warm-ups.
 GRAPH_STEPS = 70
 
+COMPARED = "loss", "grad_norm", "head_max_logit", "head_entropy"
 STEPS, COLLAPSE_STEPS = 8, 150
 COLLAPSE_LRS = 0.3, 3e-3
 SHAPE = (
@@ -141,17 +143,18 @@ class Device:
     def make_stack(self, runs: Sequence[str]) -> Stack:
         cells = [_cell(f"{SHAPE} run.device={self.name} {run}") for run in runs]
         train = replace(cells[0].config.train, skip_batches=1000 * self.draw)
-        return Stack([replace(cell.config, train=train) for cell in cells], cells[0].corpus)
+        configs = [replace(cell.config, train=train) for cell in cells]
+        self.executions.append({})
+        return make_stack(configs, cells[0].corpus, execution=self.executions[-1])
 
     def train(self, runs: Sequence[str], steps: int) -> Trained:
         stack = self.make_stack(runs)
-        self.executions.append(stack.execution)
-        signals = torch.from_numpy(stack.read([stack.train_step() for _ in range(steps)]))
-        heads = signals[..., len(SCALARS) :].unflatten(-1, (-1, 3))[..., :2]
+        by_run = stack.read([stack.train_step() for _ in range(steps)])
+        signals = [torch.tensor([[row[x] for row in rows] for rows in by_run]) for x in COMPARED]
         return Trained(
-            torch.cat([signals[..., :2].flatten(1), heads.flatten(1)], 1),
+            torch.cat([values.flatten(1) for values in signals], 1),
             torch.tensor(stack.evaluate()),
-            torch.tensor([probe["max_logit"] for probe in stack.probe_all()]).flatten(1),
+            torch.tensor([probe["max_logit"] for probe in stack.probe()]).flatten(1),
         )
 
 

@@ -9,8 +9,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
+from repro.gpu.fused_attention import KernelFault
 from repro.iterables import group
-from repro.model.fused_attention import KernelFault
 from repro.store.provenance import provenance
 from repro.store.records import Record
 from repro.sweep.machine import this_machine

@@ -8,12 +8,13 @@ from torch.profiler import ProfilerActivity, profile
 
 from repro.data.cache import cache_root
 from repro.store.records import Record
+from repro.sweep.assembly import make_stack
 from repro.sweep.costs import step_flops
 from repro.sweep.machine import peak_flops
 from repro.sweep.runtime import tuned_runtime
-from repro.sweep.stacking import Worker
+from repro.sweep.worker import Worker
 from repro.training.loop import CHECK_EVERY
-from repro.training.stack import Stack
+from repro.training.precision import PRECISIONS
 from studies.publishing import markdown_table
 from studies.sweeps import cells_for
 
@@ -27,7 +28,8 @@ def measure(size: str, device: str) -> Record:
     config, corpus = cells[0].config, cells[0].corpus
     steps = config.probe_every
     with tuned_runtime(Worker(1, 0 if on_gpu else None), cache_root(config)):
-        stack = Stack([cell.config for cell in cells], corpus)
+        execution: Record = {}
+        stack = make_stack([cell.config for cell in cells], corpus, execution=execution)
 
         def train() -> tuple[float, float]:
             """The seconds of the steps, and of the probe."""
@@ -35,7 +37,7 @@ def measure(size: str, device: str) -> Record:
             for _ in range(steps // CHECK_EVERY):
                 stack.read([stack.train_step() for _ in range(CHECK_EVERY)])
             middle = time.perf_counter()
-            stack.probe_all()
+            stack.probe()
             return middle - start, time.perf_counter() - middle
 
         train()
@@ -55,12 +57,16 @@ def measure(size: str, device: str) -> Record:
         for event in seen.key_averages()
         if event.device_type == (DeviceType.CUDA if on_gpu else DeviceType.CPU)
     ]
-    peak = peak_flops(torch.cuda.get_device_name(), config.train.precision) if on_gpu else None
+    peak = (
+        peak_flops(torch.cuda.get_device_name(), PRECISIONS[config.train.precision].is_mixed)
+        if on_gpu
+        else None
+    )
     flops = len(cells) * steps * step_flops(config, corpus.vocab_size)
     return {
         "size": size,
         "runs": len(cells),
-        **stack.execution,
+        **execution,
         "step_ms": 1e3 * training / steps,
         "probe_ms": 1e3 * probing / steps,
         "busy_ms": sum(kernel["ms"] for kernel in kernels),

@@ -11,7 +11,7 @@ from repro.files.writing import read_json, write_json, write_text
 from repro.report.build import write_report
 from repro.store.records import Record
 from repro.store.run_folder import RunFolder
-from repro.sweep.execute import speeds
+from repro.sweep.speeds import speeds
 from repro.text import size_label
 from studies import gpu_profile
 from studies.benchmark import BENCHMARK_FORMAT
@@ -28,7 +28,7 @@ def publish(check_file: Path, sweep: Path, out: Path) -> None:
     if checks is None:
         raise UserError(f"{check_file} is missing or damaged. Run scripts/gpu-check first.")
     study = load_study([sweep])
-    folders = [run.folder for run in study.runs if run.folder and run.status == "finished"]
+    folders = [run.folder for run in study.runs if run.folder and run.is_finished]
     origins = [folder.result().provenance for folder in folders]
     devices = {checks["device"], *(origin["device"] for origin in origins)}
     if "cpu" in devices and out.resolve() == PUBLISHED.resolve():

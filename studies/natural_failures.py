@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from repro.analysis.degraded import with_degraded
 from repro.analysis.runs import Run, read_run
 from repro.analysis.series import series
-from repro.curves.grouping import with_degraded
 from repro.store.records import Record
 from repro.sweep.cells import Cell
 from studies.sweeps import RUNS, configs_of, train

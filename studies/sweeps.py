@@ -9,10 +9,9 @@ from repro.config.compose import expand, make_loader
 from repro.config.schema import Config
 from repro.curves.study import Study, make_study
 from repro.errors import RunsFailed
-from repro.sweep.cells import Cell, make_cells, register
-from repro.sweep.execute import execute
+from repro.sweep.cells import Cell, make_cells
+from repro.sweep.local import LocalRunner
 from repro.sweep.machine import this_machine
-from repro.sweep.stacking import form_stacks, lease_workers
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "results"
@@ -31,11 +30,7 @@ def configs_of(*overrides: str) -> list[Config]:
 
 
 def train(configs: Sequence[Config]) -> list[Cell]:
-    machine = this_machine()
-    cells = make_cells(configs, machine)
-    register(cells)
-    stacks = form_stacks(cells, machine)
-    execute(stacks, lease_workers(stacks, machine))
+    cells = LocalRunner().run(configs)
     if failed := [cell.folder.path for cell in cells if not cell.folder.result().is_finished]:
         raise RunsFailed(f"{len(failed)} run(s) failed, such as {failed[0]}.")
     return cells

@@ -16,7 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from repro.model.fused_attention import attend
+from repro.gpu.fused_attention import attend
 
 
 class AbsentGpu:

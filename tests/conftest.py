@@ -1,9 +1,13 @@
 import logging
 import os
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+# Tests share models and fixtures, and name them in configs as a user's code.
+sys.path += sorted({str(path.parent) for path in Path(__file__).parent.glob("*/test_*.py")})
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_X_DISABLE_STATS="true")
 os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
 # Before anything imports Triton: `run.attention=fused` then runs on the CPU.

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from repro.config.compose import compose, make_loader, to_config
-from repro.store.records import Header, Result
+from repro.store.records import Facts, Header, Result
 from repro.store.run_folder import METRICS, RunFolder
 
 ROOT = Path(__file__).parents[1]
@@ -48,8 +48,8 @@ def write_run(root, norm, lr, final_loss, seed=0, status="finished", size=98304,
     settings = {"norm.name": norm, "optim.lr": lr, "seed": seed, "model.width": size, **settings}
     folder.path.mkdir(parents=True)
     folder.write_config({})
-    folder.write_header(Header("recorder", settings, {"size": size}, init_loss=6.0))
+    folder.write_header(Header("recorder", settings, Facts(size), init_loss=6.0))
     folder.append(METRICS, [{"step": step, "loss": 6 - step / 10} for step in range(1, 21)])
     if status != "unfinished":
-        folder.write_result(Result(status, final_loss=final_loss, steps_done=20))
+        folder.write_result(Result(status=status, final_loss=final_loss, steps_done=20))
     return folder

@@ -10,15 +10,15 @@ from dataclasses import replace
 
 import torch
 from helpers import NORMS, tiny_config
-from test_stack import MemoryLog
+from stacks import MemoryLog
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from repro.data.cache import cache_root, prepare_corpus
+from repro.sweep.assembly import make_stack
+from repro.training.layout import Layout
 from repro.training.loop import train
-from repro.training.optimizer import Optimizer
-from repro.training.stack import Stack, _program_slot
 
 SHORT = "model.depth=1 train.steps=2 train.batch_size=2 train.eval_tokens=16 probe.each_step=true"
 CASES = [
@@ -91,17 +91,14 @@ def compute(op, args, kwargs):
 def life(config, device):
     """A step, a checkpoint, a narrower stack, and the loop to its end."""
     configs = [replace(config, run=replace(config.run, device=device))] * 2
-    first, resumed, log = Stack(configs, corpus), Stack(configs, corpus), MemoryLog()
+    first, resumed, log = make_stack(configs, corpus), make_stack(configs[:1], corpus), MemoryLog()
     first.train_step()
-    resumed.restore(1, [first.export(0), first.export(1)])
-    resumed.keep([1])
-    log.log_heads = lambda step, heads: log.heads.append(heads.tolist())
+    resumed.restore(1, [first.export(1)])
     train(resumed, [log], lambda: False)
     return [log.rows[-1]["grad_norm"], log.probes[-1]["max_logit"][0][0], log.final_loss]
 
 
 def on_second_device(work, *arguments):
-    _program_slot.cache_clear()
     with SecondDevice(), torch.autograd.set_multithreading_enabled(False):
         return work(*arguments)
 
@@ -122,8 +119,8 @@ if __name__ == "__main__":
         case: [on_second_device(life, config, "second:0"), life(config, "cpu")]
         for case, config in configs.items()
     }
-    mask = Optimizer.mask
-    Optimizer.mask = lambda *arguments: mask(*arguments).cpu()
+    mask = Layout.mask
+    Layout.mask = lambda *arguments: mask(*arguments).cpu()
     refused = {
         "a mask left on the CPU": is_refused(life, configs[CASES[-4]], "second:0"),
         "numpy": is_refused(lambda: torch.ones(2).to("second:0").numpy()),

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from hydra._internal.core_plugins import basic_sweeper
-from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn
 from hydra.plugins.launcher import Launcher
 from hydra.plugins.sweeper import Sweeper
@@ -49,16 +48,12 @@ class SearchSweeper(Sweeper):
     def setup(
         self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
     ) -> None:
-        self.hydra_context, self.config = hydra_context, config
-        self.launcher = Plugins.instance().instantiate_launcher(
-            hydra_context, task_function, config
-        )
+        self.plugin = hydra_context, task_function, config
 
     def sweep(self, arguments: list[str]) -> None:
-        from repro.sweep.launcher import target_machine
+        from repro.sweep.launcher import LAUNCHED, hydra_runner
         from repro.sweep.search_rounds import Search
 
-        assert self.hydra_context and self.config and self.launcher
-        launcher = self.config.hydra.launcher
-        machine = target_machine(launcher.get("submit") or launcher)
-        Search(self.hydra_context.config_loader, self.config, machine).run(self.launcher.launch)
+        context, task, master = self.plugin
+        runner = hydra_runner(context, task, master)
+        LAUNCHED.answers = Search(context.config_loader, master, runner).run()

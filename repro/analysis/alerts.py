@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from repro.analysis.causes import Evidence, inherited
+from repro.analysis.causes import inherited
 from repro.analysis.diagnosis import diagnose
 from repro.analysis.series import losses, number
-from repro.analysis.verdict import LossMonitor, Verdict
+from repro.analysis.verdict import LossMonitor
+from repro.store.outcome import DIVERGED, SPIKED, STABLE, Evidence, Verdict
 from repro.store.records import Header, Logs, Record
 from repro.text import readable
 
@@ -33,7 +34,7 @@ class Alert:
 
     @property
     def cause(self) -> str:
-        return self.evidence.cause if self.evidence else ""
+        return self.evidence.cause.value if self.evidence else ""
 
     @property
     def title(self) -> str:
@@ -80,19 +81,19 @@ class Alarm:
             if not math.isfinite(number(row.get("grad_norm", 0.0))):
                 self._non_finite = NON_FINITE_IN_A_ROW
             if self._non_finite == NON_FINITE_IN_A_ROW:
-                verdict = Verdict("diverged", step, "the loss or its gradient is not finite")
+                verdict = Verdict(DIVERGED, step, "the loss or its gradient is not finite")
                 return self._explained(step, "non_finite", verdict)
         for jump in self._monitor.jumps[-1:]:
             if jump.start >= self._last_jump + STEPS_BETWEEN_JUMP_ALERTS:
                 self._last_jump = jump.start
                 reason = f"the loss jumped from {readable(jump.level)} to {readable(jump.peak)}"
-                return self._explained(step, "loss_jump", Verdict("spiked", jump.start, reason))
+                return self._explained(step, "loss_jump", Verdict(SPIKED, jump.start, reason))
         return None
 
     def on_probe(self, record: Record) -> Alert | None:
         self._probes.append(record)
         self._inherited += inherited(self.header, [record])
-        calm = Verdict("stable", None, "")
+        calm = Verdict(STABLE, None, "")
         if not (new := {item.cause for item in self._evidence(calm)} - self._causes):
             return None
         # Only now, because the maps grow with the run.

@@ -6,7 +6,6 @@ docs/diagnosis.md explains each threshold.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,6 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from repro.analysis.series import series
+from repro.store.outcome import CauseName, Evidence
 from repro.store.records import Header, Logs, Record
 from repro.text import readable
 
@@ -38,54 +38,6 @@ UPDATE_HISTORY, LULL_REACH = 20, 50
 SPIKE_REACH = 100
 LOWEST_BETA2 = 0.8
 
-SIGNAL_WORDS = {
-    "max_logit": "the max logit",
-    "max_grad_over_v": "the stalest matrix's squared gradient over Adam's second moment",
-    "grad_over_v": "the squared gradient over Adam's second moment",
-    "log_z_rms": "the RMS of log Z",
-    "grad_over_eps": "the gradient over Adam's epsilon",
-}
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """The first sign of a cause in a run's logs: which signal passed its threshold, and where."""
-
-    cause: str
-    signal: str
-    step: int
-    value: float
-    threshold: float
-    cure: str
-    """Overrides for a run of our trainer, and words for any other."""
-    layer: int | None = None
-    head: int | None = None
-    lead: int | None = None
-    """Steps from the sign's onset to the verdict's step, if it has one."""
-    lasts: bool = True
-    """Whether the sign still shows at the end."""
-    tensor: str | None = None
-    calm_step: int | None = None
-    """The last step before the onset at which the signal was seen to be ordinary."""
-    doubt: str = ""
-    """Why this sign is not blamed, if it is not."""
-
-    def __str__(self) -> str:
-        where = "".join(
-            f", {name} {place}"
-            for name, place in (("layer", self.layer), ("head", self.head), ("in", self.tensor))
-            if place is not None
-        )
-        lead = ""
-        if self.lead is not None:
-            order = "before" if self.lead >= 0 else "after"
-            lead = f", {abs(self.lead)} steps {order} the loss showed it"
-        doubt = self.doubt and f" (not blamed: {self.doubt})"
-        return (
-            f"{SIGNAL_WORDS.get(self.signal, self.signal)} was {readable(self.value)} "
-            f"(threshold {readable(self.threshold)}){where}, from step {self.step}{lead}{doubt}"
-        )
-
 
 class Cure(NamedTuple):
     """What to change against a cause, leaving out whatever the run has already."""
@@ -100,7 +52,7 @@ class Cure(NamedTuple):
 class Cause(ABC):
     """One reason why training fails. Defining a subclass adds it to CAUSES."""
 
-    name: ClassVar[str]
+    name: ClassVar[CauseName]
     words: ClassVar[str]
     letter: ClassVar[str]
     """Marks the cause in the page's grid of runs."""
@@ -140,18 +92,18 @@ class Cause(ABC):
         return Evidence(self.name, signal, int(step), float(value), threshold, advice, **more)
 
 
-CAUSES: dict[str, Cause] = {}
+CAUSES: dict[CauseName, Cause] = {}
 
 
 def _reach_the_optimizer(overrides: str, header: Header) -> bool:
     """Tells whether they work, since a user's optimiser may have its own betas and eps."""
-    takes = (header.facts.get("optimizer") or {}).get("takes", ("betas", "eps"))
+    takes = header.facts.optimizer.takes if header.facts.optimizer else None
     keys = {"betas": "optim.beta", "eps": "optim.eps"}
-    return all(name in takes or key not in overrides for name, key in keys.items())
+    return takes is None or all(name in takes or key not in overrides for name, key in keys.items())
 
 
 def cause_words(name: str) -> str:
-    return CAUSES[name].words if name in CAUSES else "cause unknown"
+    return CAUSES[CauseName(name)].words if name in CAUSES else "cause unknown"
 
 
 def inherited(header: Header, probes: Iterable[Record]) -> list[Record]:
@@ -168,7 +120,7 @@ def _outgrows_its_start(logs: Logs, signal: str, values: np.ndarray) -> np.ndarr
 class AttentionLogitGrowth(Cause):
     """Attention logits grow until the softmax saturates, and heads stop learning."""
 
-    name, words, letter = "attention_logit_growth", "attention logit growth", "A"
+    name, words, letter = CauseName.ATTENTION_LOGIT_GROWTH, "attention logit growth", "A"
     shows_in_one_probe, allows_recovery, lr_group = True, True, "qk"
 
     def sign(self, logs: Logs, loss_step: int | None = None) -> Evidence | None:
@@ -182,7 +134,7 @@ class AttentionLogitGrowth(Cause):
             return None
         if logs.heads is not None:
             # Step n + 1 trains on the weights that the probe of step n saw.
-            maps, cap = logs.heads[logs.heads["step"] <= onset[0] + 1], facts.get("attention_cap")
+            maps, cap = logs.heads[logs.heads["step"] <= onset[0] + 1], facts.attention_cap
             top = maps["max_logit"]
             found = _has_collapsed(
                 top, cap * np.tanh(top / cap) if cap else top, maps["saturated"], threshold
@@ -202,9 +154,9 @@ class AttentionLogitGrowth(Cause):
             logs.probes, "max_logit", "max_logit_capped", "saturated"
         )
         facts, threshold = logs.header.facts, math.inf
-        if facts.get("head_dim") and facts.get("seq_len"):
+        if facts.head_dim and facts.seq_len:
             # A unit-gain norm bounds a logit by sqrt(D). Picking one of T keys takes a gap of ln T.
-            threshold = LOGIT_FACTOR * math.sqrt(facts["head_dim"]) * math.log(facts["seq_len"])
+            threshold = LOGIT_FACTOR * math.sqrt(facts.head_dim) * math.log(facts.seq_len)
         shows = _has_collapsed(logit, capped, saturated, threshold)
         # A pretrained model can come with a few such heads, but not with half of them.
         if len(steps) and shows[0].mean() < 0.5:
@@ -225,7 +177,7 @@ class AttentionLogitGrowth(Cause):
         normalise = "normalise each head's queries and keys (QK-norm)"
         restrain = "freeze the QK-norm's gains or apply weight decay to them"
         words = f"{normalise}; if the model does already, {restrain}"
-        if (is_normed := logs.header.facts.get("qk_normed")) is not None:
+        if (is_normed := logs.header.facts.qk_normed) is not None:
             words = f"{restrain}, or lower the learning rate" if is_normed else normalise
         if (gain := logs.header.settings.get("norm.gain")) is not None:
             return Cure(words, "norm.gain=false" if gain else "")
@@ -246,11 +198,11 @@ class AttentionLogitGrowth(Cause):
 class OptimizerSpike(Cause):
     """Adam's second moment lags behind a rising gradient, so the updates swell."""
 
-    name, words, letter = "optimizer_spike", "optimiser spike", "S"
+    name, words, letter = CauseName.OPTIMIZER_SPIKE, "optimiser spike", "S"
     is_event = True
 
     def sign(self, logs: Logs, loss_step: int | None = None) -> Evidence | None:
-        # Logs of 0.1.0 hold only the whole model's mean, which hides a single stale matrix.
+        # The whole model's mean hides a single stale matrix, but is all that some logs hold.
         by_matrix = any("max_grad_over_v" in row for row in logs.metrics)
         signal = "max_grad_over_v" if by_matrix else "grad_over_v"
         rows = [row for row in logs.metrics if signal in row and "update_rms" in row]
@@ -291,15 +243,15 @@ class OptimizerSpike(Cause):
 class OutputLogitDrift(Cause):
     """All output logits move away from 0 together, which the softmax does not resist."""
 
-    name, words, letter = "output_logit_drift", "output logit drift", "O"
+    name, words, letter = CauseName.OUTPUT_LOGIT_DRIFT, "output logit drift", "O"
     shows_in_one_probe = True
 
     def sign(self, logs: Logs, loss_step: int | None = None) -> Evidence | None:
         # The RMS is used because tokens can drift in opposite directions, and leave the mean at 0.
         steps, size, log_z, mean = series(logs.probes, "log_z_rms", "log_z", "output_logit_mean")
-        if not (len(steps) and logs.header.facts.get("vocab_size")):
+        if not (len(steps) and logs.header.facts.vocab_size):
             return None
-        threshold = LOG_Z_FACTOR * math.log(logs.header.facts["vocab_size"])
+        threshold = LOG_Z_FACTOR * math.log(logs.header.facts.vocab_size)
         # Logits that merely spread out raise log Z too. Drift takes their mean along with it.
         shows = (size > threshold) & (log_z - mean < size / 2)
         shows &= _outgrows_its_start(logs, "log_z_rms", size)
@@ -321,7 +273,7 @@ class OutputLogitDrift(Cause):
 class AdamEpsilon(Cause):
     """A layer's gradient falls below Adam's epsilon, which then shrinks its updates."""
 
-    name, words, letter = "adam_epsilon", "starvation by Adam's epsilon", "E"
+    name, words, letter = CauseName.ADAM_EPSILON, "starvation by Adam's epsilon", "E"
 
     def sign(self, logs: Logs, loss_step: int | None = None) -> Evidence | None:
         if not (starved := self._first_starved(logs)):

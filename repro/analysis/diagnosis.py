@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from repro.analysis.causes import CAUSES, SPIKE_REACH, Cause, Evidence, cause_words, inherited
-from repro.analysis.verdict import Verdict
+from repro.analysis.causes import CAUSES, SPIKE_REACH, Cause, cause_words, inherited
+from repro.store.outcome import SPIKED, STABLE, CauseName, Evidence, Verdict
 from repro.store.records import Logs
 
 
-def diagnose(logs: Logs, verdict: Verdict) -> tuple[str, list[Evidence]]:
+def diagnose(logs: Logs, verdict: Verdict) -> tuple[CauseName, list[Evidence]]:
     """Returns the cause, and all the evidence in order of onset.
 
     The cause is that of the first evidence without a `doubt`. If there is none, it is `unknown`
     for a run that failed, and empty for a stable one.
     """
-    has_failed = verdict.name != "stable"
+    has_failed = verdict.name != STABLE
     found = [
         replace(
             evidence,
@@ -31,15 +31,11 @@ def diagnose(logs: Logs, verdict: Verdict) -> tuple[str, list[Evidence]]:
     if verdict.step is not None:
         found = [replace(e, lead=verdict.step - e.step) for e in found]
     found.sort(key=lambda e: e.step)
-    return next((e.cause for e in found if not e.doubt), "unknown" if has_failed else ""), found
+    otherwise = CauseName.UNKNOWN if has_failed else CauseName.NONE
+    return next((e.cause for e in found if not e.doubt), otherwise), found
 
 
-def is_at_risk(verdict: Verdict | None, cause: str) -> bool:
-    """Tells whether a sign lasts in a run whose loss is not known to have suffered."""
-    return verdict is not None and verdict.name == "stable" and bool(cause)
-
-
-def describe_risk(logs: Logs | None, cause: str, evidence: Sequence[Evidence]) -> str:
+def describe_risk(logs: Logs | None, cause: CauseName, evidence: Sequence[Evidence]) -> str:
     """Says in a few words why a run is at risk."""
     first = next((item for item in evidence if item.cause == cause), None)
     if logs is None or first is None:
@@ -58,6 +54,6 @@ def _mistimed(cause: Cause, evidence: Evidence, logs: Logs, verdict: Verdict) ->
         later = logs.probes[max(0, earlier - 1) :]
         if not cause.sign(replace(logs, probes=[*inherited(logs.header, logs.probes), *later])):
             return "it had passed long before the loss turned"
-    elif verdict.name == "spiked" and not cause.allows_recovery:
+    elif verdict.name == SPIKED and not cause.allows_recovery:
         return "the loss came back while it lasted"
     return ""

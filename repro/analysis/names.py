@@ -16,6 +16,7 @@ from repro.config.schema import Role
 from repro.iterables import group
 from repro.store.records import Header, Record
 from repro.store.run_folder import RunFolder
+from repro.store.sweep_record import read_headers
 from repro.text import printable
 
 SHAPE_KEYS = keys_with(Role.SIZE)
@@ -26,7 +27,7 @@ def names_in_sweep(folders: Iterable[RunFolder]) -> dict[RunFolder, str]:
     folders = list(folders)
     one_of_each = {folder.path.parent: folder for folder in folders}.values()
     beside = [other for folder in one_of_each for other in folder.siblings()]
-    return run_names({folder: folder.header() for folder in {*folders, *beside}})
+    return run_names(read_headers({*folders, *beside}))
 
 
 def run_names(headers: Mapping[RunFolder, Header | None]) -> dict[RunFolder, str]:
@@ -87,7 +88,7 @@ def _values(header: Header) -> Record:
     values = curve_settings(header.settings) | probes
     if header.origin != "trainer":
         return values
-    data, _, tokenizer = str(header.facts.get("data", "")).rpartition(", ")
+    data, _, tokenizer = (header.facts.data or "").rpartition(", ")
     values |= {"data": data, "data.tokenizer": tokenizer} if data else {}
     return {key: value for key, value in values.items() if key not in DERIVED_KEYS}
 

@@ -1,29 +1,29 @@
 """Reads runs from their folders, and judges each afresh from its logs."""
 
-import dataclasses
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from repro.analysis.causes import Evidence
-from repro.analysis.diagnosis import describe_risk, diagnose, is_at_risk
-from repro.analysis.series import losses, number, series, stays_above
-from repro.analysis.verdict import Verdict, decide
+from repro.analysis.diagnosis import describe_risk, diagnose
+from repro.analysis.series import losses
+from repro.analysis.verdict import decide
 from repro.config.identity import curve_settings
 from repro.errors import UserError
-from repro.store.records import Header, Logs, Origin, Record, Result, Ties
+from repro.store.outcome import STABLE, CauseName, Outcome, Verdict
+from repro.store.records import Facts, Header, Logs, Origin, Result, Ties
 from repro.store.run_folder import PROBES, RunFolder, find_runs
+from repro.store.sweep_record import read_headers
+from repro.store.upgrades.runs import has_lost_probes
 
 # Parsed logs take several times their size. Past this, they are read again where they are needed.
 MAX_KEPT_LOG_BYTES = 2**26
 
 
 @dataclass
-class Run:
+class Run(Outcome):
     """One training run, from a folder or from a row of a table."""
 
     name: str
@@ -32,16 +32,7 @@ class Run:
     """The settings that shape training, without the LR and the seed."""
     lr: float
     seed: int | str
-    status: str
-    init_loss: float | None = None
-    final_loss: float | None = None
-    """NaN if training went non-finite, and None if it did not finish."""
-    verdict: Verdict | None = None
-    cause: str = ""
-    evidence: list[Evidence] = field(default_factory=list)
-    max_attn_logit: float | None = None
-    min_attn_entropy: float | None = None
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: Facts = field(default_factory=Facts)
     folder: RunFolder | None = None
     kept_logs: Logs | None = field(default=None, repr=False, compare=False)
     origin: Origin = "table"
@@ -53,6 +44,8 @@ class Run:
     """Whether part of a log is lost, so that the cause is the stored one."""
     in_search: bool = False
     """As in the run's header."""
+    is_from_report: bool = False
+    """Whether it is a row of a report's own runs.csv."""
     torch: str | None = None
     """The version that trained it, such as "2.13"."""
 
@@ -60,21 +53,17 @@ class Run:
     def from_header(cls, folder: RunFolder, header: Header, source: str = "") -> "Run":
         """Returns the run without its outcome, which is enough to tell its curve."""
         settings = curve_settings(header.settings)
-        if header.facts.get("final_loss_is") == "training":  # it must not compete with validations
+        if header.facts.final_loss_is == "training":  # it must not compete with validations
             settings["train.eval_tokens"] = 0
         return cls(
             folder.path.name, source, settings, grid_lr(header.lr),
-            header.seed, "unfinished", header.init_loss, facts=header.facts, folder=folder,
+            header.seed, init_loss=header.init_loss, facts=header.facts, folder=folder,
             origin=header.origin, lr_ties=header.lr_ties, in_search=header.in_search,
         )  # fmt: skip
 
     @property
     def logs(self) -> Logs | None:
         return self.kept_logs or (self.folder.logs() if self.folder else None)
-
-    @property
-    def at_risk(self) -> bool:
-        return is_at_risk(self.verdict, self.cause)
 
     @property
     def risk(self) -> str:
@@ -84,19 +73,10 @@ class Run:
     def set_verdict(self, verdict: Verdict) -> None:
         self.verdict = verdict
         if self.is_damaged:
-            self.cause = self.cause or "unknown"
-            if verdict.name == "stable" and self.cause == "unknown":
-                self.cause = ""
+            if self.cause in (CauseName.NONE, CauseName.UNKNOWN):
+                self.cause = CauseName.NONE if verdict.name == STABLE else CauseName.UNKNOWN
         elif logs := self.logs:
             self.cause, self.evidence = diagnose(logs, verdict)
-
-
-def departure_step(run: Run, better: Run, gap: float) -> int | None:
-    """Returns the step from which the training loss stays `gap` above another run's."""
-    own, other = run.logs, better.logs
-    if own is None or other is None:
-        return None
-    return stays_above(series(own.metrics, "loss"), series(other.metrics, "loss"), gap)
 
 
 def grid_lr(lr: float) -> float:
@@ -115,14 +95,14 @@ def read_folder(source: Path) -> tuple[list[Run], list[str]]:
 def read_runs(folders: Iterable[RunFolder], source: str) -> tuple[list[Run], list[str]]:
     runs, log_bytes = [], 0
     notes: list[str] = []
-    for folder in folders:
-        if folder.header() is None:
+    for folder, header in read_headers(folders).items():
+        if header is None:
             notes.append(
                 f"{folder.path.name} is left out, because its run.json is lost or damaged, so "
                 "its curve's figures may have moved. The command that trained it repairs it."
             )
             continue
-        run = read_run(folder, source, notes)
+        run = read_run(folder, source, notes, header)
         log_bytes += folder.log_bytes()
         if log_bytes > MAX_KEPT_LOG_BYTES:
             run.kept_logs = None
@@ -130,44 +110,37 @@ def read_runs(folders: Iterable[RunFolder], source: str) -> tuple[list[Run], lis
     return runs, notes
 
 
-def read_run(folder: RunFolder, source: str, notes: list[str]) -> Run:
-    """Reads and judges one run by itself. What its reader should know is added to `notes`."""
+def read_run(folder: RunFolder, source: str, notes: list[str], header: Header | None = None) -> Run:
+    """Reads and judges one run by itself. What its reader should know is added to `notes`.
+
+    `header` is the run's from `read_headers`, which knows all the curves that it lies on.
+    """
     # The result comes first: once it says finished, the logs are whole.
     result, logs = folder.result(), folder.logs()
-    run = Run.from_header(folder, logs.header, source)
-    run.status, run.kept_logs = result.status, logs
+    run = Run.from_header(folder, header or logs.header, source)
+    run.status, run.kept_logs, run.init_loss = result.status, logs, logs.header.init_loss
     run.torch = ".".join(str(result.provenance.get("torch") or "").split(".")[:2]) or None
     run.max_attn_logit, run.min_attn_entropy = last_probe_extremes(logs)
     if not result.is_finished:
         return run
     run.final_loss = result.final_loss
-    if logs.metrics and logs.metrics[-1]["step"] == result.steps_done:
+    if not result.verdict or (logs.metrics and logs.metrics[-1]["step"] == result.steps_done):
         verdict = judge(logs, run.final_loss)
-        if _lost_probes(run, logs, result):
+        if has_lost_probes(result, len(logs.probes), run.max_attn_logit):
             notes.append(f"{run.name} has lost part of its {PROBES}, so its stored cause is shown.")
             _restore_diagnosis(run, result)
     else:
         notes.append(f"{run.name} has lost part of its log, so its stored verdict is shown.")
-        stored = str(result.verdict), result.verdict_step, str(result.reason), (*result.notes,)
-        verdict = Verdict(*stored)
+        verdict = result.verdict
         _restore_diagnosis(run, result)
     run.set_verdict(verdict)
     notes += [f"{run.name}: {note}." for note in verdict.notes]
     return run
 
 
-def _lost_probes(run: Run, logs: Logs, result: Result) -> bool:
-    if result.probes_done is not None:
-        return len(logs.probes) < result.probes_done
-    # Results of 0.1.0 hold no count, but do hold the last probe's largest logit.
-    if result.max_attn_logit is not None:
-        return not math.isclose(result.max_attn_logit, number(run.max_attn_logit), rel_tol=1e-6)
-    return bool(result.evidence) and not logs.probes
-
-
 def _restore_diagnosis(run: Run, result: Result) -> None:
     run.is_damaged = True
-    run.cause, run.evidence = result.cause, [Evidence(**item) for item in result.evidence]
+    run.cause, run.evidence = result.cause, result.evidence
     run.max_attn_logit, run.min_attn_entropy = result.max_attn_logit, result.min_attn_entropy
 
 
@@ -177,22 +150,9 @@ def judge(logs: Logs, final_loss: float | None) -> Verdict:
         losses(logs.metrics),
         init_loss=logs.header.init_loss,
         final_loss=final_loss,
-        unigram_loss=facts.get("unigram_loss"),
-        bigram_loss=facts.get("bigram_loss"),
+        unigram_loss=facts.unigram_loss,
+        bigram_loss=facts.bigram_loss,
     )
-
-
-def verdict_fields(verdict: Verdict | None, cause: str, evidence: Sequence[Evidence]) -> Record:
-    """Returns the fields of a Result that the rest of a sweep can change."""
-    return {
-        "verdict": verdict and verdict.name,
-        "at_risk": is_at_risk(verdict, cause),
-        "verdict_step": verdict and verdict.step,
-        "reason": verdict and verdict.reason,
-        "notes": list(verdict.notes) if verdict else [],
-        "cause": cause,
-        "evidence": [dataclasses.asdict(item) for item in evidence],
-    }
 
 
 def last_probe_extremes(logs: Logs) -> tuple[float | None, float | None]:
@@ -207,11 +167,13 @@ def last_probe_extremes(logs: Logs) -> tuple[float | None, float | None]:
 def make_result(logs: Logs, status: str, final_loss: float | None = None) -> Result:
     """Judges a run that has ended. Only a finished one gets a verdict, since a crash is none."""
     header, verdict = logs.header, judge(logs, final_loss) if status == "finished" else None
-    cause, evidence = diagnose(logs, verdict) if verdict else ("", [])
+    cause, evidence = diagnose(logs, verdict) if verdict else (CauseName.NONE, [])
     max_logit, min_entropy = last_probe_extremes(logs)
     return Result(
-        status,
-        **verdict_fields(verdict, cause, evidence),
+        status=status,
+        verdict=verdict,
+        cause=cause,
+        evidence=evidence,
         origin=header.origin,
         norm=header.norm,
         lr=header.lr,

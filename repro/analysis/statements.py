@@ -2,42 +2,41 @@
 
 import math
 
-from repro.analysis.causes import Evidence, cause_words
-from repro.analysis.diagnosis import describe_risk, is_at_risk
+from repro.analysis.causes import cause_words
+from repro.analysis.diagnosis import describe_risk
 from repro.analysis.series import number
-from repro.analysis.verdict import Verdict
-from repro.store.records import Logs, Result
+from repro.store.outcome import DEGRADED, DIVERGED, SPIKED, STABLE, Outcome
+from repro.store.records import Logs
 from repro.text import readable
 
 
-def statement(verdict: Verdict, cause: str, risk: str = "") -> str:
+def statement(outcome: Outcome, risk: str = "") -> str:
     """States a verdict with its cause and its grounds. `risk` describes a lasting sign."""
-    if verdict.name == "stable":
+    if (verdict := outcome.verdict) is None:
+        return ""
+    if verdict.name == STABLE:
         return f"at risk: {risk}" if risk else f"stable: {verdict.reason}"
-    when = "at" if verdict.name == "spiked" else "from"
+    when = "at" if verdict.name == SPIKED else "from"
     since = "" if verdict.step is None else f" {when} step {verdict.step:,}"
-    why = cause_words(cause)
-    return f"{verdict.name}{since} ({why}): {verdict.reason}"
+    return f"{verdict.name}{since} ({cause_words(outcome.cause)}): {verdict.reason}"
 
 
-def trouble(result: Result, logs: Logs) -> str:
+def trouble(outcome: Outcome, logs: Logs) -> str:
     """States what is known to be wrong with a finished run. Empty if nothing is.
 
     It never says `stable`, since a run at a lower LR may yet show this one to be degraded.
     """
-    verdict = Verdict(str(result.verdict), result.verdict_step, str(result.reason))
-    if is_at_risk(verdict, result.cause):
-        evidence = [Evidence(**item) for item in result.evidence]
-        return statement(verdict, result.cause, describe_risk(logs, result.cause, evidence))
-    if result.verdict not in ("stable", None):
-        return statement(verdict, result.cause)
-    bigram_loss = logs.header.facts.get("bigram_loss") or math.inf
-    return "no better than a bigram model" if number(result.final_loss) >= bigram_loss else ""
+    if outcome.at_risk:
+        return statement(outcome, describe_risk(logs, outcome.cause, outcome.evidence))
+    if outcome.is_unstable:
+        return statement(outcome)
+    bigram_loss = logs.header.facts.bigram_loss or math.inf
+    return "no better than a bigram model" if number(outcome.final_loss) >= bigram_loss else ""
 
 
 def ending(final_loss: float | None, said: str) -> str:
     """Puts the final loss before a statement, unless that says how the run ended."""
-    if said.startswith(("diverged", "degraded")):
+    if said.startswith((DIVERGED, DEGRADED)):
         return said
     return ", ".join(filter(None, [f"final loss {loss_text(final_loss)}", said]))
 

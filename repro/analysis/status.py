@@ -9,9 +9,10 @@ from pathlib import Path
 from repro.analysis.diagnosis import describe_risk, diagnose
 from repro.analysis.series import losses
 from repro.analysis.statements import trouble
-from repro.analysis.verdict import LossMonitor, Verdict
-from repro.store.activity import SILENT_SECONDS, Activity, is_at_work, read_activities
+from repro.analysis.verdict import LossMonitor
+from repro.store.activity import Activity, is_at_work, read_activities
 from repro.store.job_records import submitted_runs
+from repro.store.outcome import STABLE, Verdict
 from repro.store.records import Header, Logs, Result
 from repro.store.run_folder import METRICS, PROBES, RESULT, RunFolder
 from repro.text import duration, readable
@@ -134,15 +135,14 @@ def _state(
             return "training" if run.step else "starting"
         return next((a.begun[name] for a in trainers if name in a.begun), "waiting")
     killed_at = max((a.written for a in claims if a.role != "command"), default=0.0)
-    if max(asked_at, submitted_at or 0.0) > max(ended_at, killed_at):
+    # Slurm puts a job that was interrupted back in its queue.
+    is_requeued = submitted_at is not None and ended != "failed"
+    if is_requeued or max(asked_at, submitted_at or 0.0) > max(ended_at, killed_at):
         return "waiting" if live else "submitted"
     if run.header is None:
         return "damaged"
     if ended_at and (run.step or ended == "failed"):
         return ended
-    # Its process left no word of itself, as those of releases before 0.3.0 do not.
-    if not claims and run.seconds_silent is not None and run.seconds_silent < SILENT_SECONDS:
-        return "training"
     return "stopped" if run.step else "not started"
 
 
@@ -163,7 +163,7 @@ def signs(run: RunStatus) -> str:
         found.append(
             f"the loss or its gradient is not finite since step {monitor.non_finite_step:,}"
         )
-    cause, evidence = diagnose(logs, Verdict("stable", None, ""))
+    cause, evidence = diagnose(logs, Verdict(STABLE, None, ""))
     return "; ".join([*found, describe_risk(logs, cause, evidence)] if cause else found)
 
 

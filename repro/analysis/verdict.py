@@ -6,12 +6,13 @@ TurnFinder, for a small rise that lasts.
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 from statistics import fmean, median
 from typing import NamedTuple
 
+from repro.store.outcome import DEGRADED, DIVERGED, SPIKED, STABLE, Verdict
 from repro.text import readable
 
 NEAR_UNIGRAM = 0.9
@@ -61,18 +62,6 @@ MIN_TURN_NATS, MIN_TURN_SIGMAS = 0.1, 4.5
 # The standard error of high minus low, in sigmas of one point. A median has sqrt(pi / 2) a mean's.
 STANDARD_ERROR = math.sqrt(math.pi / 2 / BLOCK_POINTS * (1 / LOW_BLOCKS + 1 / HIGH_BLOCKS))
 
-UNSTABLE = ("diverged", "degraded", "spiked")
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """`stable`, `spiked`, `degraded` or `diverged`, with the step where it began and the reason."""
-
-    name: str
-    step: int | None
-    reason: str
-    notes: tuple[str, ...] = ()
-
 
 @dataclass
 class Jump:
@@ -97,28 +86,10 @@ def decide(
 ) -> Verdict:
     """Returns the verdict on one run, from whatever is known of it.
 
-    A row of a table has no `losses`.
-
-    `losses` are (step, training loss), and the others are validation losses.
+    `losses` are (step, training loss), which a row of a table lacks. The others are validation
+    losses.
     """
     return LossMonitor(init_loss).feed(losses).verdict(final_loss, unigram_loss, bigram_loss)
-
-
-def degraded_if_worse(
-    verdict: Verdict,
-    loss: float,
-    better_loss: float,
-    where: str,
-    margin: float,
-    departure: Callable[[], int | None],
-) -> Verdict:
-    """Returns `degraded` if the run ended `margin` above a comparable one, or else `verdict`."""
-    if verdict.name in ("diverged", "degraded") or not loss > better_loss + margin:
-        return verdict
-    reason = f"it ended at {loss:.3f}, against {better_loss:.3f} {where}"
-    if verdict.name == "spiked":
-        reason += f"; {verdict.reason}"
-    return Verdict("degraded", verdict.step or departure(), reason, verdict.notes)
 
 
 class LossMonitor:
@@ -187,10 +158,10 @@ class LossMonitor:
             verdict = self._after_a_turn(final_loss, bigram_loss)
         if verdict is None and self._finder.points <= FEW_POINTS:
             verdict = _after_a_valley(self._finder.history)
-        if verdict is None or verdict.name != "diverged":
+        if verdict is None or verdict.name != DIVERGED:
             verdict = self._without_progress(final_loss, unigram_loss) or verdict
         calm = "the loss never jumped" if self._opening else "judged by the final loss alone"
-        verdict = verdict or Verdict("stable", None, calm)
+        verdict = verdict or Verdict(STABLE, None, calm)
         if self._non_finite_count:
             note = (
                 f"{self._non_finite_count} step(s), from step {self._first_non_finite}, had no "
@@ -207,13 +178,13 @@ class LossMonitor:
         reason = "the loss or its gradient was not finite"
         ends_finite = final_loss is not None and math.isfinite(final_loss)
         if self._non_finite_streak >= (SHORT_WINDOW if ends_finite else 1):
-            return Verdict("diverged", self.non_finite_step, reason)
+            return Verdict(DIVERGED, self.non_finite_step, reason)
         count = self._non_finite_count
         if count and count >= MAX_SHARE_IN_SPIKES * (count + self._finder.points):
-            return Verdict("diverged", self._first_non_finite, reason)
+            return Verdict(DIVERGED, self._first_non_finite, reason)
         if final_loss is not None and not ends_finite:
             step = self.step if self._opening else None
-            return Verdict("diverged", step, "the final loss is not finite")
+            return Verdict(DIVERGED, step, "the final loss is not finite")
         return None
 
     def _ending(self, final_loss: float | None) -> float:
@@ -232,7 +203,7 @@ class LossMonitor:
             # One that is no longer open may only have become the usual level.
             if _is_blown_up(jump, lowest) or (jump.end is None and _is_still_up(jump, lowest)):
                 reason = f"{_describe(jump)} and ended at {readable(ending)}"
-                return Verdict("diverged", jump.start, reason)
+                return Verdict(DIVERGED, jump.start, reason)
         first, highest = self.jumps[0], max(self.jumps, key=lambda jump: jump.peak)
         story = _describe(highest)
         if len(self.jumps) > 1:
@@ -244,12 +215,12 @@ class LossMonitor:
             if loss is not None and ending >= share * loss:
                 beside = f"a {model} model has {readable(loss)}"
                 reason = f"{story} and ended at {readable(ending)}; {beside}"
-                return Verdict("diverged", first.start, reason)
+                return Verdict(DIVERGED, first.start, reason)
         # Without a baseline, only its length tells a blow-up from a spike.
         lost, span = self._steps_blown_up, self.step - self._opening[0][0]
         if unigram_loss is None and bigram_loss is None and lost > MAX_SHARE_IN_SPIKES * span:
-            return Verdict("diverged", first.start, f"{story} and stayed up for {lost} steps")
-        return Verdict("spiked", first.start, f"{story} and came back")
+            return Verdict(DIVERGED, first.start, f"{story} and stayed up for {lost} steps")
+        return Verdict(SPIKED, first.start, f"{story} and came back")
 
     def _after_a_turn(self, final_loss: float | None, bigram_loss: float) -> Verdict | None:
         """Calls a turn a divergence if the run ends no better than a bigram model.
@@ -263,7 +234,7 @@ class LossMonitor:
             f"the loss turned up from {readable(turn.low)} to {readable(turn.high)} and ended at "
             f"{readable(ending)}; a bigram model has {readable(bigram_loss)}"
         )
-        return Verdict("diverged", turn.step, reason)
+        return Verdict(DIVERGED, turn.step, reason)
 
     def _without_progress(self, final: float | None, unigram_loss: float | None) -> Verdict | None:
         start, noise = self._init_loss, 0.0
@@ -271,7 +242,7 @@ class LossMonitor:
             if start is None or final is None:
                 return None
             if final > start:
-                return Verdict("diverged", None, "the final loss is above the initial one")
+                return Verdict(DIVERGED, None, "the final loss is above the initial one")
             ending = final
         else:
             ending = self._ending(final)
@@ -289,11 +260,9 @@ class LossMonitor:
         if ending > start + (max(tolerance, least_rise(start)) if is_brief else tolerance):
             step = self.jumps[0].start if self.jumps else None
             reason = f"the loss ended at {readable(ending)}, above its initial {readable(start)}"
-            return Verdict("diverged", step, reason)
+            return Verdict(DIVERGED, step, reason)
         if ending > start - tolerance and not is_brief:
-            return Verdict(
-                "degraded", None, f"the loss ended where it began, at {readable(ending)}"
-            )
+            return Verdict(DEGRADED, None, f"the loss ended where it began, at {readable(ending)}")
         return None
 
 
@@ -309,7 +278,7 @@ def _after_a_valley(points: list[tuple[int, float]]) -> Verdict | None:
         return None
     step = next(step for step, loss in points[at:] if loss > low + least_rise(low))
     return Verdict(
-        "diverged", step, f"the loss climbed from {readable(low)} to {readable(losses[-1])}"
+        DIVERGED, step, f"the loss climbed from {readable(low)} to {readable(losses[-1])}"
     )
 
 

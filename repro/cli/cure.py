@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from repro.analysis.causes import CAUSES
+from repro.analysis.causes import CAUSES, cause_words
 from repro.analysis.statements import ending, statement
 from repro.cli.json_output import print_json, stdout_to_stderr
 from repro.cli.options import add_margin
@@ -115,7 +115,7 @@ def _cure(case: "Case", args: argparse.Namespace) -> tuple[Record, list[Cell]]:
 def describe(result: Record, case: "Case") -> str:
     """Lays out the run, its trials and the conclusion, and then the notes."""
     run, best = case.run, result.get("best")
-    said = statement(run.verdict, run.cause, run.risk) if run.verdict else ""
+    said = statement(run, run.risk)
     heading = f"{case.name_of(case.folder)}: {ending(run.final_loss, said)}"
     best = best and best | {"name": best["label"]}
     trials = [trial | {"purpose": _in_words(trial["purpose"])} for trial in result["trials"]]
@@ -126,4 +126,4 @@ def describe(result: Record, case: "Case") -> str:
 
 
 def _in_words(purpose: str) -> str:
-    return re.sub("|".join(CAUSES), lambda name: CAUSES[name[0]].words, purpose)
+    return re.sub("|".join(CAUSES), lambda name: cause_words(name[0]), purpose)

@@ -12,18 +12,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from repro.analysis.causes import Evidence, cause_words
+from repro.analysis.causes import cause_words
 from repro.analysis.names import name_order, names_in_sweep
-from repro.analysis.runs import Run, judge, verdict_fields
+from repro.analysis.runs import Run, judge
 from repro.analysis.statements import statement
-from repro.analysis.verdict import Verdict
 from repro.cli.options import ENCODING_HELP, add_margin
 from repro.curves.grouping import judge_folders
 from repro.errors import UserError
 from repro.files.writing import json_safe
 from repro.importers.log_columns import LogOptions
-from repro.importers.log_verdicts import UNCLEAR, judge_log, judge_together
+from repro.importers.log_verdicts import judge_log, judge_together
 from repro.importers.loss_logs import LossLog, read_log_source
+from repro.store.outcome import STABLE, UNCLEAR, CauseName, Outcome, Verdict
 from repro.store.records import Record
 from repro.store.run_folder import RunFolder, find_runs
 from repro.text import as_notes, listed, paragraphs, printable, short_path
@@ -31,15 +31,11 @@ from repro.text import as_notes, listed, paragraphs, printable, short_path
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Finding:
+@dataclass
+class Finding(Outcome):
     """What the command says about one run or log."""
 
     name: str
-    verdict: Verdict | None
-    cause: str = ""
-    evidence: Sequence[Evidence] = ()
-    status: str = "finished"
     so_far: Verdict | None = None
     """What the log of a run with no verdict shows."""
     risk: str = ""
@@ -64,8 +60,9 @@ def explain(
 
     def of_log(name: str, verdict: Verdict) -> Finding:
         if verdict.name == UNCLEAR:
-            return Finding(name, None, status=UNCLEAR, so_far=verdict)
-        return Finding(name, verdict, "" if verdict.name == "stable" else "unknown")
+            return Finding(name, status=UNCLEAR.value, so_far=verdict)
+        cause = CauseName.NONE if verdict.name == STABLE else CauseName.UNKNOWN
+        return Finding(name, status="finished", verdict=verdict, cause=cause)
 
     findings = [i if isinstance(i, Finding) else of_log(i.name, next(verdicts)) for i in found]
     names = names_in_sweep(finding.folder for finding in findings if finding.folder)
@@ -75,25 +72,24 @@ def explain(
 def _of_runs(folders: list[RunFolder], margin: float, notes: list[str]) -> list[Finding]:
     judged = judge_folders(folders, margin, notes)
     return [
-        _of_run(judged[f]) if f in judged else Finding(f.path.name, None, status="damaged")
+        _of_run(judged[f]) if f in judged else Finding(f.path.name, status="damaged")
         for f in folders
     ]
 
 
 def _of_run(run: Run) -> Finding:
-    if run.verdict:
-        return Finding(
-            run.name, run.verdict, run.cause, run.evidence, risk=run.risk, folder=run.folder
-        )
-    logs = run.logs
+    logs = None if run.verdict else run.logs
     so_far = judge(logs, None) if logs and logs.metrics else None
-    return Finding(run.name, None, status=run.status, so_far=so_far, folder=run.folder)
+    return Finding(
+        run.name, so_far, run.risk, run.folder, status=run.status, verdict=run.verdict,
+        cause=run.cause, evidence=run.evidence,
+    )  # fmt: skip
 
 
 def describe(finding: Finding) -> str:
     """Gives the run's line. One in trouble also gets its signs, its cure and its folder."""
     if finding.verdict:
-        said = statement(finding.verdict, finding.cause, finding.risk)
+        said = statement(finding, finding.risk)
     elif finding.status == UNCLEAR and finding.so_far:
         said = f"no verdict, because {finding.so_far.reason}"
     else:
@@ -129,7 +125,7 @@ def _gather_notes(findings: Sequence[Finding], of_reading: Sequence[str]) -> lis
 
 
 def _as_json(finding: Finding) -> Record:
-    fields = verdict_fields(finding.verdict, finding.cause, finding.evidence)
+    fields = finding.judgement()
     if finding.status == UNCLEAR and finding.so_far:
         fields |= {"reason": finding.so_far.reason, "notes": finding.so_far.notes}
     return {"name": finding.name, **fields, "status": finding.status}

@@ -20,11 +20,11 @@ def main(arguments: list[str]) -> None:
 
 def _print_plan(configs: list[Config]) -> None:
     from repro.sweep.estimate import estimate_seconds
-    from repro.sweep.execute import unfinished
+    from repro.sweep.runner import unfinished_stacks
 
     machine = this_machine()
     stacks = form_stacks(make_cells(configs, machine), machine)
-    workers, left = lease_workers(stacks, machine), unfinished(stacks)
+    workers, left = lease_workers(stacks, machine), unfinished_stacks(stacks)
     cells = [cell for stack in left for cell in stack]
     total = sum(map(len, stacks))
     print(f"runs     {total}, of which {total - len(cells)} are finished")

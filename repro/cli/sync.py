@@ -8,7 +8,7 @@ from repro.curves.study import load_study
 from repro.errors import UserError
 from repro.report.build import write_report
 from repro.store.run_folder import METRICS, find_runs
-from repro.sweep.cells import check_links
+from repro.sweep.registration import check_links
 from repro.text import counted
 from repro.tracking.client import files_root
 from repro.tracking.launch import is_switched_off, send

@@ -1,6 +1,7 @@
 """Registers the defaults with Hydra, and turns its composed configs into Config."""
 
 import dataclasses
+import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,7 +26,7 @@ from yaml import YAMLError
 from repro.config.grid import compose_jobs, grid_jobs, make_current
 from repro.config.lengths import prefer_overrides
 from repro.config.parse import parse_config, unknown_setting
-from repro.config.schema import DESIGNS, Config
+from repro.config.schema import DESIGNS, Config, HydraJob
 from repro.config.ties import find_ties, over_lr, times_lr
 from repro.errors import UserError
 
@@ -38,11 +39,16 @@ CONFIG_PATH = "pkg://repro.configs" if _PACKAGED else str(_CHECKOUT_CONFIGS)
 # Untyped, because OmegaConf would refuse train.steps=1e4. `parse_config` checks the types.
 _SCHEMA = OmegaConf.create({**Config().sections, "norm": {}, "arch": {}})
 _SCHEMA.train.tokens = None
+_SCHEMA.wandb.mode = "${wandb_mode:}"
 # A factory's arguments need no `+`.
 OmegaConf.set_struct(_SCHEMA.arch, False)
 ConfigStore.instance().store("schema", _SCHEMA)
 OmegaConf.register_new_resolver("times_lr", times_lr, replace=True)
 OmegaConf.register_new_resolver("over_lr", over_lr, replace=True)
+# `wandb agent` sets this variable, and its sweep gets no result unless the run is sent.
+OmegaConf.register_new_resolver(
+    "wandb_mode", lambda: "online" if os.environ.get("WANDB_SWEEP_ID") else "disabled", replace=True
+)
 
 
 @contextmanager
@@ -86,7 +92,9 @@ def to_config(composed: DictConfig, hydra: DictConfig | None = None) -> Config:
     values["norm"] = {"name": hydra.runtime.choices["norm"], **values["norm"]}
     values["arch"] = _arch_values(hydra.runtime.choices.get("arch", DESIGNS[0]), values["arch"])
     prefer_overrides(values, {text.lstrip("+").partition("=")[0] for text in hydra.overrides.task})
-    return dataclasses.replace(parse_config(values), lr_ties=find_ties(composed))
+    typed: Any = OmegaConf.to_container(hydra.overrides.task, resolve=False)
+    job = HydraJob(tuple(typed), OmegaConf.select(hydra, "job.num", default=0))
+    return dataclasses.replace(parse_config(values), lr_ties=find_ties(composed), job=job)
 
 
 def _plain(node: Any) -> Any:

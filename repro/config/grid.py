@@ -26,6 +26,11 @@ def is_search(master: DictConfig) -> bool:
     return "SearchSweeper" in master.hydra.sweeper._target_
 
 
+def is_stacking(master: DictConfig) -> bool:
+    """Tells our launcher from those that run one job at a time."""
+    return "StackLauncher" in master.hydra.launcher._target_
+
+
 def count_cells(loader: ConfigLoader, master: DictConfig, without: str = "") -> int:
     """Counts the grid's cells without listing them. Refuses an empty or oversized grid."""
     lengths = {axis.get_key_element(): _length(axis) for axis in _axes(loader, master, without)}

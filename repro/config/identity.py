@@ -1,27 +1,26 @@
 """Decides which settings make two runs the same run, and which let them share a stack."""
 
 import dataclasses
-import hashlib
-import json
 import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, get_type_hints
 
 from repro.config.lengths import WARMUP_STEPS
-from repro.config.schema import Config, Role
+from repro.config.schema import ORIGIN_FIELDS, Config, Role
 from repro.config.user_code import source_digest
+from repro.hashing import digest
 
 # Raise this whenever the same settings would train differently, so old runs are not reused.
 RECIPE_VERSION = 1
 
 # What a run's settings hold beside its config's own values.
 SOURCE_KEYS = ("arch.source", "optim.source", "optim.schedule_source", "norm.source")
-REVISION_KEYS = ("arch.revision", "norm.revision")
+REVISION_KEYS = ("arch.revision", "norm.revision", "optim.revision")
 ALL_MATRICES = "arch.all_matrices"
 DERIVED_KEYS = (*SOURCE_KEYS, *REVISION_KEYS, ALL_MATRICES, "corpus", "recipe")
 
-# Version 1 of the run folder hashed these even at their defaults. Nothing is ever added here.
+# These are hashed even at their defaults. A change to this list would rename every run.
 _ALWAYS_HASHED = frozenset({
     "norm.name", "norm._target_", "seed",
     "model.width", "model.depth", "model.heads", "model.norm_after_rope", "model.gate",
@@ -69,7 +68,10 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _hashed(config: Config) -> dict[str, Any]:
-    flat, unhashed = flatten(vars(config) | {"lr_ties": {}}), keys_with(Role.UNHASHED)
+    flat, unhashed = (
+        flatten(vars(config) | {key: {} for key in ORIGIN_FIELDS}),
+        keys_with(Role.UNHASHED),
+    )
     return {key: _by_value(value) for key, value in flat.items() if key not in unhashed}
 
 
@@ -139,10 +141,6 @@ def program_key(config: Config, corpus_fingerprint: str) -> str:
     return digest({**shared, "run": dataclasses.asdict(config.run)})
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
-
-
 def _by_value(value: Any) -> Any:
     """Makes 50 and 50.0 the same setting."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
@@ -165,9 +163,14 @@ def model_targets(config: Config) -> list[str]:
     return [name for key, name in user_targets(config).items() if not key.startswith("optim.")]
 
 
+def optimizer_targets(config: Config) -> list[str]:
+    """Returns the user's optimiser or update rule, and schedule, as far as it names any."""
+    return [name for key, name in user_targets(config).items() if key.startswith("optim.")]
+
+
 def _source_digests(config: Config) -> dict[str, str]:
     """Hashes the user's code that the config names, so that editing it makes new runs."""
-    # Version 1 hashed a variant's own file alone. Its revision covers the rest.
+    # A variant's digest is of its own file alone. Its revision covers what it imports.
     digests = {
         key: source_digest(target, with_imports=key != "norm.source")
         for key, target in user_targets(config).items()

@@ -5,7 +5,7 @@ A new setting is one line here. Its default must train as before, because it is 
 
 from dataclasses import asdict, dataclass, field
 from enum import Enum
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -206,6 +206,15 @@ class WandbConfig:
     timeout_seconds: Positive = 120.0
 
 
+class HydraJob(NamedTuple):
+    overrides: tuple[str, ...] = ()
+    number: int = 0
+
+
+# Fields of a Config that are no settings, but say how Hydra came to it.
+ORIGIN_FIELDS = ("lr_ties", "job")
+
+
 @dataclass(frozen=True)
 class Config:
     """All the settings of one run."""
@@ -228,12 +237,13 @@ class Config:
     out_dir: Annotated[str, Role.UNHASHED] = "outputs/default"
     arch: ArchConfig = field(default_factory=ArchConfig)
     lr_ties: dict[str, str] | None = field(default=None, compare=False)
-    """No setting, but what Hydra's interpolations showed: how settings follow the LR."""
+    """How settings follow the LR, as Hydra's interpolations showed."""
+    job: HydraJob = field(default=HydraJob(), compare=False)
 
     @property
     def sections(self) -> dict[str, Any]:
         """Returns the settings as nested dictionaries, as config.yaml holds them."""
-        return {key: value for key, value in asdict(self).items() if key != "lr_ties"}
+        return {key: value for key, value in asdict(self).items() if key not in ORIGIN_FIELDS}
 
     @property
     def probe_every(self) -> int:

@@ -1,35 +1,25 @@
 """Estimates what trials cost, chooses those that a budget buys, and stops when it is spent."""
 
 import logging
-import multiprocessing
 import os
 import signal
 import threading
-import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
-from repro.config.schema import Config
 from repro.cure.trials import Trial
-from repro.data.cache import cache_root
-from repro.data.corpus import Corpus
 from repro.errors import Interrupted
-from repro.sweep.estimate import COMPILE_SECONDS
-from repro.sweep.machine import this_machine
-from repro.sweep.runtime import tuned_runtime
+from repro.sweep.assembly import width_for
+from repro.sweep.estimate import compile_seconds, time_stacks
+from repro.sweep.local import LocalRunner
 from repro.sweep.signals import stop_signals
-from repro.sweep.stacking import Worker, form_stacks, lease_workers
+from repro.sweep.worker import on_workers
 from repro.text import duration
-from repro.training.stack import Stack, width_for
 
 log = logging.getLogger(__name__)
 
-TIMED_RUNS, TIMED_STEPS = 4, 3
-# Probes, validation and logs, on top of the steps.
-OVERHEAD = 1.15
+TIMED_RUNS = 4
 
 
 def choose_trials(plan: Sequence[Trial], budget: float | None, most: int | None) -> list[Trial]:
@@ -51,43 +41,25 @@ def choose_trials(plan: Sequence[Trial], budget: float | None, most: int | None)
 
 def running_costs(trials: Sequence[Trial]) -> list[float]:
     """Estimates the seconds that the first trial takes, the first two, and so on."""
-    machine = this_machine()
-    stacks = form_stacks([trial.cell for trial in trials], machine)
-    workers, cell = lease_workers(stacks, machine), trials[0].cell
-    runs = min(TIMED_RUNS, max(map(len, stacks)))
-    config = replace(
-        cell.config,
-        run=replace(cell.config.run, compile=False),
-        train=replace(cell.config.train, steps=10**9),
+    runner = LocalRunner()
+    stacks = runner.stacks([trial.cell for trial in trials])
+    workers, timed = (
+        runner.workers(stacks),
+        [trials[0].cell] * min(TIMED_RUNS, max(map(len, stacks))),
     )
-    timing = partial(_step_seconds, [config] * runs, cell.corpus, workers[0])
-    if workers[0].gpu is None:
-        seconds = timing()
-    else:  # this process would hold on to the memory that the trials need
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            seconds = pool.submit(timing).result()
-    per_step = OVERHEAD * seconds / runs
+    (seconds,) = on_workers(partial(time_stacks, [timed]), workers[:1])
+    per_step = seconds.to_train(timed[0].config) / timed[0].config.train.steps / len(timed)
 
     costs, total, compiled = [], 0.0, set()
     for trial in trials:
-        config = trial.cell.config
-        share = width_for(config, 1, trial.cell.stack_width) if trial.threads else 1 / len(workers)
+        cell = trial.cell
+        share = width_for(cell.config, 1, cell.stack_width) if trial.threads else 1 / len(workers)
         total += trial.steps * per_step * share
-        if config.run.compile and trial.cell.program_key not in compiled:
-            compiled.add(trial.cell.program_key)
-            total += COMPILE_SECONDS
+        if cell.program_key not in compiled:
+            compiled.add(cell.program_key)
+            total += compile_seconds([cell])
         costs.append(max(total, trials[0].steps * per_step))
     return costs
-
-
-def _step_seconds(configs: Sequence[Config], corpus: Corpus, worker: Worker) -> float:
-    with tuned_runtime(worker, cache_root(configs[0])):
-        stack = Stack(configs, corpus)
-        stack.train_step().tolist()
-        start = time.perf_counter()
-        for _ in range(TIMED_STEPS):
-            stack.train_step().tolist()
-        return (time.perf_counter() - start) / TIMED_STEPS
 
 
 @contextmanager

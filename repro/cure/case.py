@@ -9,22 +9,33 @@ from pathlib import Path
 from repro.analysis.names import run_names
 from repro.analysis.runs import Run
 from repro.analysis.series import number
-from repro.config.identity import ALL_MATRICES, SOURCE_KEYS, model_targets, panel_keys, settings
+from repro.config.identity import (
+    ALL_MATRICES,
+    SOURCE_KEYS,
+    model_targets,
+    optimizer_targets,
+    panel_keys,
+    settings,
+)
 from repro.config.overrides import with_overrides
 from repro.config.schema import Config, WandbConfig
 from repro.curves.grouping import CurveIndex
+from repro.custom.fingerprint import changed_file, file_digests
+from repro.custom.summary import summarise
 from repro.errors import UserError
 from repro.files.writing import refuse_links_out
-from repro.model.fingerprint import what_changed
 from repro.store.cure_results import TRIALS
-from repro.store.fingerprints import known_of_model
-from repro.store.records import Logs, Record
+from repro.store.fingerprints import read_fingerprint
+from repro.store.outcome import STABLE
+from repro.store.records import Header, Logs, Record
 from repro.store.run_folder import CONFIG, RunFolder, find_runs
 from repro.store.stored_config import allow_code, read_config
+from repro.store.sweep_record import read_headers
+from repro.store.upgrades.runs import missed_matrices
 from repro.sweep.cells import Cell, make_cells
 from repro.sweep.machine import this_machine
 from repro.sweep.near_matches import UNSEEN_CHANGES
-from repro.sweep.revisions import missed_matrices
+from repro.sweep.revisions import model_change
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +65,7 @@ class Case:
 
     def name_of(self, run: RunFolder) -> str:
         """Names a run of the sweep, or a trial, by what tells it from the sweep's runs."""
-        return run_names({other: other.header() for other in (*self.folder.siblings(), run)})[run]
+        return run_names(read_headers([*self.folder.siblings(), run]))[run]
 
     @property
     def is_healthy(self) -> bool:
@@ -62,7 +73,7 @@ class Case:
 
         That takes other LRs, since a calm run may be degraded.
         """
-        is_calm = self.run.verdict and self.run.verdict.name == "stable" and not self.run.cause
+        is_calm = self.run.has_verdict(STABLE) and not self.run.cause
         loss = number(self.run.final_loss)
         is_undertrained = any(final_loss(other) < loss for other in self.on_curve)
         return bool(is_calm and (self.has_lower_lr or is_undertrained))
@@ -113,7 +124,7 @@ def read_case(
     on_curve = [other for other in index.neighbours(folder) if other in peers]
     config = read_config(folder, logs.header)
     allow_code(config, config_dir, "--config-dir")
-    return Case(run, logs, _cell(folder, config, overrides), peers, on_curve, margin)
+    return Case(run, logs, _cell(folder, logs.header, config, overrides), peers, on_curve, margin)
 
 
 def _competes(other: Record, own: Record) -> bool:
@@ -143,7 +154,7 @@ def _finished_run(path: Path) -> RunFolder:
     return RunFolder(run.resolve())
 
 
-def _cell(folder: RunFolder, config: Config, overrides: Sequence[str]) -> Cell:
+def _cell(folder: RunFolder, header: Header, config: Config, overrides: Sequence[str]) -> Cell:
     for override in overrides:
         if "=" not in override or not override.startswith(("run.", "data.path=", "data.val_path=")):
             raise UserError(
@@ -159,7 +170,7 @@ def _cell(folder: RunFolder, config: Config, overrides: Sequence[str]) -> Cell:
     )  # fmt: skip
     config = replace(config, run=run, wandb=WandbConfig(), out_dir=str(folder.path / TRIALS))
     (cell,) = make_cells([with_overrides(config, overrides)], this_machine())
-    if reason := _why_incomparable(folder, cell):
+    if reason := _why_incomparable(folder, header, cell):
         raise UserError(
             f"Trials would not compare with {folder.path.name}, because {reason}. Restore that, or "
             "train the run again and cure the new one."
@@ -167,16 +178,21 @@ def _cell(folder: RunFolder, config: Config, overrides: Sequence[str]) -> Cell:
     return replace(cell, folder=folder)
 
 
-def _why_incomparable(folder: RunFolder, cell: Cell) -> str | None:
+def _why_incomparable(folder: RunFolder, header: Header, cell: Cell) -> str | None:
     config, corpus = cell.config, cell.corpus
-    then, now = stored_settings(folder), settings(config, corpus.fingerprint)
+    then, now = header.settings, settings(config, corpus.fingerprint)
     for key in (*SOURCE_KEYS, "corpus", "recipe"):
         if then.get(key) != now.get(key):
             edit = f", or the data's settings in {CONFIG} were edited" if key == "corpus" else ""
             return UNSEEN_CHANGES[key].format(old=then.get(key), new=now.get(key)) + edit
+    known = read_fingerprint(folder) or {}
+    if name := changed_file(
+        known.get("optimizer_files", {}), file_digests(optimizer_targets(config))
+    ):
+        return f"the file {name} has changed"
     if not model_targets(config):
         return None
-    if missed_matrices(folder, config, corpus):
+    if missed_matrices(then, summarise(config, corpus.vocab_size).added_size, bool(known)):
         return UNSEEN_CHANGES[ALL_MATRICES]
-    change = what_changed(config, corpus.vocab_size, known_of_model(folder), corpus)
+    change = model_change(folder, header, config, corpus)
     return change and f"the model has changed, in {change}"

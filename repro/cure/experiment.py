@@ -11,30 +11,44 @@ from repro.analysis.series import losses
 from repro.cure.case import Case, best_of, final_loss, stored_settings
 from repro.cure.scoring import Scale, conclude, conclude_rescue, make_scale, removes
 from repro.cure.trials import REFERENCE, REMEDY, REPEAT, Trial, copy_history
+from repro.store.outcome import DIVERGED
 from repro.store.records import Record
 from repro.store.run_folder import METRICS
 from repro.sweep import run_log
-from repro.sweep.cells import Cell, register
-from repro.sweep.execute import execute
-from repro.sweep.machine import this_machine
-from repro.sweep.stacking import Worker, form_stacks, lease_workers
+from repro.sweep.cells import Cell
+from repro.sweep.local import LocalRunner
+from repro.sweep.worker import Worker
+
+
+class TrialRunner(LocalRunner):
+    """Trains trials that start at the same step, and that all or none must round as the run did."""
+
+    def __init__(self, trials: Sequence[Trial]) -> None:
+        super().__init__()
+        self.trials, self.threads = trials, trials[0].threads
+
+    def train(self, cells: Sequence[Cell]) -> None:
+        super().train([trial.cell for trial in self.trials if copy_history(trial)])
+
+    def stacks(self, cells: Sequence[Cell]) -> list[list[Cell]]:
+        if self.threads and cells:
+            return [list(cells)]
+        return [[*map(_padded, stack)] for stack in super().stacks(cells)]
+
+    def workers(self, stacks: Sequence[Sequence[Cell]]) -> list[Worker]:
+        usual = super().workers(stacks)
+        return [Worker(self.threads, usual[0].gpu)] if self.threads else usual
 
 
 def train_trials(trials: Sequence[Trial]) -> None:
     # Most trials fail as the run did, which is no news.
     chatter = run_log.log
-    level, machine = chatter.level, this_machine()
+    level = chatter.level
     chatter.setLevel(logging.ERROR)
     try:
-        for (_, threads), group in groupby(trials, lambda trial: (trial.from_step, trial.threads)):
-            together = list(group)
-            register([trial.cell for trial in together])
-            cells = [trial.cell for trial in together if copy_history(trial)]
-            if cells and threads:
-                execute([cells], [Worker(threads, lease_workers([cells], machine)[0].gpu)])
-            elif cells:
-                stacks = [[*map(_padded, stack)] for stack in form_stacks(cells, machine)]
-                execute(stacks, lease_workers(stacks, machine))
+        for _, alike in groupby(trials, lambda trial: (trial.from_step, trial.threads)):
+            together = list(alike)
+            TrialRunner(together).run_cells([trial.cell for trial in together])
     finally:
         chatter.setLevel(level)
 
@@ -89,7 +103,7 @@ def _without_gap(case: Case, is_whole: bool) -> tuple[str, str]:
     no_better = f"no run or trial ends {case.margin:g} nats better"
     if not is_whole:
         return "incomplete", f"No conclusion yet: so far, {no_better}."
-    if case.run.verdict and case.run.verdict.name == "diverged":
+    if case.run.has_verdict(DIVERGED):
         return "no_single_cure", f"The experiment finds no cure: {no_better}."
     return "no_failure", (
         f"There is nothing to cure: the loss never jumped, and {no_better}. A smaller --margin "

@@ -15,11 +15,12 @@ from repro.config.arguments import signature
 from repro.config.overrides import with_overrides
 from repro.config.schema import Config
 from repro.cure.case import Case, best_of, stored_settings
+from repro.custom.optimizer_check import check_optimizer
+from repro.custom.summary import summarise
 from repro.errors import UserError
-from repro.model.build import check_settings, variant_class
+from repro.model.build import variant_class
 from repro.model.interface import ModelParts
-from repro.sweep.costs import counts
-from repro.training.optimizer_check import check_optimizer
+from repro.sweep.checks import check_settings
 
 GROUPS = {
     "qk": "q and k", "vo": "v and out", "mlp": "the MLPs", "gain": "the gains",
@@ -127,7 +128,7 @@ def _lower_group(case: Case, group: str) -> str:
 
 
 def _parts(case: Case) -> ModelParts:
-    return counts(case.config, case.cell.corpus.vocab_size).parts
+    return summarise(case.config, case.cell.corpus.vocab_size).parts
 
 
 def _applicable(case: Case, remedies: Iterable[Remedy]) -> list[Remedy]:

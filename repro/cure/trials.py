@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from repro.analysis.causes import SPIKE_REACH
-from repro.config.identity import digest
 from repro.config.overrides import with_overrides
 from repro.cure.case import Case
 from repro.cure.remedies import Remedy, from_the_start, in_mid_run
 from repro.cure.scoring import spiked_while_memorising
 from repro.errors import UserError
+from repro.hashing import digest
 from repro.store.checkpoint import (
     SNAPSHOT,
     has_checkpoint,

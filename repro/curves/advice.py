@@ -5,7 +5,6 @@ from pathlib import Path
 
 from repro.analysis.causes import cause_words
 from repro.analysis.runs import Run
-from repro.analysis.verdict import UNSTABLE
 from repro.curves.choice import Choice, Gap, Option, choose, loss_gap, room_gap
 from repro.curves.curve import Curve
 from repro.curves.study import Panel, Study
@@ -14,10 +13,6 @@ from repro.text import counted, listed
 
 MAX_NAMED = 4
 MAX_PANELS_ADVISED = 12
-
-
-def is_unstable(run: Run) -> bool:
-    return run.verdict is not None and run.verdict.name in UNSTABLE
 
 
 def advice(study: Study) -> list[str]:
@@ -83,7 +78,7 @@ def _reach(option: Option) -> str:
     # The mean over seeds can be usable where some of them fail.
     if edge and (failed := [lr for lr in curve.worst_verdicts if option.lr < lr <= edge.lr]):
         runs = [run for run in curve.runs if run.lr == min(failed)]
-        count = sum(map(is_unstable, runs))
+        count = sum(run.is_unstable for run in runs)
         text += f", but {count} of {counted(len(runs), 'seed')} failed at {min(failed):g}"
     if option.lr == curve.lrs[0]:
         text += ". No lower LR was tried, and one may be better"
@@ -176,10 +171,10 @@ def budget(panel: Panel) -> str:
     facts, settings = runs[0].facts, runs[0].settings
     lengths = [settings.get(f"train.{key}") for key in ("steps", "batch_size", "seq_len")]
     parts = []
-    if facts.get("data"):
-        parts.append(f"The data and tokenizer are {facts['data']}.")
-    if facts.get("bigram_loss"):
-        parts.append(f"A bigram model's loss on it is {facts['bigram_loss']:.2f}.")
+    if facts.data:
+        parts.append(f"The data and tokenizer are {facts.data}.")
+    if facts.bigram_loss:
+        parts.append(f"A bigram model's loss on it is {facts.bigram_loss:.2f}.")
     if all(isinstance(length, int) for length in lengths):
         steps, batch, tokens = (int(length or 0) for length in lengths)
         parts.append(
@@ -189,7 +184,7 @@ def budget(panel: Panel) -> str:
     if not parts:
         sources = listed(list(dict.fromkeys(Path(run.source).name or "." for run in runs)))
         parts.append(f"The runs come from {sources}.")
-        if count := facts.get("tokens"):
+        if count := facts.tokens:
             parts.append(f"Each trains on {count:,} tokens.")
     lrs, seeds = {run.lr for run in runs}, {run.seed for run in runs}
     span = " to ".join(dict.fromkeys(f"{lr:g}" for lr in (min(lrs), max(lrs))))
@@ -201,7 +196,7 @@ def budget(panel: Panel) -> str:
 def tally(runs: list[Run]) -> str:
     """Counts the same runs as the tables' last column."""
     judged = [run for run in runs if run.verdict]
-    causes = Counter(cause_words(run.cause) for run in judged if is_unstable(run))
+    causes = Counter(cause_words(run.cause) for run in judged if run.is_unstable)
     were = "was" if causes.total() == 1 else "were"
     text = f"{causes.total():,} of {counted(len(judged), 'finished run')} {were} unstable"
     if causes:
@@ -216,7 +211,7 @@ def failures(curve: Curve) -> list[tuple[str, list[Run]]]:
     """Returns the runs worth opening, under a heading for each kind."""
 
     def heading(run: Run) -> str:
-        if is_unstable(run):
+        if run.is_unstable:
             return f"unstable, {cause_words(run.cause)}"
         if run.at_risk:
             return f"at risk, {cause_words(run.cause)}"

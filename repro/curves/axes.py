@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from repro.curves.curve import Curve
-from repro.curves.grouping import SIZE_KEYS, settings_key
+from repro.curves.keys import SIZE_KEYS, settings_key
 from repro.curves.study import describe
 from repro.iterables import group
 from repro.text import size_label
@@ -29,7 +29,7 @@ SAME = 1.05
 def place(curve: Curve) -> dict[str, int]:
     """A run's batch counts only beside its tokens, or a change of budget would pass for its own."""
     run = curve.runs[0]
-    found = {axis: run.facts.get(axis) for axis in AXES}
+    found = {axis: getattr(run.facts, axis) for axis in AXES}
     lengths: list[Any] = [
         run.settings.get(f"train.{key}") for key in ("steps", "batch_size", "seq_len")
     ]

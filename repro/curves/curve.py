@@ -8,8 +8,10 @@ from functools import cached_property
 from statistics import fmean, geometric_mean, stdev
 from typing import Any
 
+from repro.analysis.degraded import capped_loss
 from repro.analysis.runs import Run
 from repro.iterables import group
+from repro.store.outcome import DEGRADED, DIVERGED
 
 Seed = int | str
 
@@ -71,12 +73,6 @@ class UsableLR:
 
     def __str__(self) -> str:
         return f"{'at least ' if self.at_least else ''}{self.lr:.2g}"
-
-
-def capped_loss(final_loss: float, init_loss: float | None) -> float:
-    """Caps a loss at the initial one. Where that is unknown, a NaN counts as infinite."""
-    cap = math.inf if init_loss is None else init_loss
-    return min(final_loss, cap) if math.isfinite(final_loss) else cap
 
 
 def lr_sensitivity(capped_losses: Sequence[float]) -> float:
@@ -151,12 +147,12 @@ class Curve:
     @property
     def active_size(self) -> int | None:
         """Returns the parameters that one token uses, in a mixture of experts."""
-        size: int | None = self.runs[0].facts.get("active_size")
+        size: int | None = self.runs[0].facts.active_size
         return size
 
     @property
     def size(self) -> int | None:
-        size: int | None = self.runs[0].facts.get("size")
+        size: int | None = self.runs[0].facts.size
         return size
 
     @cached_property
@@ -229,7 +225,7 @@ class Curve:
     def _diverged(self) -> dict[Seed, set[float]]:
         found: dict[Seed, set[float]] = {run.seed: set() for run in self.runs}
         for run in self.runs:
-            if run.verdict and run.verdict.name == "diverged":
+            if run.has_verdict(DIVERGED):
                 found[run.seed].add(run.lr)
         return found
 
@@ -342,7 +338,7 @@ class Curve:
 
         Where most runs degraded, a lucky one must not pull the mean under the ceiling.
         """
-        failed = Counter(r.lr for r in self.runs if r.verdict and r.verdict.name == "degraded")
+        failed = Counter(r.lr for r in self.runs if r.has_verdict(DEGRADED))
         return [
             max(losses)
             if failed[lr] > len(losses) / 2 and fmean(losses) <= ceiling
@@ -374,9 +370,9 @@ class Curve:
         """Returns the LRs at which any seed diverged or, failing that, degraded."""
         return {
             run.lr: name
-            for name in ("degraded", "diverged")
+            for name in (DEGRADED, DIVERGED)
             for run in self.runs
-            if run.verdict and run.verdict.name == name and run.lr in self.all_points
+            if run.has_verdict(name) and run.lr in self.all_points
         }
 
 

@@ -78,13 +78,13 @@ def load_head_maps(run: str | os.PathLike[str]) -> dict[str, np.ndarray]:
 def _outcome(run: Run) -> Record:
     return {
         "path": run.folder and str(run.folder.path),
-        "size": run.facts.get("size"),
-        "active_size": run.facts.get("active_size"),
+        "size": run.facts.size,
+        "active_size": run.facts.active_size,
         "status": run.status,
-        "verdict": run.verdict and run.verdict.name,
+        "verdict": run.verdict and run.verdict.name.value,
         "at_risk": run.at_risk,
         "verdict_step": run.verdict and run.verdict.step,
-        "cause": run.cause,
+        "cause": run.cause.value,
         "init_loss": run.init_loss,
         "final_loss": run.final_loss,
         "max_attn_logit": run.max_attn_logit,

@@ -10,13 +10,8 @@ from typing import Any
 from repro.analysis.names import override, swept_keys
 from repro.analysis.runs import Run, read_folder
 from repro.curves.curve import Curve, Difference, paired_difference, shared_lrs, without_pilots
-from repro.curves.grouping import (
-    PANEL_KEYS,
-    SHAPE_KEYS,
-    settings_key,
-    size_free_key,
-    sort_into_curves,
-)
+from repro.curves.grouping import sort_into_curves
+from repro.curves.keys import PANEL_KEYS, SHAPE_KEYS, settings_key, size_free_key
 from repro.curves.labels import give_labels
 from repro.curves.notes import about_comparisons, about_fallbacks, lr_list
 from repro.errors import UserError
@@ -160,7 +155,7 @@ def _panel(
     curves = [_curve(runs, swept, own_keys) for runs in on_curves]
     curves.sort(key=lambda c: (baseline_rank(c), [*map(_order, c.labels.values())]))
     first, sizes = curves[0].runs[0], [curve.size for curve in curves if curve.size]
-    if first.facts.get("own_table"):
+    if first.is_from_report:
         keys = ["panel", *(key for key in keys if key in panel_by)]
     return Panel(panel_title(first, sizes, keys), min(sizes, default=None), curves, margin)
 
@@ -235,7 +230,7 @@ def panel_title(run: Run, sizes: Sequence[int], keys: Sequence[str]) -> str:
         keys = [key for key in keys if key not in ("model.width", "model.depth", "model.heads")]
     for key in keys:
         if key == "corpus" and key in settings:
-            parts.append(f"{run.facts.get('data', 'corpus')} {str(settings[key])[:6]}")
+            parts.append(f"{run.facts.data or 'corpus'} {str(settings[key])[:6]}")
         elif key in settings:
             parts.append(describe(key, settings[key]))
     return ", ".join(filter(None, parts))

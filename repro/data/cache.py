@@ -5,19 +5,17 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock, Timeout
 
-from repro.config.identity import digest
 from repro.config.schema import Config, DataConfig
 from repro.data.corpus import CACHE_FORMAT, Corpus, baseline_losses
 from repro.data.discovery import is_saved_data_set
 from repro.data.hub import PROGRESS_FILE, VALIDATION_NAMES, Progress, write_hub
-from repro.data.old_caches import find_old_cache
 from repro.data.sources import content_digest, read_pieces, source_files, validation_files
 from repro.data.splits import Split, split_files
 from repro.data.token_files import TOKEN_SUFFIXES, index_of
@@ -25,6 +23,7 @@ from repro.data.tokenizer import declared_end_token, load_tokenizer, tokenizer_f
 from repro.data.writing import SIDE_FILES, Written, write_text, write_tokens
 from repro.errors import UserError
 from repro.files.reading import format_suffix
+from repro.hashing import digest
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +36,18 @@ def cache_root(config: Config) -> Path:
     return Path(config.run.cache_dir or os.environ.get("REPRO_CACHE") or user_cache).expanduser()
 
 
-def prepare_corpus(data: DataConfig, root: Path, out_dirs: Sequence[Path] = ()) -> Corpus:
+def prepare_corpus(
+    data: DataConfig,
+    root: Path,
+    out_dirs: Sequence[Path] = (),
+    find_other: Callable[[DataConfig, str, Path], Path | None] | None = None,
+) -> Corpus:
     """Returns the cached corpus, and tokenises it first if need be.
 
     `out_dirs` are left out of a folder of text, as the cache and any sweep's folder are.
+    `find_other` may name another folder of the cache that holds the same tokens.
     """
-    named_val, data, outputs = data.val_path, _saved_as_files(data), [root, *out_dirs]
+    data, outputs = _saved_as_files(data), [root, *out_dirs]
     files = source_files(data, outputs)
     val_files = validation_files(data, outputs)
     split = split_files(files, data, val_files)
@@ -50,8 +55,8 @@ def prepare_corpus(data: DataConfig, root: Path, out_dirs: Sequence[Path] = ()) 
     local_tokenizer = tokenizer_file(data.tokenizer)
     contents = content_digest(files + ([local_tokenizer] if local_tokenizer else []))
     folder = root.absolute() / "tokens" / _key(data, files, val_files, split, contents)
-    if not (named_val or Corpus.open(folder)):
-        folder = find_old_cache(replace(data, val_path=None), files, contents, folder) or folder
+    if find_other and not Corpus.open(folder):
+        folder = find_other(data, contents, folder) or folder
     if corpus := Corpus.open(folder):
         return corpus
     try:

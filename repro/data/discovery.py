@@ -28,6 +28,7 @@ OUTPUT_MARKS = [
     [f"tokens/{HASH}"],
 ]
 SWEEP_FOLDERS = ("runs", "report", "hydra", "wandb")
+SWEEP_FILES = ("sweep.json", "wandb.json", "wandb.log")
 
 
 def find_files(path: Path, outputs: Sequence[Path]) -> list[Path]:
@@ -116,7 +117,8 @@ def _without_outputs(files: list[Path], base: Path, outputs: Sequence[Path]) -> 
             log.info("Left out %s, which holds repro's own output.", folder)
         return found
 
-    return [file for file in files if not is_output(file.parent)]
+    beside = {base / name for name in SWEEP_FILES if base / name in files and is_marked(base)}
+    return [file for file in files if not (file in beside or is_output(file.parent))]
 
 
 def walk(root: Path) -> list[Path]:

@@ -158,7 +158,8 @@ class HubReader:
             self._streams[split] = self._builder.as_streaming_dataset(split)
         stream, done = self._streams[split], start.records
         for shard in range(start.shard, stream.num_shards):
-            records = islice(stream.shard(stream.num_shards, shard), done, None)
+            # Resharded by row group, or Parquet's reader would fetch the whole file ahead.
+            records = islice(stream.shard(stream.num_shards, shard).reshard(), done, None)
             for number, record in enumerate(records, done + 1):
                 where = f"{self.name}, shard {shard + 1}, record {number}"
                 yield Position(shard, number), record_text(record, self.data.column, where)
@@ -179,6 +180,9 @@ def _may_pass(error: BaseException | None) -> bool:
         if status is not None and status >= 400:
             return status in (408, 429) or status >= 500
         if NETWORK_ERRORS & {kind.__name__ for kind in type(error).__mro__}:
+            return True
+        # After a refused connection, huggingface_hub 1.4 retries on a client that it has closed.
+        if "client has been closed" in str(error):
             return True
         error = error.__cause__ or error.__context__
     return False

@@ -59,7 +59,6 @@ def load_tokenizer(
     saved = folder / "tokenizer.json"
     if saved.is_file():  # an unfinished read goes on with the tokenizer that it began with
         backend = read_backend(str(saved))
-        # 0.2.0 saved no settings, and its read goes on only if it had the right end token.
         was_named = declared_end_token(str(saved))
         end = was_named or (NEW_END_TOKEN if data.tokenizer == "bpe" else load(data.tokenizer)[1])
         set_up(backend, end)

@@ -11,6 +11,7 @@ from repro.analysis.series import series
 from repro.curves.curve import Curve
 from repro.curves.power_law import Interval
 from repro.errors import UserError
+from repro.store.outcome import DEGRADED, DIVERGED
 
 EARLY_SHARE = 0.1
 DRAWS = 4000
@@ -29,7 +30,7 @@ class Forecast:
 
 def early_logit(run: Run) -> float:
     """Returns block 0's largest logit, at the first probe after a tenth of the run."""
-    if run.status != "finished" or (logs := run.logs) is None:
+    if not run.is_finished or (logs := run.logs) is None:
         return math.nan
     steps, logits = series(logs.probes, "max_logit")
     later = logits[steps >= EARLY_SHARE * run.settings.get("train.steps", steps.max(initial=0))]
@@ -42,17 +43,17 @@ def attention_is_the_cause(curves: list[Curve]) -> bool:
         run.cause
         for curve in curves
         for run in curve.runs
-        if run.folder and run.verdict and run.verdict.name in ("degraded", "diverged")
+        if run.folder and run.has_verdict(DEGRADED, DIVERGED)
     ]
     return 2 * causes.count(AttentionLogitGrowth.name) >= len(causes) > 0
 
 
 def forecast(curves: list[Curve], size: int, margin: float) -> Forecast:
     """Predicts the safe LR at `size`. `curves` are one setting at three or more sizes."""
-    sizes = sorted({curve.runs[0].facts["size"] for curve in curves})
+    sizes = sorted({curve.runs[0].facts.size or 0 for curve in curves})
     points = np.array(
         [
-            (run.facts["size"], run.lr, math.log(logit))
+            (run.facts.size, run.lr, math.log(logit))
             for curve in curves
             for run in curve.runs
             if 0 < (logit := early_logit(run)) < math.inf
@@ -111,7 +112,7 @@ def _predict(x: np.ndarray, y: np.ndarray, generator: np.random.Generator) -> np
 def _critical(curve: Curve, points: np.ndarray, margin: float) -> float | None:
     """Returns the log of the early logit at this size's own largest usable LR."""
     usable = curve.usable_lr(curve.best_loss.mean + margin) if curve.best_loss else None
-    own = points[points[:, 0] == curve.runs[0].facts["size"]]
+    own = points[points[:, 0] == curve.runs[0].facts.size]
     if usable is None or usable.at_least or not len(own):
         return None
     lrs = np.unique(own[:, 1])

@@ -6,12 +6,12 @@ from functools import partial
 
 import numpy as np
 
+from repro.analysis.degraded import degraded_if_worse
 from repro.analysis.series import stays_above
-from repro.analysis.verdict import MIN_POINTS, SHORT_WINDOW, Verdict, decide, degraded_if_worse
+from repro.analysis.verdict import MIN_POINTS, SHORT_WINDOW, decide
 from repro.importers.loss_logs import LossLog, ends_early
 from repro.iterables import group
-
-UNCLEAR = "unclear"
+from repro.store.outcome import DIVERGED, STABLE, UNCLEAR, Verdict
 
 
 def judge_log(log: LossLog) -> Verdict:
@@ -20,11 +20,11 @@ def judge_log(log: LossLog) -> Verdict:
     notes = [*log.notes, *verdict.notes]
     if len(log.steps) < MIN_POINTS:
         notes.append(f"with {len(log.steps)} point(s), only a gross failure can show")
-    if verdict.name == "diverged":
+    if verdict.name == DIVERGED:
         pass
     elif log.dead_validation_step is not None:
-        verdict = Verdict("diverged", log.dead_validation_step, "the validation loss is not finite")
-    elif log.doubt or (log.is_outlasted and verdict.name == "stable"):
+        verdict = Verdict(DIVERGED, log.dead_validation_step, "the validation loss is not finite")
+    elif log.doubt or (log.is_outlasted and verdict.name == STABLE):
         notes.append(f"up to step {log.steps[-1]}, {verdict.reason}")
         verdict = Verdict(UNCLEAR, None, log.doubt or ends_early(log))
     elif log.is_outlasted:
@@ -51,7 +51,7 @@ def judge_together(logs: Sequence[LossLog], margin: float, across_files: bool) -
         )
 
     for members in group(peaks, sweep):
-        sound = [index for index in members if verdicts[index].name not in ("diverged", UNCLEAR)]
+        sound = [index for index in members if verdicts[index].name not in (DIVERGED, UNCLEAR)]
         for index in sound:
             lower = [other for other in sound if peaks[other][1] < peaks[index][1]]
             if lower:

@@ -6,7 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -14,16 +14,18 @@ from statistics import fmean
 from typing import Any
 
 from repro.analysis.runs import Run, grid_lr
-from repro.analysis.verdict import Verdict, decide
+from repro.analysis.verdict import decide
 from repro.config.identity import curve_settings
 from repro.errors import UserError
 from repro.files.tables import Row, column_key, is_summary_label, read_numbers, read_table
 from repro.files.writing import unescape_cell
 from repro.importers.pooling import refuse_pooled_settings
 from repro.iterables import group
+from repro.store.outcome import DEGRADED, DIVERGED, SPIKED, STABLE, CauseName, Verdict, VerdictName
+from repro.store.records import Facts
 from repro.text import listed, parse_size
 
-VERDICTS = ("stable", "spiked", "degraded", "diverged")
+VERDICTS = (STABLE, SPIKED, DEGRADED, DIVERGED)
 
 MAX_ROWS = 100_000
 REQUIRED = ("lr", "final_loss")
@@ -93,11 +95,12 @@ def read_results(path: Path, options: TableOptions) -> tuple[list[Run], list[str
         run.settings |= {key.removeprefix("by "): own[key] for key in own if key.startswith("by ")}
         if is_own:
             _restore_own(run, own, values)
-            # A runs.csv from before 0.3.0 has no budget, unless someone added these columns.
+            # Without our own columns for the budget, any that someone added count.
             for axis in (axis for axis in BUDGET if OWN_BUDGET[axis] not in own):
-                run.facts[axis] = parse_size(row.others.get(options.columns.get(axis, axis), ""))
-            # A runs.csv of 0.1.0 can have the probes' settings among its labels.
-            run.settings = curve_settings(run.settings)
+                _set_count(
+                    run, axis, parse_size(row.others.get(options.columns.get(axis, axis), ""))
+                )
+            run.settings = curve_settings(run.settings)  # a probe's setting makes no curve
         runs.append(run)
 
     if not is_own:
@@ -213,10 +216,15 @@ def _read_budgets(
                     f"be where the run stopped. Write the budget that it was meant for, or {fix}."
                 )
             for run, _, count in same:
-                run.facts[axis], run.settings[axis] = count, text
+                _set_count(run, axis, count)
+                run.settings[axis] = text
                 if varies:
                     panel = [run.settings.get("panel"), f"{axis}={text}"]
                     run.settings["panel"] = ", ".join(filter(None, panel))
+
+
+def _set_count(run: Run, axis: str, count: Any) -> None:
+    run.facts = replace(run.facts, **{axis: count})
 
 
 def _only_high_lrs_diverged(runs: list[Run], lowest_lr: float) -> bool:
@@ -236,7 +244,7 @@ def _refuse_pooling(
     read: Callable[..., Iterator[Row]],
     options: TableOptions,
 ) -> None:
-    unused = {"panel", "curve", *BUDGET} - runs[0].facts.keys()
+    unused = {"panel", "curve", *BUDGET} - runs[0].facts.known().keys()
 
     def others() -> Iterator[tuple[int, Cells]]:
         for row in read(keep_others=True):
@@ -271,13 +279,19 @@ def _run(path: Path, line: int, cells: dict[str, str], numbers: dict[str, float 
         init_loss = None
     status = _word(cells.get("status") or cells.get("state", ""))
     run = Run(
-        f"line {line}", str(path), {"norm.name": norm}, grid_lr(lr), _seed(cells), status, init_loss
+        f"line {line}",
+        str(path),
+        {"norm.name": norm},
+        grid_lr(lr),
+        _seed(cells),
+        status=status,
+        init_loss=init_loss,
     )
     run.lr_ties = [{}]  # a table's columns say all that tells its curves apart
-    run.facts = {"size": parse_size(cells.get("size", ""))}
+    run.facts = Facts(parse_size(cells.get("size", "")))
     if status == "diverged":
         final_loss = math.nan if final_loss is None else final_loss
-        run.verdict = Verdict("diverged", None, "as the file says")
+        run.verdict = Verdict(DIVERGED, None, "as the file says")
     if status in FINISHED:
         run.status, run.final_loss = "missing" if final_loss is None else "finished", final_loss
     return run
@@ -349,7 +363,7 @@ def _fill_init_losses(path: Path, runs: list[Run], given: float | None) -> list[
 def _restore_own(run: Run, cells: Cells, numbers: Mapping[str, float | None]) -> None:
     """Gives a run the file's verdict and details, since the logs behind them are not at hand."""
     run.name = cells.get("run") or run.name
-    run.cause, run.torch = cells["cause"], cells.get("torch") or None
+    run.cause, run.torch = CauseName(cells["cause"]), cells.get("torch") or None
     run.in_search = cells.get("in_search", "").lower() == "true"
     run.max_attn_logit, run.min_attn_entropy = (
         numbers["max_attn_logit"],
@@ -357,12 +371,13 @@ def _restore_own(run: Run, cells: Cells, numbers: Mapping[str, float | None]) ->
     )
     size, step = numbers["size"], numbers["verdict_step"]
     counts = {"size": size} | {axis: numbers[name] for axis, name in OWN_BUDGET.items()}
-    run.facts = {axis: int(n) if n and 1 <= n < 1e18 else None for axis, n in counts.items()}
-    run.facts["own_table"] = True
+    for axis, count in counts.items():
+        _set_count(run, axis, int(count) if count and 1 <= count < 1e18 else None)
+    run.is_from_report = True
     if run.final_loss is not None and cells["verdict"] in VERDICTS:
         known = step is not None and step < 1e18
         run.verdict = Verdict(
-            cells["verdict"], int(step or 0) if known else None, "as the file says"
+            VerdictName(cells["verdict"]), int(step or 0) if known else None, "as the file says"
         )
 
 

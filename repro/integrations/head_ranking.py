@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from repro.analysis.causes import BEYOND_CAP, SATURATED_SHARE, AttentionLogitGrowth
 from repro.probes.attention import SATURATED_PROBABILITY
-from repro.store.records import Header, Logs, Record
+from repro.store.records import Facts, Header, Logs, Record
 from repro.text import as_notes, counted, paragraphs, readable, table
 
 MAX_HEADS_SHOWN = 10
@@ -21,7 +21,7 @@ class _Head(NamedTuple):
     has_collapsed: bool
 
 
-def rank_heads(record: Record, heads: Sequence[int], facts: Record, doubts: Sequence[str]) -> str:
+def rank_heads(record: Record, heads: Sequence[int], facts: Facts, doubts: Sequence[str]) -> str:
     """Lists the worst heads first. `record` is a probe's, and `heads` counts each layer's."""
     logs = Logs(Header("trainer", {}, facts), [], [{"step": 0, **record}])
     _, _, (collapsed,), threshold = AttentionLogitGrowth.collapses(logs)
@@ -40,7 +40,7 @@ def rank_heads(record: Record, heads: Sequence[int], facts: Record, doubts: Sequ
         f"saturated: over {SATURATED_SHARE:.0%} of its queries put more than "
         f"{SATURATED_PROBABILITY:g} on one key."
     )
-    if facts.get("attention_cap"):
+    if facts.attention_cap:
         rule += f" A logit of {BEYOND_CAP:g} times the cap counts as saturated too."
     pretrained = "A pretrained model can come with a few collapsed heads. What counts is growth."
     return paragraphs(

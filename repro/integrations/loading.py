@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from repro.config.identity import model_targets, settings
 from repro.config.schema import OptimConfig
+from repro.custom.build import make_model
+from repro.custom.fingerprint import what_changed
+from repro.custom.model import UserModel
 from repro.errors import UserError
-from repro.model.build import make_model
-from repro.model.custom import UserModel
-from repro.model.fingerprint import what_changed
 from repro.model.gpt import GPT
 from repro.model.loss import output_logits
 from repro.store.checkpoint import read_weights
@@ -56,7 +56,8 @@ def load_model(run: str | os.PathLike[str], config_dir: str | Path | None = None
     # The model needs neither the schedule's code nor the update rule's.
     config = replace(config, optim=OptimConfig())
     allow_code(config, config_dir, "config_dir=")
-    model = make_model(config, header.facts["vocab_size"], config.seed)
+    vocab_size = header.facts.vocab_size or 0
+    model = make_model(config, vocab_size, config.seed)
     now = settings(config, "")
     for key in ("arch.source", "norm.source"):
         if now.get(key) != header.settings.get(key):
@@ -64,7 +65,7 @@ def load_model(run: str | os.PathLike[str], config_dir: str | Path | None = None
                 f"The code behind {key[:4]}= has changed since {run}. Restore it first."
             )
     if model_targets(config) and (
-        change := what_changed(config, header.facts["vocab_size"], known_of_model(folder))
+        change := what_changed(config, vocab_size, known_of_model(folder), for_training=False)
     ):
         raise UserError(f"The model has changed since {run}, in {change}. Restore it first.")
 

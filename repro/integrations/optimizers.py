@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from repro.custom.run_optimizer import steps_as_adam
 from repro.probes.weights import adam_step, relative_step
-from repro.store.records import Record
-from repro.training.user_optimizer import steps_as_adam
+from repro.store.records import OptimizerFacts, Record
 
 Optimizers = Optimizer | Sequence[Optimizer]
 
@@ -25,7 +25,7 @@ class Signals:
     """For metrics.jsonl."""
     probe: Record = field(default_factory=dict)
     """For attention.jsonl, with the whole model as one layer."""
-    facts: Record = field(default_factory=dict)
+    facts: OptimizerFacts | None = None
     lacks: str = ""
 
 
@@ -45,7 +45,7 @@ def read_optimizers(given: Optimizers, names: Mapping[int, str], per_matrix: boo
         if is_adam:
             (beta1, beta2), step = group["betas"], state["step"]
             second_moment = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]
-            about |= {"beta1": float(beta1), "beta2": float(beta2), "eps": group["eps"]}
+            about |= {"beta1": float(beta1), "beta2": float(beta2), "eps": float(group["eps"])}
             update, ratio = adam_step(
                 grad, _local(state["exp_avg"]), _local(second_moment),
                 1 - beta1**step, 1 - beta2**step, group["eps"],
@@ -63,7 +63,7 @@ def read_optimizers(given: Optimizers, names: Mapping[int, str], per_matrix: boo
     if not math.isfinite(grad_rms):
         # GradScaler skips such a step, and the state is that of an earlier one.
         return Signals()
-    signals = Signals({"grad_rms": grad_rms}, {"grad_rms": [grad_rms]}, {"optimizer": about})
+    signals = Signals({"grad_rms": grad_rms}, {"grad_rms": [grad_rms]}, OptimizerFacts(**about))
     count = updates = ratios = over_eps = 0.0
     stale, steps = {}, {}
     for (name, size, is_matrix, eps), (grads, update_sum, ratio_sum, moved) in zip(

@@ -25,7 +25,7 @@ from repro.probes.activations import measure_output
 from repro.probes.attention import MAX_LOGITS_AT_ONCE
 from repro.probes.routers import measure_routers
 from repro.store.provenance import provenance
-from repro.store.records import Header, Record, Ties
+from repro.store.records import Facts, Header, Record, Ties
 from repro.store.run_folder import LOGS, METRICS, PROBES, RunFolder
 from repro.store.run_writer import RunWriter
 
@@ -90,8 +90,8 @@ class Recorder:
                 "with `seed` or `settings`, or pass overwrite=True, or reopen=True to train it on."
             )
         earlier = None if overwrite else self.folder.header()
-        facts = {"size": values.get("model.size"), "unigram_loss": None, "external": True}
-        facts |= (earlier.facts if earlier else {}) | self._given_facts
+        facts = earlier.facts if earlier else Facts(values.get("model.size"), external=True)
+        facts = replace(facts, **self._given_facts)
         ties: list[Ties] | None = [{key: str(tie) for key, tie in (tied_to_lr or {}).items()}]
         if earlier and tied_to_lr is None:  # a run that is continued stays on its curve
             ties = earlier.lr_ties
@@ -142,7 +142,7 @@ class Recorder:
         if seen is not None:
             with self._surviving("record the attention"):
                 record |= seen.record()
-                self.note(head_dim=seen.head_dim, seq_len=seen.seq_len, **seen.facts)
+                self.note(**seen.facts.known())
             with self._surviving("measure the routers"):
                 record |= {k: x.tolist() for k, x in measure_routers(seen.routers).items()}
         if logits is not None:
@@ -165,7 +165,7 @@ class Recorder:
 
     def note(self, **facts: Any) -> None:
         """Adds to the `facts` of run.json."""
-        merged = self._header.facts | plain(facts) | self._given_facts
+        merged = replace(self._header.facts, **facts | self._given_facts)
         if merged != self._header.facts:
             self._writer.lock()
             self._header.facts = merged
@@ -244,8 +244,8 @@ class Recorder:
             with self._surviving("read the optimiser"):
                 signals = read_optimizers(optimizer, self._names, per_matrix)
                 # Once, since a schedule may change the betas at every step.
-                if "optimizer" not in self._header.facts:
-                    self.note(**signals.facts)
+                if signals.facts and not self._header.facts.optimizer:
+                    self.note(optimizer=signals.facts)
         if signals.lacks and "optimizer" not in self._warned:
             self._warned.add("optimizer")
             self._warn(f"no cause can be found in the optimiser: {signals.lacks}")
@@ -287,7 +287,7 @@ class Recorder:
             )
             result = make_result(self._writer.logs(self._header), "interrupted", final_loss)
         result = replace(result, provenance=provenance())
-        self.result = vars(result)
+        self.result = result.as_json()
         self._writer.set_result(result)
         self._save("store its result, which is still in `recorder.result`")
         if self._writer.is_saved:

@@ -19,6 +19,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from repro.analysis.alerts import NON_FINITE_IN_A_ROW
 from repro.analysis.series import losses
 from repro.config.identity import folder_name
+from repro.custom.extras import routers_of
 from repro.errors import UserError
 from repro.integrations.recorder import Recorder
 from repro.integrations.settings import plain, run_settings
@@ -31,9 +32,9 @@ from repro.integrations.trainer_settings import (
     trainer_settings,
 )
 from repro.integrations.watch import Seen
-from repro.model.extras import routers_of
 from repro.store.records import Record
 from repro.store.run_folder import METRICS, RunFolder
+from repro.store.upgrades.runs import bookmarked_run
 from repro.tracer.watcher import Watcher
 
 try:
@@ -244,12 +245,11 @@ class TrainerCallback(Base):
     def _open(self, args: Any, state: Any, model: nn.Module) -> Recorder:
         options = {"lr": args.learning_rate, "seed": args.seed, "size": None, "settings": None}
         options |= {"model": model, "init_loss": self._eval_loss(0), **self.options}
-        # Release 0.2.0 named a folder by these alone, and left no bookmark.
-        old_name = _folder_name(options)
-        name = state.stateful_callbacks.get(BOOKMARK, {}).get("run", old_name)
+        plain_name = _folder_name(options)
+        name = bookmarked_run(state.stateful_callbacks.get(BOOKMARK), plain_name)
         earlier = RunFolder(Path(self.out_dir, "runs", Path(name).name))
         header = earlier.header() if state.global_step else None
-        self._has_trainer_settings = header is None or name != old_name
+        self._has_trainer_settings = header is None or name != plain_name
         if self._has_trainer_settings:
             optim = optimizer_settings(self._trainer)
             if header and self._trainer.optimizer.state:
@@ -268,7 +268,7 @@ class TrainerCallback(Base):
             self._recent.extend(loss for step, loss in past if step <= state.global_step)
             if not is_same_run:
                 recorder.branch_from(earlier, state.global_step)
-        recorder.note(clip=args.max_grad_norm or None, data=loss_words(self._trainer))
+        recorder.note(clip=float(args.max_grad_norm or 0) or None, data=loss_words(self._trainer))
         bookmark = {"format": BOOKMARK_FORMAT, "run": recorder.folder.path.name}
         state.stateful_callbacks[BOOKMARK] = bookmark
         return recorder

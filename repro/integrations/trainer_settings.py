@@ -9,7 +9,8 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
 
-from repro.config.identity import digest, flatten
+from repro.config.identity import flatten
+from repro.hashing import digest
 from repro.integrations.optimizers import unwrapped
 from repro.store.records import Record
 

@@ -12,6 +12,7 @@ from repro.errors import UserError
 from repro.integrations.head_ranking import rank_heads
 from repro.probes.routers import Routed
 from repro.store.metric_names import flatten_probe
+from repro.store.records import Facts
 from repro.tracer.watcher import Observed, Watcher
 
 NOTHING_SEEN = (
@@ -34,9 +35,15 @@ class Seen(Observed):
         """Ranks the heads, the worst first, against the thresholds of the diagnosis."""
         if not self.layers:
             return "\n".join([*self.doubts, NOTHING_SEEN])
-        facts = {"head_dim": self.head_dim, "seq_len": self.seq_len, **self.facts}
         heads = [len(layer["max_logit"]) for layer in self.layers]
-        return rank_heads(self.record(), heads, facts, self.doubts)
+        return rank_heads(self.record(), heads, self.facts, self.doubts)
+
+    @property
+    def facts(self) -> Facts:
+        return Facts(
+            head_dim=self.head_dim, seq_len=self.seq_len, attention_cap=self.attention_cap,
+            qk_normed=self.qk_normed,
+        )  # fmt: skip
 
     def stat(self, name: str) -> Tensor:
         """Returns a statistic as [layer, head]. Layers with fewer heads are filled up with NaN."""

@@ -3,16 +3,14 @@
 Shapes in names: B sequences, T positions, C width, H heads, D head dim.
 """
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from repro.config.schema import ArchConfig, ModelConfig
 from repro.errors import UserError
+from repro.model.attention import Attended, Kernel
 from repro.model.gelu import Gelu
-from repro.model.kernels import Attended, Kernel, repeat_heads
 from repro.model.layers import Linear, Norm, rotate
 from repro.model.variants import Variant
 from repro.numerics import upcast
@@ -42,16 +40,9 @@ class Projections(nn.Module):
             self.register_parameter(f"{name}_bias", own_bias)
 
     def project(self, name: str, x: Tensor) -> Tensor:
-        return self._add_bias(name, getattr(self, name)(x))
+        return self.add_bias(name, getattr(self, name)(x))
 
-    def project_together(self, names: Sequence[str], x: Tensor) -> list[Tensor]:
-        """Does what `project` does for each name, in one matmul. Only for plain `Linear` layers."""
-        weights = [getattr(self, name).weight for name in names]
-        joined = x.to(weights[0].dtype) @ torch.cat(weights).mT
-        parts = joined.split([weight.shape[0] for weight in weights], -1)
-        return [self._add_bias(name, part) for name, part in zip(names, parts, strict=True)]
-
-    def _add_bias(self, name: str, y: Tensor) -> Tensor:
+    def add_bias(self, name: str, y: Tensor) -> Tensor:
         bias = getattr(self, f"{name}_bias")
         return y if bias is None else y + bias
 
@@ -71,7 +62,6 @@ class Attention(Projections):
         super().__init__()
         self.config = config
         self.variant = variant
-        self.joins_qkv = False
         shared_width = config.head_dim * (config.kv_heads or config.heads)
         full, shared = (config.width, config.width), (config.width, shared_width)
         self.add_linears(variant, arch.bias, q=full, k=shared, v=shared, out=full)
@@ -80,16 +70,8 @@ class Attention(Projections):
         else:
             self.gate = None
 
-    def tune_for_gpu(self) -> None:
-        """Joins q, k and v in one matmul, which fills a GPU better and reads x once."""
-        self.joins_qkv = all(type(linear) is Linear for linear in (self.q, self.k, self.v))
-
     def forward(self, x_BTC: Tensor, rope: Tensor | None, kernel: Kernel) -> Attended:
-        if self.joins_qkv:
-            projected = self.project_together("qkv", x_BTC)
-        else:
-            projected = [self.project(name, x_BTC) for name in "qkv"]
-        q, k, v = (x.reshape(*x_BTC.shape[:2], -1, self.config.head_dim) for x in projected)
+        q, k, v = (x.reshape(*x_BTC.shape[:2], -1, self.config.head_dim) for x in self.qkv(x_BTC))
         q, k, v = upcast(q), upcast(k), self.variant.values(v).to(self.v.weight.dtype)
         if rope is None:
             q, k = self.variant(q, k)
@@ -104,12 +86,8 @@ class Attention(Projections):
             mixed_BTC = mixed_BTC * torch.sigmoid(self.project("gate", x_BTC))
         return self.project("out", mixed_BTC), max_logit_H
 
-    def head_weights(self) -> tuple[Tensor, Tensor]:
-        """Returns the query and key weights as [H, D, C]."""
-        wq, wk = (
-            w.unflatten(0, (-1, self.config.head_dim)) for w in (self.q.weight, self.k.weight)
-        )
-        return wq, repeat_heads(wk, self.config.heads, dim=0)
+    def qkv(self, x_BTC: Tensor) -> list[Tensor]:
+        return [self.project(name, x_BTC) for name in "qkv"]
 
     def after_step(self, max_logit_H: Tensor) -> dict[str, Tensor]:
         """Returns the variant's new query and key weights. A bias goes along as one more column."""
@@ -172,12 +150,3 @@ class Block(Projections):
         return (
             norm(residual + branch) if self.arch.norm_place == "post" else residual + norm(branch)
         )
-
-    def gain_sizes(self) -> dict[str, Tensor]:
-        """Measures the gains that act on the attention's logits."""
-        sizes = {}
-        if of_variant := [gain.flatten() for gain in self.attention.variant.parameters()]:
-            sizes["qk_gain_max"] = torch.cat(of_variant).abs().max()
-        if (gain := getattr(self.attention_norm, "gain", None)) is not None:
-            sizes["pre_norm_gain_rms"] = gain.square().mean().sqrt()
-        return sizes

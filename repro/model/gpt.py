@@ -1,30 +1,33 @@
-"""The decoder. By default it is that of Wortsman et al.; block.py has its parts.
+"""The decoder. By default it is that of Wortsman et al.; block.py has its layers.
 
 Shapes in names: B sequences, T positions, C width, H heads, L layers.
 """
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from repro.config.schema import ArchConfig, ModelConfig
+from repro.model.attention import Kernel, eager
 from repro.model.block import DEFAULT_ARCH, Attention, Block, make_norm
-from repro.model.interface import ModelParts, Stage, tensor_names, vector_gains
-from repro.model.kernels import Attended, Kernel, eager
-from repro.model.layers import Linear, rope_table
+from repro.model.interface import EachRun, Model, ModelParts, one_run, vector_gains
+from repro.model.layers import Linear, Norm, rope_table
+from repro.model.probing import probe_gpt
 from repro.model.variants import Variant
+from repro.numerics import Tensors, map_runs
+from repro.probes.attention import QueryStats, head_signals
 
 # The standard deviation of a unit normal cut at +-2.
 TRUNCATED_STD = 0.8796256610342398
 
 
-class GPT(nn.Module):
-    """A decoder-only Transformer that meets the `Model` interface."""
+class GPT(Model):
+    """A decoder-only Transformer."""
 
     def __init__(
         self,
@@ -35,9 +38,11 @@ class GPT(nn.Module):
         center_head: bool = False,
         arch: ArchConfig = DEFAULT_ARCH,
         block: type[Block] = Block,
+        logs_heads: bool = False,
     ) -> None:
         super().__init__()
-        self.center_head, has_rope = center_head, arch.positions == "rope"
+        self.center_head, self.logs_heads = center_head, logs_heads
+        has_rope = arch.positions == "rope"
         self.embedding = nn.Parameter(torch.empty(vocab_size, config.width))
         self.positions = None if has_rope else nn.Parameter(torch.empty(seq_len, config.width))
         self.variants = [make_variant() for _ in range(config.depth)]
@@ -47,99 +52,40 @@ class GPT(nn.Module):
             self.head = Linear(config.width, vocab_size)
         self.head_name = "embedding" if config.tie_embeddings else "head.weight"
         self.table_names = ["embedding"] if has_rope else ["embedding", "positions"]
-        # Not a buffer: buffers are per run, and a stack shares this table.
+        # Not a buffer: each run of a stack has its own buffers, and all share this table.
         self.rope = rope_table(seq_len, config.head_dim) if has_rope else None
-
-    @property
-    def head_weight(self) -> Tensor:
-        return attrgetter(self.head_name)(self)
-
-    def forward(self, tokens_BT: Tensor, kernel: Kernel = eager) -> tuple[Tensor, Tensor]:
-        """Returns the head's input, and max logits as [L, H] (empty unless the variant asks for
-        them).
-
-        The loss applies the head, so that it need not hold all output logits at once.
-        """
-        x_BTC, _ = self._embed(tokens_BT, kernel)
-        max_logits = []
-        for block in self.blocks:
-            x_BTC, max_logit_H, *_ = block(x_BTC, self.rope, kernel)
-            if max_logit_H is not None:
-                max_logits.append(max_logit_H)
-        max_logit_LH = torch.stack(max_logits) if max_logits else x_BTC.new_zeros(0)
-        return self.final_norm(x_BTC), max_logit_LH
-
-    def _embed(self, tokens_BT: Tensor, kernel: Kernel) -> Attended:
-        x_BTC = F.embedding(tokens_BT, self.embedding)
-        return x_BTC if self.positions is None else x_BTC + self.positions[: x_BTC.shape[1]], None
-
-    def stages(self) -> list[Stage]:
-        def through(block: Block, x_BTC: Tensor, kernel: Kernel) -> Any:
-            return block(x_BTC, self.rope, kernel)
-
-        def stage(path: str, call: Callable[..., Any]) -> Stage:
-            part = self.get_submodule(path)
-            return Stage(part, call, tensor_names(part, f"{path}."), f"{path}.")
-
-        return [
-            Stage(self, GPT._embed, self.table_names),
-            *(stage(f"blocks.{layer}", through) for layer in range(len(self.blocks))),
-            stage("final_norm", lambda norm, x_BTC, kernel: (norm(x_BTC), None)),
-        ]
-
-    def gradient(self, objective: Tensor, params: Tensor, *_: Any) -> Tensor:
-        return torch.autograd.grad(objective, params)[0]
-
-    def parts(self) -> ModelParts:
-        shape, ours = self.variants[0].shape, [f"{name}.weight" for name in self.linears()]
-        matrices = [*ours, *(name for name in self._matrices() if name not in ours)]
-        layers = range(len(self.blocks))
-        blocks = [[name for name in matrices if name.startswith(f"blocks.{i}.")] for i in layers]
         has_buffers = any(True for _ in self.buffers())
-        attentions = tuple(f"{n}." for n, m in self.named_modules() if isinstance(m, Attention))
-        qk = [f"{attention}{name}.weight" for attention in attentions for name in "qk"]
-        return ModelParts(
-            blocks,
-            embeddings=self.table_names,
-            head=self.head_name,
-            attention_width=len(blocks) * shape.heads * shape.head_dim,
-            head_dim=shape.head_dim,
-            # Only our Linear rounds its input to its weight's dtype.
-            casts=[name for block in blocks for name in block if name in ours],
-            adjusts=has_buffers or self.center_head or self.variants[0].needs_max_logit,
-            facts={"attention_cap": cap} if (cap := self.variants[0].cap) else {},
-            qk=qk,
-            vo=[name for name in matrices if name.startswith(attentions) and name not in qk],
-            gains=vector_gains(self),
-        )
+        self.has_after_step = has_buffers or center_head or self.variants[0].needs_max_logit
 
-    def _matrices(self) -> list[str]:
-        """Names every matrix, whichever class holds it, but for tables and a variant's gains."""
-        skipped = {
-            id(weight)
-            for module in self.modules()
-            if isinstance(module, nn.Embedding | Variant)
-            for weight in module.parameters(recurse=False)
-        }
-        # A bare parameter shaped [1, C] is a gain that broadcasts.
-        return [
-            name
-            for name, w in self.named_parameters()
-            if w.ndim > 1 and (name.endswith(".weight") or min(w.shape[-2:]) > 1)
-            if id(w) not in skipped
-        ]
+    def forward(
+        self, tokens_BT: Tensor, kernel: Kernel = eager, each_run: EachRun = one_run
+    ) -> tuple[Tensor, Tensors]:
+        """Returns the head's input, and the attention's signals as [L, H]."""
+        x_BTC = each_run(GPT.embed, self, tokens_BT)
+        by_layer = []
+        for block in self.blocks:
+            x_BTC, signals = each_run(self.layer, block, x_BTC, kernel)
+            by_layer.append(signals)
+        return each_run(Norm.forward, self.final_norm, x_BTC), self.join_layers(by_layer)
 
-    def place(self, device: torch.device) -> None:
-        self.to("meta")
-        self.rope = None if self.rope is None else self.rope.to(device)
+    def embed(self, tokens_BT: Tensor) -> Tensor:
+        x_BTC = F.embedding(tokens_BT, self.embedding)
+        return x_BTC if self.positions is None else x_BTC + self.positions[: x_BTC.shape[1]]
 
-    def tune_for_gpu(self) -> None:
-        for module in self.modules():
-            if isinstance(module, Attention):
-                module.tune_for_gpu()
+    def layer(
+        self, block: Callable[..., tuple[Tensor, Tensor | None]], x_BTC: Tensor, kernel: Kernel
+    ) -> tuple[Tensor, Tensors]:
+        seen: list[QueryStats] = []
+        kernel = partial(kernel, seen=seen) if self.logs_heads else kernel
+        x_BTC, max_logit_H = block(x_BTC, self.rope, kernel)
+        signals = head_signals(seen)
+        if max_logit_H is not None:
+            signals["after_step_logit"] = max_logit_H[None]
+        return x_BTC, signals
 
-    def linears(self) -> dict[str, Linear]:
-        return {name: module for name, module in self.named_modules() if isinstance(module, Linear)}
+    def join_layers(self, by_layer: Sequence[Tensors]) -> Tensors:
+        names = dict.fromkeys(name for signals in by_layer for name in signals)
+        return {name: torch.cat([s[name] for s in by_layer if name in s], -2) for name in names}
 
     @torch.no_grad()
     def initialise(self, seed: int) -> None:
@@ -159,18 +105,52 @@ class GPT(nn.Module):
         if self.center_head:
             self.head_weight.sub_(self.head_weight.mean(0))
 
-    def after_step(self, max_logit_LH: Tensor) -> dict[str, Tensor]:
-        """Returns new values, by name, for the tensors that change outside the optimiser."""
+    def after_step(self, max_logit_LH: Tensor) -> Tensors:
         changed = {
             f"{name}.{key}": value
             for name, linear in self.linears().items()
             for key, value in linear.after_step().items()
         }
-        attentions = [(n, m) for n, m in self.named_modules() if isinstance(m, Attention)]
-        for layer, (name, attention) in enumerate(attentions):
+        for layer, (name, attention) in enumerate(self.attentions().items()):
             if attention.variant.needs_max_logit:
                 clipped = attention.after_step(max_logit_LH[layer])
                 changed |= {f"{name}.{key}": value for key, value in clipped.items()}
         if self.center_head:
             changed[self.head_name] = self.head_weight - self.head_weight.mean(0)
         return changed
+
+    def probe(self, weights: Tensors, tokens_BT: Tensor, output_cap: float | None) -> Tensors:
+        tokens_NBT = tokens_BT.expand(len(weights["embedding"]), -1, -1)
+        return map_runs(partial(self.probe_run, output_cap=output_cap), weights, tokens_NBT)
+
+    probe_run = probe_gpt
+
+    def become_template(self, device: torch.device) -> None:
+        self.to("meta")
+        self.rope = None if self.rope is None else self.rope.to(device)
+
+    def parts(self) -> ModelParts:
+        matrices, ours = self.matrices(), {f"{name}.weight" for name in self.linears()}
+        layers = range(len(self.blocks))
+        blocks = [[name for name in matrices if name.startswith(f"blocks.{i}.")] for i in layers]
+        attentions = tuple(f"{name}." for name in self.attentions())
+        qk = [f"{attention}{name}.weight" for attention in attentions for name in "qk"]
+        vo = [name for name in matrices if name.startswith(attentions) and name not in qk]
+        # Only our Linear rounds its input to its weight's dtype.
+        casts = [name for block in blocks for name in block if name in ours]
+        return ModelParts(
+            blocks, self.table_names, self.head_name, qk, vo, vector_gains(self), casts
+        )
+
+    def matrices(self) -> list[str]:
+        return [f"{name}.weight" for name in self.linears()]
+
+    def linears(self) -> dict[str, Linear]:
+        return {name: module for name, module in self.named_modules() if isinstance(module, Linear)}
+
+    def attentions(self) -> dict[str, Attention]:
+        return {name: m for name, m in self.named_modules() if isinstance(m, Attention)}
+
+    @property
+    def head_weight(self) -> Tensor:
+        return attrgetter(self.head_name)(self)

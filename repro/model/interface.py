@@ -1,16 +1,27 @@
-"""The interface between a model and the trainer. No other package names a parameter."""
+"""What the step needs of a model. Our GPT and a user's model both provide it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
-from repro.errors import UserError
-from repro.model.variants import Variant
+from repro.model.attention import Kernel, eager
+from repro.numerics import Tensors
 
-StackWeights = Callable[[], Mapping[str, Tensor]]
-"""Gives every parameter and buffer of a stack, as [N, ...]."""
+EachRun = Callable[..., Any]
+"""`each_run(function, module, x, ...)` gives `function(module, x, ...)` for every run.
+
+A stack passes one that supplies each run's weights, so `x` and the result have a leading run axis.
+"""
+
+
+def one_run(function: Callable[..., Any], module: nn.Module, *inputs: Any) -> Any:
+    """The EachRun of an ordinary model, which holds its own weights."""
+    return function(module, *inputs)
 
 
 @dataclass(frozen=True)
@@ -22,33 +33,21 @@ class ModelParts:
     embeddings: Sequence[str]
     head: str | None
     """[vocabulary, width], if it is known."""
-    attention_width: int
-    """Heads x head dim, summed over the layers."""
-    head_dim: int
-    casts: Sequence[str] = ()
-    """What mixed precision rounds before a stage gets it."""
-    returns_logits: bool = False
-    """Otherwise the loss applies the head, so that it need not hold all logits at once."""
-    adjusts: bool = False
-    """Whether `after_step` changes anything."""
-    cannot_stack: str | None = None
-    """The reason, for a model that does not run under vmap."""
-    cautions: Sequence[str] = ()
-    """Sentences for the user."""
-    facts: Mapping[str, Any] = field(default_factory=dict)
-    """What a diagnosis and its cure have to know."""
-    qk: Sequence[str] = ()
+    qk: Sequence[str]
     """The matrices that make queries and keys."""
-    vo: Sequence[str] = ()
+    vo: Sequence[str]
     """The attention's other matrices."""
-    gains: Sequence[str] = ()
+    gains: Sequence[str]
+    casts: Sequence[str] = ()
+    """The weights that mixed precision rounds before the forward pass."""
+
+    @property
+    def block_matrices(self) -> list[str]:
+        return list(dict.fromkeys(name for block in self.blocks for name in block))
 
     @property
     def lr_groups(self) -> dict[str, Sequence[str]]:
-        """Returns the weights that each `optim.<group>_lr_factor` acts on.
-
-        None is in two groups.
-        """
+        """Returns the weights that each `optim.<group>_lr_factor` acts on. No groups overlap."""
         attention = {*self.qk, *self.vo}
         return {
             "qk": self.qk,
@@ -59,85 +58,64 @@ class ModelParts:
             "head": [self.head] if self.head and self.head not in self.embeddings else [],
         }
 
-    @property
-    def block_matrices(self) -> list[str]:
-        return list(dict.fromkeys(name for block in self.blocks for name in block))
 
+class Model(nn.Module, ABC):
+    """A language model whose weights a stack can supply from outside."""
 
-class Stage(nn.Module):
-    """One call on a part of a model, as a module: `functional_call` reaches only `forward`."""
+    returns_logits = False
+    """Otherwise the loss applies the head, so that it need not hold all logits at once."""
+    has_after_step = False
 
-    def __init__(
-        self, part: nn.Module, call: Callable[..., Any], names: Sequence[str], prefix: str = ""
-    ) -> None:
-        """`names` are the model's for the tensors that the call reads, all under `prefix`."""
-        super().__init__()
-        self.part, self.call = part, call
-        self.own_names = {name: f"part.{name.removeprefix(prefix)}" for name in names}
+    @abstractmethod
+    def forward(
+        self, tokens_BT: Tensor, kernel: Kernel = eager, each_run: EachRun = one_run
+    ) -> tuple[Tensor, Tensors]:
+        """Returns the head's input or the logits, and any signals by name."""
 
-    def select(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Picks this stage's weights, under names that make all blocks alike to the compiler."""
-        return {own: weights[name] for name, own in self.own_names.items()}
-
-    def forward(self, *inputs: Any) -> Any:
-        return self.call(self.part, *inputs)
-
-
-class Model(Protocol):
-    """What the trainer needs of an `nn.Module`."""
-
-    variants: list[Variant]
-    """One for each layer that takes our attention kernels."""
-
+    @abstractmethod
     def parts(self) -> ModelParts: ...
 
-    def initialise(self, seed: int) -> None: ...
+    @abstractmethod
+    def probe(self, weights: Tensors, tokens_BT: Tensor, output_cap: float | None) -> Tensors:
+        """Measures a forward pass of each run. The weights and the results are [N, ...]."""
 
-    def stages(self) -> list[Stage]:
-        """Returns the forward pass.
+    @abstractmethod
+    def become_template(self, device: torch.device) -> None:
+        """Prepares to run on that device, with every weight supplied by a stack."""
 
-        Each takes the last one's output (the first, the tokens) and the attention kernel. It
-        returns its own output, with its heads' max logits or None, and perhaps what
-        `read_extras` takes. Stages that look alike compile once.
-        """
+    def initialise(self, seed: int) -> None:
+        """Draws the weights that the modules did not draw when they were built."""
 
     def gradient(
-        self, objective: Tensor, params: Tensor, weights: StackWeights, tokens_BT: Tensor
+        self, objective: Tensor, params: Tensor, weights: Callable[[], Tensors], tokens_BT: Tensor
     ) -> Tensor:
         """Runs the backward pass. The last two are for a model that repeats its forward pass."""
+        return torch.autograd.grad(objective, params)[0]
 
-    def after_step(self, max_logit_LH: Tensor) -> dict[str, Tensor]:
+    def after_step(self, max_logit_LH: Tensor) -> Tensors:
         """Returns new values, by name, for the tensors that change outside the optimiser."""
-
-    def place(self, device: Any) -> None:
-        """Becomes a template for that device: `functional_call` will supply every weight."""
-
-    def tune_for_gpu(self) -> None:
-        """Switches to forms that a GPU runs faster, and that differ only in rounding."""
-
-    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]: ...
-    def named_buffers(self) -> Iterator[tuple[str, Tensor]]: ...
-    def train(self, mode: bool = True) -> Any: ...
+        return {}
 
 
-def tensor_names(model: Model | nn.Module, prefix: str = "") -> list[str]:
-    return [prefix + name for name, _ in (*model.named_parameters(), *model.named_buffers())]
+class Call(nn.Module):
+    """Lets `functional_call`, which reaches only `forward`, call any function of a module."""
+
+    def __init__(self, part: nn.Module) -> None:
+        super().__init__()
+        self.part = part
+
+    def forward(self, function: Callable[..., Any], *inputs: Any) -> Any:
+        return function(self.part, *inputs)
+
+
+def call_with(
+    weights: Tensors, function: Callable[..., Any], model: nn.Module, *inputs: Any
+) -> Any:
+    """Computes `function(model, *inputs)`, with these weights in place of the model's own."""
+    renamed = {f"part.{name}": tensor for name, tensor in weights.items()}
+    return functional_call(Call(model), renamed, (function, *inputs))
 
 
 def vector_gains(model: nn.Module) -> list[str]:
     """Returns every parameter that is neither a matrix nor a bias."""
     return [n for n, w in model.named_parameters() if w.ndim < 2 and not n.endswith("bias")]
-
-
-def check_parts(model: Model, vocab_size: int) -> None:
-    parts, shapes = model.parts(), {n: p.shape for n, p in model.named_parameters()}
-    named = [*parts.block_matrices, *parts.embeddings, *filter(None, [parts.head])]
-    faults = [f"{name} is not a matrix" for name in named if len(shapes.get(name, ())) < 2]
-    if not (parts.blocks and all(parts.blocks)):
-        faults.append("a block has no matrix")
-    if parts.head in shapes and shapes[parts.head][0] < vocab_size:
-        faults.append(f"the head has fewer than {vocab_size} rows")
-    if parts.head is None and not parts.returns_logits:
-        faults.append("it has no head")
-    if faults:
-        raise UserError(f"The model is not one that can be trained: {'; '.join(faults)}.")

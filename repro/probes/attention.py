@@ -1,23 +1,63 @@
-"""Per-head statistics of attention, computed a few query rows at a time."""
+"""Statistics of each attention head: three at every step, and more in a probe."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from repro.numerics import soft_cap, upcast
+from repro.numerics import Tensors, soft_cap, upcast
 
 MAX_LOGITS_AT_ONCE = 2**22
 SATURATED_PROBABILITY = 0.99
+DEAD_HEAD_SATURATION = 0.9
 
 RowBias = Callable[[slice], Tensor]
 """What is added to the given query rows' logits, broadcastable to [B, H, rows, keys].
 
 -inf hides a key. A query that sees no key is left out of every statistic.
 """
+
+
+class QueryStats(NamedTuple):
+    """What attention shows of each query, as [B, H, T] without gradients."""
+
+    max_logit: Tensor
+    """Before any cap."""
+    entropy: Tensor
+    top_weight: Tensor
+
+
+def query_stats(uncapped: Tensor, logits: Tensor, weights: Tensor, hidden: Tensor) -> QueryStats:
+    """Takes the logits before and after any cap and mask, their softmax, and the mask."""
+    # log p is the top weight's log plus the logit's distance below the top: one log a row.
+    top_weight = weights.amax(-1)
+    below_top = (logits - logits.amax(-1, keepdim=True)).masked_fill(weights == 0, 0)
+    entropy = 0 - (weights * below_top).sum(-1) - top_weight.log()
+    return QueryStats(uncapped.masked_fill(hidden, -math.inf).amax(-1), entropy, top_weight)
+
+
+def head_signals(calls: Sequence[QueryStats]) -> Tensors:
+    """Reduces each call of causal attention to a step's signals, as [calls, H]."""
+    if not calls:
+        return {}
+    max_logit, entropy, top_weight = (torch.stack(each) for each in zip(*calls, strict=True))
+    return {
+        "head_max_logit": max_logit.amax((1, 3)),
+        "head_entropy": entropy.mean((1, 3)),
+        # The first query sees one key, so it has no choice.
+        "head_saturated": _is_saturated(top_weight[..., 1:]).mean((1, 3)),
+    }
+
+
+def _is_saturated(top_weight: Tensor) -> Tensor:
+    return (top_weight > SATURATED_PROBABILITY) + 0 * top_weight  # keeps NaN
+
+
+def count_dead(saturated_LH: Tensor) -> Tensor:
+    return (saturated_LH > DEAD_HEAD_SATURATION).sum()
 
 
 def causal_bias(keys: int, device: torch.device) -> RowBias:
@@ -41,7 +81,8 @@ def measure_attention(
 ) -> tuple[dict[str, Tensor], Tensor | None]:
     """Returns statistics as [H] tensors and, given v, the attention's output. NaN in gives NaN out.
 
-    `score_mod` takes the given query rows' logits, and stands in for the cap.
+    It holds a few query rows' logits at a time. `score_mod` takes those logits and rows, and
+    stands in for the cap.
     """
     with _without_autocast(q_BHTD.device.type):
         q, k = upcast(q_BHTD), upcast(k_BHSD)
@@ -66,11 +107,12 @@ def measure_attention(
             if score_mod:
                 top_scores = scores.masked_fill(hidden, -math.inf).amax((0, 2, 3))
                 top_score_H = top_score_H.maximum(top_scores)
-            weights = (scores + offsets).masked_fill_(hidden, -math.inf).softmax(-1)
-            top_BHT[..., rows], top_key = logits.masked_fill_(hidden, -math.inf).max(-1)
+            masked = (scores + offsets).masked_fill_(hidden, -math.inf)
+            weights = masked.softmax(-1)
+            stats = query_stats(logits, masked, weights, hidden)
+            top_BHT[..., rows], entropy_BHT[..., rows], top_weight_BHT[..., rows] = stats
+            top_key = logits.masked_fill_(hidden, -math.inf).argmax(-1)
             top_key_norm_BHT[..., rows] = k_norm_BHS.gather(-1, top_key)
-            entropy_BHT[..., rows] = torch.special.entr(weights).sum(-1)
-            top_weight_BHT[..., rows] = weights.amax(-1)
             visible_BHT[..., rows] = (~hidden).sum(-1)
             received_BHS += torch.where(visible_BHT[..., rows, None] > 1, weights, 0).sum(-2)
             key_seen_BHS |= ~hidden.all(-2)
@@ -78,7 +120,6 @@ def measure_attention(
                 output[:, :, rows] = weights.to(v_BHSD.dtype) @ v_BHSD
 
         counted = visible_BHT > 0
-        saturated = (top_weight_BHT > SATURATED_PROBABILITY) + 0 * top_weight_BHT  # keeps NaN
         cosine = top_BHT / (scale * q_norm_BHT * top_key_norm_BHT).clamp(min=1e-30)
         max_logit = top_BHT.amax((0, 2))
         # A query with one visible key has no choice, so it says nothing about where heads look.
@@ -90,7 +131,7 @@ def measure_attention(
             "max_logit_capped": top_score_H if score_mod else soft_cap(max_logit, cap),
             "entropy": _head_mean(entropy_BHT, counted),
             "uniform_entropy": _head_mean(visible_BHT.log(), counted),
-            "saturated": _head_mean(saturated, chooses),
+            "saturated": _head_mean(_is_saturated(top_weight_BHT), chooses),
             "first_token": on_first_BH1.sum((0, 2)) / chooses.sum((0, 2)),
             "q_norm": _head_mean(q_norm_BHT, counted),
             "k_norm": _head_mean(k_norm_BHS, key_seen_BHS),

@@ -50,7 +50,12 @@ def adam_step(
     The moments already hold `grad`, and a bias is 1 - beta^step.
     """
     second = second_moment / bias2
-    return first_moment / (bias1 * (second.sqrt() + eps)), grad * grad / (second + TINY)
+    return first_moment / (bias1 * (second.sqrt() + eps)), grad_over_v(grad, second)
+
+
+def grad_over_v(grad: Tensor, corrected_second_moment: Tensor) -> Tensor:
+    """Is near 1 while Adam's second moment keeps up with the gradient, and above where it lags."""
+    return grad * grad / (corrected_second_moment + TINY)
 
 
 def relative_step(step: Tensor, matrix: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from repro.curves.study import Study
 from repro.errors import UserError
 from repro.files.writing import csv_text, ensure_writable, json_safe, refuse_links_out
 from repro.report import paper_tables, tables
-from repro.report.ownership import replace_files, with_digests
+from repro.report.ownership import replace_files
 from repro.report.style import EVERY_CURVE, FigureChoice
 from repro.text import as_notes
 
@@ -44,7 +44,7 @@ def write_report(
             texts["index.html"] = render_page(study)
     files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()} | figures
     try:
-        replace_files(folder, with_digests(files))
+        replace_files(folder, files)
     except OSError as error:
         raise UserError(f"Cannot write the report in {folder}: {error.strerror}. {FIX}") from error
     return folder / ("index.html" if "index.html" in files else "summary.json")

@@ -29,6 +29,7 @@ from repro.report.style import (
 )
 from repro.report.traces import collapsed_heads, read_expert_load, read_scalars, read_trace
 from repro.store.cure_results import read_cure_results
+from repro.store.outcome import CauseName
 from repro.text import size_label
 
 SCRIPTS = ("elements.js", "plots.js", "run.js", "transfer.js", "report.js")
@@ -51,7 +52,7 @@ def render_page(study: Study) -> str:
 
 def _page_data(study: Study) -> dict[str, Any]:
     styles, lrs, addresses = curve_styles(study), study.size_lrs, _addresses(study)
-    finished = sum(run.status == "finished" for run in study.runs)
+    finished = sum(run.is_finished for run in study.runs)
     return {
         "progress": f"{finished:,} of {len(study.runs):,} runs have finished.",
         "advice": advice.advice(study),
@@ -59,7 +60,7 @@ def _page_data(study: Study) -> dict[str, Any]:
         "tally": advice.tally(study.runs),
         "notes": study.notes,
         "legend": tables.legend(study),
-        "causes": {name: cause_words(name) for name in (*CAUSES, "unknown", "")},
+        "causes": {name: cause_words(name) for name in CauseName},
         "causeLetters": {name: cause.letter for name, cause in CAUSES.items()},
         "variants": _variants(study),
         "parts": PARTS,
@@ -105,7 +106,7 @@ def _variants(study: Study) -> dict[str, str]:
     words = {}
     for curve in study.curves:
         run, norm = curve.runs[0], curve.labels["norm"]
-        if norm in VARIANT_WORDS and (run.origin == "trainer" or "own_table" in run.facts):
+        if norm in VARIANT_WORDS and (run.origin == "trainer" or run.is_from_report):
             words[curve.user_label or norm] = VARIANT_WORDS[norm]
     return words
 
@@ -159,7 +160,8 @@ def _curve(curve: Curve, style: Style, addresses: dict[int, str]) -> dict[str, A
 
 
 def _run(run: Run) -> dict[str, Any]:
-    trace, load, active = read_trace(run), read_expert_load(run), run.facts.get("active_size")
+    size = size_label(run.facts.size or 0)
+    trace, load, active = read_trace(run), read_expert_load(run), run.facts.active_size
     return {
         "name": run.name,
         "lr": run.lr,
@@ -188,8 +190,7 @@ def _run(run: Run) -> dict[str, Any]:
         "trace": trace and {name: _rounded(array) for name, array in vars(trace).items()},
         "scalars": {name: [*map(_rounded, pair)] for name, pair in read_scalars(run).items()},
         "expertLoad": load and [*map(_rounded, load)],
-        "active": active
-        and f"A token uses {size_label(active)} of its {size_label(run.facts['size'])} parameters.",
+        "active": active and f"A token uses {size_label(active)} of its {size} parameters.",
     }
 
 

@@ -1,11 +1,10 @@
 """Puts a report's files in a folder, and replaces nothing there that a report did not write."""
 
 import hashlib
-import json
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import count
 from pathlib import Path
 
@@ -13,34 +12,17 @@ from filelock import FileLock
 
 from repro.errors import UserError
 from repro.files.writing import read_json, refuse_links_out, replacing, write_json
-from repro.report.tables import CSV_MARK, MARKDOWN_MARK, SUMMARY_FORMAT, TEX_MARK
+from repro.report.tables import SUMMARY_FORMAT
 
 log = logging.getLogger(__name__)
 
 MANIFEST, MANIFEST_FORMAT = ".report.json", 1
-PAGE = "index.html"
-DIGESTS_IN_PAGE = re.compile(rb"<!-- repro-files 1 (\{[^<>]*\}) -->\n")
 FIGURE_DPI = 160
 FIGURE = re.compile(
     r"(lr_(sensitivity|transfer)|all_sizes|sensitivity_(vs_size|sides)|attention(_\d+)?)\.(png|pdf)"
 )
 ANY_FILE = re.compile(rf"summary\.(json|csv|md|tex)|runs\.csv|index\.html|{FIGURE.pattern}")
-SUMMARY_KEYS = (b"format", b"margin", b"curves", b"differences", b"panel")
-TABLE_STARTS = {
-    "runs.csv": "norm,lr,seed,status,verdict,cause,final_loss,init_loss,max_attn_logit,",
-    "summary.csv": CSV_MARK,
-    "summary.md": MARKDOWN_MARK,
-    "summary.tex": TEX_MARK,
-}
-PNG_RESOLUTION = b"pHYs" + round(FIGURE_DPI / 0.0254).to_bytes(4, "big")
-
-
-def with_digests(files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """Ends the page with every file's digest, since `cp report/*` leaves the manifest behind."""
-    if PAGE not in files:
-        return dict(files)
-    digests = json.dumps({name: _digest(content) for name, content in files.items()})
-    return {**files, PAGE: files[PAGE] + f"<!-- repro-files 1 {digests} -->\n".encode()}
+SUMMARY_KEYS = {"format", "margin", "curves", "differences"}
 
 
 def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
@@ -48,9 +30,8 @@ def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
     refuse_links_out(folder, lock := folder / ".report.lock")
     with FileLock(lock):
         found = _read_files(folder)
-        unchanged = _unchanged(folder, found)
-        unproven = _recognised(folder, found) if unchanged is None else []
-        ours = {name: _digest(found[name]) for name in unchanged or unproven}
+        names, is_unedited = _ours(folder, found, files)
+        ours = {name: _digest(found[name]) for name in names}
         taken = [n for n in files if n not in ours and os.path.lexists(folder / n)]
         if taken:
             raise UserError(
@@ -58,7 +39,10 @@ def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
                 "Nothing was replaced. Move them, or choose another folder with `repro report "
                 "--out DIR`."
             )
-        _set_aside(folder, {n: found[n] for n in unproven if found[n] != files.get(n)})
+        if not is_unedited:
+            _set_aside(
+                folder, {name: found[name] for name in names if found[name] != files.get(name)}
+            )
         new = {name: _digest(content) for name, content in files.items()}
         # Both versions are listed first, so that a kill half way leaves no file disowned.
         _write_manifest(folder, ours, new)
@@ -85,15 +69,17 @@ def _read_files(folder: Path) -> dict[str, bytes]:
     return {p.name: p.read_bytes() for p in paths if p.is_file() and not p.is_symlink()}
 
 
-def _unchanged(folder: Path, found: Mapping[str, bytes]) -> list[str] | None:
-    """Names the files that are still as a report left them. None if no digests were kept."""
+def _ours(folder: Path, found: Mapping[str, bytes], new: Iterable[str]) -> tuple[list[str], bool]:
+    """Names the files that a report wrote, and tells whether they are known to be unedited.
+
+    A report that was copied without its manifest shows by its summary.json. Only the files that
+    the `new` ones replace then count.
+    """
     if manifest := read_json(folder / MANIFEST, MANIFEST_FORMAT):
         listed = manifest.get("files", {})
-        return [name for name, content in found.items() if _digest(content) in listed.get(name, ())]
-    if comment := DIGESTS_IN_PAGE.search(found.get(PAGE, b"")):
-        found = {**found, PAGE: found[PAGE].replace(comment[0], b"")}
-        return [n for n, x in found.items() if f'"{n}": "{_digest(x)}"'.encode() in comment[1]]
-    return None
+        return [name for name, x in found.items() if _digest(x) in listed.get(name, ())], True
+    summary = read_json(folder / "summary.json", SUMMARY_FORMAT) or {}
+    return sorted(found.keys() & new) if summary.keys() >= SUMMARY_KEYS else [], False
 
 
 def _set_aside(folder: Path, files: Mapping[str, bytes]) -> None:
@@ -107,30 +93,3 @@ def _set_aside(folder: Path, files: Mapping[str, bytes]) -> None:
         with replacing(target / name) as stream:
             stream.write(content)
     log.warning("The earlier report may hold edits of yours, so it is kept in %s.", target)
-
-
-def _recognised(folder: Path, found: Mapping[str, bytes]) -> list[str]:
-    """Tells a report's files by their content, for a folder that has no digests."""
-    if not all(b'"%s":' % key in found.get("summary.json", b"") for key in SUMMARY_KEYS):
-        return []
-    summary = read_json(folder / "summary.json", SUMMARY_FORMAT) or {}
-    panels = len({curve["panel"] for curve in summary.get("curves", ())})
-    several = [
-        "all_sizes",
-        "sensitivity_vs_size",
-        *(["lr_transfer"] if summary.get("transfer") else []),
-        *(f"attention_{number + 1}" for number in range(panels)),
-    ]
-    stems = {"lr_sensitivity", "sensitivity_sides", *(several if panels > 1 else ["attention"])}
-
-    def is_ours(name: str, content: bytes) -> bool:
-        stem, _, kind = name.partition(".")
-        if kind == "png":
-            return stem in stems and b"Matplotlib" in content and PNG_RESOLUTION in content
-        if kind == "pdf":
-            return stem in stems and b"Matplotlib" in content and b"/CreationDate" not in content
-        if kind == "html":
-            return b'<meta name="repro-report-format"' in content[:1000]
-        return kind == "json" or content.startswith(TABLE_STARTS[name].encode())
-
-    return [name for name, content in found.items() if is_ours(name, content)]

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from repro.curves.curve import Curve
-from repro.curves.grouping import SIZE_KEYS
+from repro.curves.keys import SIZE_KEYS
 from repro.curves.study import Panel, Study, describe
 from repro.iterables import group
 
@@ -134,5 +134,5 @@ def line_looks(study: Study, styles: dict[Curve, Style]) -> list[tuple[str, Styl
 
 
 def loss_label(curves: Iterable[Curve]) -> str:
-    kinds = {run.facts.get("final_loss_is", "validation") for c in curves for run in c.runs}
+    kinds = {run.facts.final_loss_is or "validation" for c in curves for run in c.runs}
     return f"final {' or '.join(sorted(kinds))} loss (nats)"

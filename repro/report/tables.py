@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import islice
 from typing import Any
 
-from repro.curves.advice import is_unstable, panel_advice
+from repro.curves.advice import panel_advice
 from repro.curves.choice import choose
 from repro.curves.curve import Curve
 from repro.curves.study import Panel, Study
@@ -17,7 +17,7 @@ SUMMARY_FORMAT = 1
 # How the summary tables start, which tells them from a user's files.
 MARKDOWN_MARK = f"<!-- repro summary table, format {SUMMARY_FORMAT} -->"
 TEX_MARK = f"% repro summary table, format {SUMMARY_FORMAT}"
-CSV_MARK = "panel,curve,label,size,active_size,"
+
 PANEL_HEADER = (
     "variant", "sensitivity", "low side", "high side", "best LR", "best loss", "largest usable LR",
     "usable decades", "unstable runs",
@@ -153,7 +153,11 @@ def _with_labels(row: dict[str, Any], curve: Curve) -> dict[str, Any]:
 def _run_counts(curve: Curve) -> tuple[int, int, int]:
     """Counts the runs that were unstable, that finished, and that are at risk."""
     finished = [run for run in curve.runs if run.verdict]
-    return sum(map(is_unstable, finished)), len(finished), sum(run.at_risk for run in curve.runs)
+    return (
+        sum(run.is_unstable for run in finished),
+        len(finished),
+        sum(run.at_risk for run in curve.runs),
+    )
 
 
 def run_rows(study: Study) -> list[dict[str, Any]]:
@@ -168,8 +172,8 @@ def run_rows(study: Study) -> list[dict[str, Any]]:
                     "lr": run.lr,
                     "seed": run.seed,
                     "status": run.status,
-                    "verdict": run.verdict and run.verdict.name,
-                    "cause": run.cause,
+                    "verdict": run.verdict and run.verdict.name.value,
+                    "cause": run.cause.value,
                     "final_loss": run.final_loss,
                     "init_loss": run.init_loss,
                     "max_attn_logit": run.max_attn_logit,

@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from repro.analysis.degraded import capped_loss
 from repro.analysis.runs import Run
-from repro.curves.curve import Estimate, capped_loss
+from repro.curves.curve import Estimate
 from repro.curves.study import baseline_pairs, make_study
 from repro.search.bracket import LADDER, Losses, confirm, explore
+from repro.store.outcome import DIVERGED
 
 # Two seeds' interval is too wide to show that a third is not needed.
 FIRST_SEEDS = 3
@@ -45,7 +47,7 @@ class Setting:
         known = self.known[run.seed]
         known.by_lr[run.lr] = capped_loss(run.final_loss, run.init_loss)
         known.init_loss = run.init_loss or known.init_loss
-        if run.verdict and run.verdict.name == "diverged":
+        if run.has_verdict(DIVERGED):
             known.diverged.add(run.lr)
 
     def wanted(self) -> list[tuple[int, float]]:
@@ -136,7 +138,7 @@ def answers(settings: list[Setting]) -> list[Answer]:
     stand_ins = []
     for at, setting in enumerate(settings):
         labels = {"norm.name" if k == "norm" else k: v for k, v in setting.labels.items()}
-        stand_ins.append(Run(str(at), "", labels, 1.0, 0, "unfinished", lr_ties=[{}]))
+        stand_ins.append(Run(str(at), "", labels, 1.0, 0, lr_ties=[{}]))
     keys = [key for key in settings[0].labels if key != "norm"]
     baselines = {
         int(curve.runs[0].name): settings[int(baseline.runs[0].name)]

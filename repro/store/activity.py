@@ -27,7 +27,7 @@ SILENT_SECONDS = 120.0
 # A Recorder writes only when its loop takes a step, and that loop may be evaluating.
 RECORDER_SILENT_SECONDS = 600.0
 
-Role = Literal["command", "trainer", "recorder"]
+Duty = Literal["command", "trainer", "recorder"]
 """A command has others train its runs, a trainer trains them, and a Recorder logs someone's."""
 
 
@@ -42,7 +42,7 @@ def this_host() -> str:
 class Activity:
     """One process's work on the runs that it names by their folders. Times are Unix times."""
 
-    role: Role
+    role: Duty
     runs: list[str]
     adds_runs: bool = False
     """Whether it chooses further runs as it goes, as a search does."""

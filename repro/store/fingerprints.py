@@ -1,8 +1,9 @@
-"""What a run's model was made of, if it has code of the user's. See docs/formats.md."""
+"""What the user's code in a run was made of. See docs/formats.md."""
 
 from repro.files.writing import read_json, write_json
 from repro.store.records import Record
-from repro.store.run_folder import PROBES, RunFolder
+from repro.store.run_folder import RunFolder
+from repro.store.upgrades.runs import stand_in_fingerprint
 
 FINGERPRINT, FINGERPRINT_FORMAT = "fingerprint.json", 1
 
@@ -12,17 +13,12 @@ def write_fingerprint(folder: RunFolder, fingerprint: Record) -> None:
 
 
 def read_fingerprint(folder: RunFolder) -> Record | None:
-    """Returns None for a run from before 0.3.0."""
     return read_json(folder.path / FINGERPRINT, FINGERPRINT_FORMAT)
 
 
 def known_of_model(folder: RunFolder) -> Record:
     """Returns the run's fingerprint, or else what its other files say about its model."""
-    if fingerprint := read_fingerprint(folder):
+    if "files" in (fingerprint := read_fingerprint(folder) or {}):
         return fingerprint
-    header, probes = folder.header(), folder.read(PROBES)
-    known = {"size": header and header.facts.get("size")}
-    known |= {key: folder.result().provenance.get(key) for key in ("torch", "device")}
-    if header and probes and probes[0]["step"] == 0:
-        known |= {"first_probe": probes[0], "settings": header.settings}
-    return known
+    header, torch = folder.header(), folder.result().provenance.get("torch")
+    return stand_in_fingerprint(header.facts.size, header.init_loss, torch) if header else {}

@@ -5,6 +5,7 @@ The file is a header and then one fixed-size record for each step. docs/formats.
 
 import os
 import struct
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +19,12 @@ HEADER, MARK = struct.Struct("<4sIII"), b"HEAD"
 SIGNALS = {"max_logit": "<f4", "entropy": "<f2", "saturated": "<f2"}
 
 
-def head_maps(first_step: int, heads_SLH3: np.ndarray) -> np.ndarray:
-    """Packs consecutive steps as records, with `step` and each of SIGNALS as [layer, head]."""
-    maps = np.empty(len(heads_SLH3), _record(*heads_SLH3.shape[1:3]))
-    maps["step"] = first_step + np.arange(len(maps))
-    for index, name in enumerate(SIGNALS):
-        maps[name] = heads_SLH3[..., index]
+def head_maps(steps: Sequence[int], signals: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Packs each of SIGNALS, given as [step, layer, head], into a record for each step."""
+    maps = np.empty(len(steps), _record(*signals["max_logit"].shape[1:]))
+    maps["step"] = steps
+    for name in SIGNALS:
+        maps[name] = signals[name]
     return maps
 
 

@@ -16,6 +16,7 @@ class Submission:
     user_id: int
     jobs: list[str]
     runs: list[str]
+    clusters: str | None = None
 
 
 def write_submission(out_dir: Path, submission: Submission) -> None:
@@ -25,7 +26,7 @@ def write_submission(out_dir: Path, submission: Submission) -> None:
 
 def read_submissions(out_dir: Path) -> list[Submission]:
     stored = (read_json(path, JOBS_FORMAT) for path in children(out_dir / JOBS))
-    return [Submission(s["user_id"], s["jobs"], s["runs"]) for s in stored if s]
+    return [Submission(s["user_id"], s["jobs"], s["runs"], s.get("clusters")) for s in stored if s]
 
 
 def submitted_runs(out_dir: Path) -> dict[str, float]:

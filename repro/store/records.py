@@ -1,17 +1,62 @@
 """What a run's folder says about it, as typed records. docs/formats.md describes the files."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal
 
 import numpy as np
+
+from repro.store.outcome import Outcome
 
 Record = dict[str, Any]
 Origin = Literal["trainer", "recorder", "table"]
 """Where a run came from: `repro train`, a Recorder in someone's loop, or a row of a CSV file."""
 Ties = dict[str, str]
 """How settings follow the LR, such as {"optim.min_lr": "0.1 x LR"}."""
+
+
+@dataclass(frozen=True)
+class OptimizerFacts:
+    """What is known of an optimiser that is not ours. Only an Adam has betas and an eps."""
+
+    names: Sequence[str] = ()
+    beta1: float | None = None
+    beta2: float | None = None
+    eps: float | None = None
+    decays_itself: bool | None = None
+    takes: Sequence[str] | None = None
+    """Which of `betas` and `eps` our settings pass to it."""
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What is known of a run's model and data, beside its settings. None is not known."""
+
+    size: int | None = None
+    active_size: int | None = None
+    """The part of a mixture's `size` that one token uses."""
+    head_dim: int | None = None
+    seq_len: int | None = None
+    vocab_size: int | None = None
+    attention_cap: float | None = None
+    qk_normed: bool | None = None
+    external: bool | None = None
+    """Whether the model is not ours."""
+    data: str | None = None
+    unigram_loss: float | None = None
+    bigram_loss: float | None = None
+    optimizer: OptimizerFacts | None = None
+    clip: float | None = None
+    final_loss_is: Literal["validation", "training"] | None = None
+    tokens: int | None = None
+    batch: int | None = None
+    """The budget, for a row of a table, which has no settings that give it."""
+
+    def known(self) -> Record:
+        return {key: value for key, value in vars(self).items() if value is not None}
+
+    def as_json(self) -> Record:
+        return asdict(self, dict_factory=lambda items: {k: v for k, v in items if v is not None})
 
 
 @dataclass
@@ -21,8 +66,7 @@ class Header:
     origin: Origin
     settings: Record
     """Everything that the run's hash covers, by dotted key."""
-    facts: Record = field(default_factory=dict)
-    """What is known of the model and the data, such as `size`, `head_dim` and `bigram_loss`."""
+    facts: Facts = field(default_factory=Facts)
     init_loss: float | None = None
     lr_ties: list[Ties] | None = None
     """One entry for each way in which a sweep asked for the run. None if that was not recorded."""
@@ -43,50 +87,37 @@ class Header:
 
     @property
     def has_our_model(self) -> bool:
-        return self.origin == "trainer" and not self.facts.get("external")
+        return self.origin == "trainer" and not self.facts.external
 
     def number(self, key: str, default: float) -> float:
         """Returns a numeric setting. What a Recorder saw in the optimiser takes precedence."""
         name = key.removeprefix("optim.")
-        seen = (self.facts.get("optimizer") or {}).get(name, self.facts.get(name))
+        seen = self.facts.clip if name == "clip" else getattr(self.facts.optimizer, name, None)
         value = self.settings.get(key) if seen is None else seen
         return default if value is None else float(value)
 
 
-@dataclass
-class Result:
-    """The contents of result.json: how the run ended."""
+@dataclass(kw_only=True)
+class Result(Outcome):
+    """The contents of result.json."""
 
-    status: str = "unfinished"
-    """What became of the process. `unfinished` covers waiting, running and killed runs."""
-    verdict: str | None = None
-    at_risk: bool = False
-    verdict_step: int | None = None
-    reason: str | None = None
-    notes: list[str] = field(default_factory=list)
-    cause: str = ""
-    evidence: list[Record] = field(default_factory=list)
     origin: Origin | None = None
     norm: str | None = None
     lr: float | None = None
     seed: int | None = None
     steps_done: int = 0
     probes_done: int | None = None
-    init_loss: float | None = None
-    final_loss: float | None = None
-    """NaN if training went non-finite, and None if it did not finish."""
-    max_attn_logit: float | None = None
-    min_attn_entropy: float | None = None
     error: str | None = None
     provenance: Record = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        if self.is_finished and self.final_loss is None:  # JSON stores NaN as null
-            self.final_loss = math.nan
+    def as_json(self) -> Record:
+        return {f.name: getattr(self, f.name) for f in fields(self)} | self.judgement()
 
-    @property
-    def is_finished(self) -> bool:
-        return self.status == "finished"
+    def judged_as(self, other: Outcome) -> "Result":
+        """Takes over the other's verdict, cause and evidence, if it has a verdict."""
+        if other.verdict is None:
+            return self
+        return replace(self, verdict=other.verdict, cause=other.cause, evidence=other.evidence)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from repro.files.reading import parse_json_lines
 from repro.files.writing import children, json_safe, read_json, replacing, write_json, write_text
 from repro.store.head_maps import append_maps, read_maps, rewind_maps
 from repro.store.records import Header, Logs, Record, Result
+from repro.store.upgrades.runs import upgrade_header
 from repro.store.wandb_files import forget_wandb
 
 RUN_FORMAT = 1
@@ -54,7 +55,8 @@ class RunFolder:
             ) from error
 
     def write_header(self, header: Header) -> None:
-        write_json(self.path / HEADER, {"format": RUN_FORMAT, **vars(header)})
+        facts = header.facts.as_json()
+        write_json(self.path / HEADER, {"format": RUN_FORMAT, **vars(header), "facts": facts})
 
     def header(self) -> Header | None:
         """Returns None if run.json is missing or damaged."""
@@ -62,16 +64,18 @@ class RunFolder:
         settings = stored.get("settings")
         if not isinstance(settings, dict) or not {"norm.name", "optim.lr", "seed"} <= {*settings}:
             return None
-        # Releases before 0.3.0 stored no origin, but only their trainer wrote these two settings.
-        origin = "trainer" if {"recipe", "corpus"} <= {*settings} else "recorder"
-        return _parse(Header, {"origin": origin, **stored})
+        return _parse(Header, upgrade_header(stored))
 
     def write_result(self, result: Result) -> None:
-        write_json(self.path / RESULT, {"format": RUN_FORMAT, **vars(result)})
+        write_json(self.path / RESULT, {"format": RUN_FORMAT, **result.as_json()})
 
     def result(self) -> Result:
         """Returns an `unfinished` result if result.json is missing or damaged."""
-        return _parse(Result, read_json(self.path / RESULT, RUN_FORMAT) or {}) or Result()
+        stored = read_json(self.path / RESULT, RUN_FORMAT) or {}
+        if name := stored.get("verdict"):
+            step, reason, notes = (stored.get(key) for key in ("verdict_step", "reason", "notes"))
+            stored["verdict"] = {"name": name, "step": step, "reason": reason, "notes": notes or ()}
+        return _parse(Result, stored) or Result()
 
     def logs(self) -> Logs:
         if (header := self.header()) is None:
@@ -209,7 +213,7 @@ class RunFolder:
             except OSError:
                 shutil.rmtree(target)  # only copies so far
                 raise
-        if has_lines:
+        if has_lines:  # the logs no longer continue those that were sent to wandb
             forget_wandb(self.path)
         self.rewind(sizes)
         return target if has_lines else None

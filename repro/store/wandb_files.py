@@ -3,15 +3,14 @@
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from repro.config.identity import digest
-from repro.files.writing import read_json, write_json
-from repro.store.records import Record
+from repro.files.writing import json_safe, read_json, write_json
+from repro.store.records import Record, Result
+from repro.store.upgrades.wandb import PLACE, remove_old_files, upgrade_wandb
 
-RECEIPT, RECEIPT_FORMAT = "wandb.json", 2
-IDS, IDS_FORMAT = "wandb_ids.json", 1
-DESTINATION, DESTINATION_FORMAT = "wandb_destination.json", 1
+WANDB, WANDB_FORMAT = "wandb.json", 3
+EMPTY: Record = {"destination": {}, "ids": {}, "rejected": [], "receipt": None}
 
 
 @dataclass(frozen=True)
@@ -30,47 +29,34 @@ class Destination:
         return "/".join(filter(None, [self.entity, self.project])) + f", group {self.group}"
 
 
-def read_destination(folder: Path) -> Record | None:
-    """Returns where a run or a sweep was last sent, whether or not it arrived."""
-    return read_json(folder / DESTINATION, DESTINATION_FORMAT) or _receipt(folder)
+def read_destination(folder: Path) -> Record:
+    """Returns where a run or a sweep was last sent, whether or not it arrived. Empty if never."""
+    return dict(_read(folder)["destination"])
 
 
 def write_destination(folder: Path, fields: Record) -> None:
-    record = {"format": DESTINATION_FORMAT, **fields}
-    if read_destination(folder) != record:
-        write_json(folder / DESTINATION, record)
+    _update(folder, destination=fields)
 
 
-def read_receipt(folder: Path, to: Destination) -> Record | None:
-    """Returns the receipt if the run has arrived at this destination. Format 1 has no `summary`."""
-    if (receipt := _receipt(folder)) is None:
+def arrived_summary(folder: Path, to: Destination) -> Record | None:
+    """Returns the summary with which the finished run has arrived there, if it has."""
+    if (receipt := _read(folder)["receipt"]) is None:
         return None
-    # Releases before 0.3.0 named no server, and left out the default entity and group.
-    found = (
-        receipt.get("mode"),
-        receipt.get("server", to.server),
-        receipt.get("entity") or (to.entity if to.is_default_entity else None),
-        receipt.get("project"),
-        receipt.get("group") or folder.parents[1].name,
-    )
-    return receipt if found == (to.mode, to.server, to.entity, to.project, to.group) else None
+    defaults = {"server": to.server, "entity": to.entity if to.is_default_entity else None}
+    is_there = all((receipt[key] or defaults.get(key)) == getattr(to, key) for key in PLACE)
+    return json_safe(receipt["summary"]) if is_there else None
 
 
 def write_receipt(folder: Path, to: Destination, summary: Record) -> None:
-    place = {key: getattr(to, key) for key in ("mode", "server", "entity", "project", "group")}
-    write_json(folder / RECEIPT, {"format": RECEIPT_FORMAT, **place, "summary": summary})
+    _update(folder, receipt={key: getattr(to, key) for key in PLACE} | {"summary": summary})
 
 
 def known_id(folder: Path, to: Destination) -> str | None:
     """Returns the id that the run may have there. Only wandb can say whether it does."""
-    ids = _stored(folder)["ids"]
-    # An id from an offline run, or from before 0.3.0, has no server and perhaps no entity.
-    for owner in ((to.server, to.entity), (None, to.entity), (None, None)):
-        if found := ids.get(_place(*owner, to)):
-            return found
-    # Format 1 derived the id from the names.
-    is_first_format = (_receipt(folder) or {}).get("format") == 1
-    return digest([to.group, folder.name]) if is_first_format else None
+    ids = _read(folder)["ids"]
+    # The id of an offline run has no server, and perhaps no entity.
+    owners = (to.server, to.entity), (None, to.entity), (None, None)
+    return next(filter(None, (ids.get(_place(*owner, to)) for owner in owners)), None)
 
 
 def new_id() -> str:
@@ -79,34 +65,40 @@ def new_id() -> str:
 
 
 def remember_id(folder: Path, to: Destination, run_id: str) -> None:
-    _update(folder, ids={**_stored(folder)["ids"], _place(to.server, to.entity, to): run_id})
+    _update(folder, ids={**_read(folder)["ids"], _place(to.server, to.entity, to): run_id})
 
 
 def was_rejected(folder: Path, run_id: str) -> bool:
-    return run_id in _stored(folder)["rejected"]
+    return run_id in _read(folder)["rejected"]
 
 
 def mark_rejected(folder: Path, run_id: str, rejected: bool) -> None:
-    others = [other for other in _stored(folder)["rejected"] if other != run_id]
+    others = [other for other in _read(folder)["rejected"] if other != run_id]
     _update(folder, rejected=[*others, run_id] if rejected else others)
 
 
 def forget_wandb(folder: Path) -> None:
-    """Removes the ids and the receipt of a run whose logs no longer continue those in wandb."""
-    for name in (RECEIPT, IDS):
-        (folder / name).unlink(missing_ok=True)
+    """Keeps only the destination, so that the folder is sent again as a new wandb run."""
+    _update(folder, ids={}, rejected=[], receipt=None)
 
 
-def _receipt(folder: Path) -> Record | None:
-    return read_json(folder / RECEIPT, RECEIPT_FORMAT)
+def _read(folder: Path) -> Record:
+    stored = read_json(folder / WANDB, WANDB_FORMAT)
+    if stored is None or stored["format"] < WANDB_FORMAT:
+        stored = upgrade_wandb(folder, stored, lambda: _result(folder))
+    return {key: stored.get(key, default) for key, default in EMPTY.items()}
 
 
-def _stored(folder: Path) -> Record:
-    return read_json(folder / IDS, IDS_FORMAT) or {"format": IDS_FORMAT, "ids": {}, "rejected": []}
+def _result(folder: Path) -> Result:
+    from repro.store.run_folder import RunFolder  # it imports this module
+
+    return RunFolder(folder).result()
 
 
-def _update(folder: Path, **fields: object) -> None:
-    write_json(folder / IDS, _stored(folder) | fields)
+def _update(folder: Path, **fields: Any) -> None:
+    if (before := _read(folder)) != before | fields:
+        write_json(folder / WANDB, {"format": WANDB_FORMAT, **before, **fields})
+        remove_old_files(folder)
 
 
 def _place(server: str | None, entity: str | None, to: Destination) -> str:

@@ -1,15 +1,20 @@
 """Fits a config to the machine, the model and the corpus, or refuses it with the fix."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
 from repro.config.schema import Config
+from repro.custom.causality import check_causal
+from repro.custom.optimizer_check import check_optimizer, check_schedule
+from repro.custom.summary import summarise
 from repro.data.batches import window_count
 from repro.data.corpus import Corpus
 from repro.errors import UserError
-from repro.sweep.costs import counts, run_bytes
+from repro.sweep.costs import run_bytes
 from repro.sweep.machine import Machine
+from repro.training.precision import PRECISIONS
 
 log = logging.getLogger(__name__)
 
@@ -21,17 +26,17 @@ def resolve(config: Config, machine: Machine) -> Config:
         run = replace(run, device="cuda" if machine.gpus or machine.gpu_problems else "cpu")
     if run.device == "cuda":
         check_gpus(machine)
-    if train.precision == "bf16" and run.device == "cuda" and not machine.gpu_has_bf16:
-        raise UserError(
-            "train.precision=bf16, but a GPU here has no bf16. Add train.precision=fp32, or hide "
-            "that GPU with CUDA_VISIBLE_DEVICES."
-        )
     if run.compile and (lacking := machine.lacks_to_compile(run.device)):
         _warn_once(f"There is no {lacking}, so training runs eagerly, which is slower.")
         run = replace(run, compile=False)
     if train.precision == "auto":
         fast = machine.gpu_has_bf16 if run.device == "cuda" else machine.cpu_has_bf16
         train = replace(train, precision="bf16" if fast else "fp32")
+    if PRECISIONS[train.precision].needs_bf16 and run.device == "cuda" and not machine.gpu_has_bf16:
+        raise UserError(
+            f"train.precision={train.precision}, but a GPU here has no bf16. Add "
+            "train.precision=fp32, or hide that GPU with CUDA_VISIBLE_DEVICES."
+        )
     return replace(config, run=run, train=train)
 
 
@@ -49,29 +54,66 @@ def check_gpus(machine: Machine) -> None:
 
 def check_model(config: Config, vocab_size: int, machine: Machine) -> None:
     """Builds the model, the schedule and the optimiser, so that mistakes show before training."""
-    from repro.model.build import check_settings
-    from repro.model.causality import check_causal
-    from repro.training.optimizer_check import check_optimizer
-    from repro.training.schedule import schedule_class
-
-    schedule_class(config.optim.schedule)
+    check_schedule(config)
     check_settings(config, vocab_size)
     _check_memory(config, vocab_size, machine)
     check_causal(config, vocab_size)
-    if about := check_optimizer(config, vocab_size).get("optimizer"):
+    if about := check_optimizer(config, vocab_size):
         _say_once(
             f"{config.optim.name} applies its own weight decay, and optim.weight_decay is not used."
-            if about["decays_itself"]
+            if about.decays_itself
             else f"repro applies optim.weight_decay, and {config.optim.name} no decay of its own."
         )
-    parts = counts(config, vocab_size).parts
-    for caution in parts.cautions:
-        _warn_once(f"{config.arch.factory}: {caution}")
-    if parts.cannot_stack:
+    behaviour, name = (
+        summarise(config, vocab_size).behaviour,
+        config.arch.factory or config.arch.block,
+    )
+    for caution in behaviour.cautions:
+        _warn_once(f"{name}: {caution}")
+    if behaviour.cannot_stack:
         _warn_once(
-            f"{config.arch.factory} does not run under vmap, so its runs train one at a time "
-            f"({parts.cannot_stack})."
+            f"{name} does not run under vmap, so its runs train one at a time "
+            f"({behaviour.cannot_stack})."
         )
+
+
+def check_settings(config: Config, vocab_size: int) -> None:
+    """Refuses a setting that acts on weights that the model does not have."""
+    parts, optim, loss = summarise(config, vocab_size).parts, config.optim, config.loss
+    on_own_head = {
+        "optim.head_lr_factor": optim.head_lr_factor != 1,
+        "optim.mup_base_width": optim.mup_base_width,
+    }
+    on_head = {**on_own_head, "loss.center": loss.center, "loss.mu_loss": loss.mu_loss}
+    for key in (key for key, is_set in on_head.items() if is_set):
+        if parts.head is None:
+            raise UserError(f"{key} needs the head, but the model ends in no nn.Linear. Unset it.")
+        if key in on_own_head and parts.head in parts.embeddings:
+            raise UserError(
+                f"{key} gives the head an LR of its own, but it is tied to the embedding. Unset "
+                "it, or untie them (model.tie_embeddings=false)."
+            )
+    if loss.router_z and not summarise(config, vocab_size).behaviour.routers_train:
+        raise UserError(
+            "loss.router_z needs router_logits with gradients, but the model gives none. Return "
+            "them beside its output, or unset it."
+        )
+    for group, names in parts.lr_groups.items():
+        if optim.lr_factor(group) != 1 and not names:
+            raise UserError(
+                f"optim.{group}_lr_factor finds no such weights in the model. Unset it."
+            )
+
+
+def check_decays(runs: Sequence[tuple[Config, int]]) -> None:
+    """Refuses to sweep our decay over an optimiser that ignores it, which would mislabel curves."""
+    if len({config.optim.weight_decay for config, _ in runs}) > 1:
+        for config, vocab_size in runs:
+            if (about := check_optimizer(config, vocab_size)) and about.decays_itself:
+                raise UserError(
+                    f"optim.weight_decay is swept, but optim.name={config.optim.name} applies its "
+                    "own decay instead. Sweep that, under optim.arguments."
+                )
 
 
 def _check_memory(config: Config, vocab_size: int, machine: Machine) -> None:

@@ -6,6 +6,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,7 @@ from repro.sweep.cells import Cell
 from repro.sweep.in_job import COMMANDS_GPUS
 from repro.sweep.machine import this_machine
 from repro.sweep.signals import stop_signals
-from repro.sweep.waiting import Queue, wait_for
+from repro.sweep.waiting import Queue, States, wait_for
 from repro.text import listed
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,12 @@ SHARED_DISK_SECONDS = 10.0
 
 def is_slurm(launcher: DictConfig | None) -> bool:
     return launcher is not None and "Slurm" in launcher._target_
+
+
+def _clusters(launcher: DictConfig) -> str | None:
+    """Returns the clusters that sbatch submits to, if that is not the local one."""
+    extra = launcher.get("additional_parameters") or {}
+    return os.environ.get("SBATCH_CLUSTERS") or extra.get("clusters") or extra.get("cluster")
 
 
 def await_earlier_jobs(launcher: DictConfig, cells: Sequence[Cell]) -> None:
@@ -51,7 +58,10 @@ def await_earlier_jobs(launcher: DictConfig, cells: Sequence[Cell]) -> None:
             shared = [c for c in cells if c.out_dir == out_dir and c.folder.path.name in names]
             if all(cell.folder.result().is_finished for cell in shared):
                 continue
-            states = partial(Queue(submission.user_id).states, submission.jobs)
+            states = partial(
+                Queue(submission.user_id, submission.clusters or _clusters(launcher)).states,
+                submission.jobs,
+            )
             if left := states():
                 log.info("Waiting for an earlier command's job(s): %s.", listed(list(left)))
                 wait_for(states, shared)
@@ -59,23 +69,23 @@ def await_earlier_jobs(launcher: DictConfig, cells: Sequence[Cell]) -> None:
 
 
 @contextmanager
-def awaiting_every_job(launcher: DictConfig, cells: Sequence[Cell]) -> Iterator[None]:
+def awaiting_every_job(launcher: DictConfig, by_job: Sequence[Sequence[Cell]]) -> Iterator[None]:
     """Takes over the wait for the jobs that Hydra's submitit launcher submits in this block.
 
     That launcher waits in silence, raises at the first dead job, and waits for ever on a Slurm
     without accounting. It has no public way to reach its jobs, so this wraps the call that submits
-    them.
+    them. `by_job` has the runs of each job, where they are known.
     """
     if "submitit" not in launcher._target_:
         yield
         return
     from submitit import AutoExecutor
 
-    submit = AutoExecutor.map_array
+    submit, cells = AutoExecutor.map_array, [cell for runs in by_job for cell in runs]
 
     def submit_and_wait(*arguments: Any) -> list[Any]:
         if is_slurm(launcher):
-            jobs = _run_on_slurm(partial(submit, *arguments), cells)
+            jobs = _run_on_slurm(partial(submit, *arguments), by_job, _clusters(launcher))
         else:
             jobs = submit(*arguments)
             wait_for(lambda: {job.job_id: "running" for job in jobs if not job.done()}, cells)
@@ -96,10 +106,13 @@ def awaiting_every_job(launcher: DictConfig, cells: Sequence[Cell]) -> Iterator[
         del os.environ[COMMANDS_GPUS]
 
 
-def _run_on_slurm(submit: Callable[[], list[Any]], cells: Sequence[Cell]) -> list[Any]:
+def _run_on_slurm(
+    submit: Callable[[], list[Any]], by_job: Sequence[Sequence[Cell]], clusters: str | None
+) -> list[Any]:
     """Submits the jobs, notes them in the sweep's folder, and returns them once all have ended."""
     from submitit.core.utils import FailedJobError
 
+    cells = [cell for runs in by_job for cell in runs]
     out_dirs = {cell.out_dir for cell in cells}
     with stop_signals() as stop:
         stop.requested()  # so that Ctrl-C waits until the jobs are noted
@@ -108,16 +121,37 @@ def _run_on_slurm(submit: Callable[[], list[Any]], cells: Sequence[Cell]) -> lis
         except FailedJobError as error:
             raise UserError(f"Slurm did not take the jobs: {str(error).strip()}") from error
         ids = [job.job_id for job in jobs]
-        submission = Submission(os.getuid(), ids, [cell.folder.path.name for cell in cells])
+        submission = Submission(
+            os.getuid(), ids, [cell.folder.path.name for cell in cells], clusters
+        )
         for out_dir in out_dirs:
             write_submission(out_dir, submission)
         log.info(
-            "Slurm has the jobs. They outlive this command, and `scancel %s` ends them.",
+            "Slurm has the jobs. They outlive this command, and `scancel %s%s` ends them.",
+            f"--clusters={clusters} " if clusters else "",
             ids[0].partition("_")[0],
         )
         stop.stop_polling()
-    queue = Queue(submission.user_id)
-    wait_for(lambda: queue.states([job.job_id for job in jobs if not _has_returned(job)]), cells)
+    queue = Queue(submission.user_id, clusters)
+
+    def states() -> States:
+        """Also takes the runs of ended jobs off the record, which `repro status` reads."""
+        nonlocal submission
+        left = queue.states([job.job_id for job in jobs if not _has_returned(job)])
+        if left and len(by_job) == len(ids):
+            runs = [
+                c.folder.path.name
+                for i, own in zip(ids, by_job, strict=True)
+                if i in left
+                for c in own
+            ]
+            if runs != submission.runs:
+                submission = replace(submission, runs=runs)
+                for out_dir in out_dirs:
+                    write_submission(out_dir, submission)
+        return left
+
+    wait_for(states, cells)
     for out_dir in out_dirs:
         remove_submission(out_dir, submission)
     deadline = time.monotonic() + SHARED_DISK_SECONDS

@@ -12,28 +12,29 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from repro.data.cache import cache_root
+from repro.sweep.assembly import make_stack
 from repro.sweep.cells import Cell
 from repro.sweep.costs import GPU_PROCESS_BYTES, run_bytes
 from repro.sweep.machine import Machine
-from repro.sweep.stacking import MEMORY_SHARE, Worker
+from repro.sweep.runtime import compiled_marker, tuned_runtime
+from repro.sweep.stacking import MEMORY_SHARE
+from repro.sweep.worker import Worker
 
 MOST_HELPERS = 4
 # What a helper takes of the host: PyTorch with CUDA's libraries, and the compiler.
 HELPER_CORES, HELPER_BYTES = 2, 2**32
 
-Job = tuple[Worker, list[Sequence[Cell]]]
+Helper = tuple[Worker, list[Sequence[Cell]]]
 """The worker whose settings one helper takes, and the stacks that it compiles."""
 
 
 def plan_helpers(
     queue: Sequence[Sequence[Cell]], workers: Sequence[Worker], machine: Machine
-) -> list[Job]:
+) -> list[Helper]:
     """Plans as many helpers as fit beside the workers.
 
     A CPU gets none, as its cores are all training.
     """
-    from repro.sweep.runtime import compiled_marker
-
     gpu = workers[0].gpu
     programs = {(stack[0].program_key, len(stack)): stack for stack in queue}
     later = [
@@ -57,10 +58,10 @@ def plan_helpers(
 
 
 @contextmanager
-def compiling_ahead(jobs: Sequence[Job]) -> Iterator[Callable[[], None]]:
+def compiling_ahead(plans: Sequence[Helper]) -> Iterator[Callable[[], None]]:
     """Gives a function that starts the helpers. Any that are left at the end are stopped."""
     context = multiprocessing.get_context("spawn")
-    helpers = [context.Process(target=compile_stacks, args=job) for job in jobs]
+    helpers = [context.Process(target=compile_stacks, args=plan) for plan in plans]
 
     def start() -> None:
         for helper in helpers:
@@ -80,12 +81,9 @@ def compile_stacks(worker: Worker, stacks: Sequence[Sequence[Cell]]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     logging.disable()
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(HELPER_CORES)
-    from repro.sweep.runtime import tuned_runtime
-    from repro.training.stack import Stack
-
     for cells in stacks:
         if (parent := multiprocessing.parent_process()) and not parent.is_alive():
             return
         configs = [cell.config for cell in cells]
         with suppress(Exception), tuned_runtime(worker, cache_root(configs[0])):
-            Stack(configs, cells[0].corpus).train_step()
+            make_stack(configs, cells[0].corpus).train_step()

@@ -4,16 +4,14 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from operator import attrgetter
 from pathlib import Path
 from statistics import fmean
 
 from repro.analysis.names import names_in_sweep
-from repro.analysis.runs import verdict_fields
 from repro.analysis.series import number
 from repro.analysis.statements import statement
 from repro.config.schema import WandbConfig
-from repro.curves.study import Study, load_study
+from repro.curves.study import DEFAULT_MARGIN, Study, load_study
 from repro.errors import RunsFailed, UserError
 from repro.report.build import publish
 from repro.store.run_folder import RunFolder
@@ -25,13 +23,18 @@ log = logging.getLogger(__name__)
 
 
 def conclude(
-    cells: Sequence[Cell], out_dirs: Iterable[Path], show: Callable[[Study, Path], None] = publish
+    cells: Sequence[Cell],
+    out_dirs: Iterable[Path],
+    show: Callable[[Study, Path], None] = publish,
+    margin: float = DEFAULT_MARGIN,
 ) -> None:
     """Ends the sweep in each folder. `show` prints its results and writes its report."""
     for out_dir in sorted(out_dirs):
         try:
             study = load_study([out_dir])
             changed = settle_verdicts(study)
+            # A stored verdict is always that of the default margin.
+            study = study if margin == DEFAULT_MARGIN else load_study([out_dir], margin)
             log_trouble(study)
             show(study, out_dir / "report")
         except UserError:
@@ -56,7 +59,7 @@ def _tell_wandb(out_dir: Path, cells: Sequence[Cell], changed: Sequence[RunFolde
     finished = [(folder, own) for folder, own in runs if folder.result().is_finished]
     is_whole = all(cell.folder.result().is_finished for cell in cells)
     final_loss = fmean(map(objective, cells)) if is_whole else None
-    send(out_dir, finished, config, is_trial=True, final_loss=final_loss)
+    send(out_dir, finished, config, answers_agent=True, final_loss=final_loss)
 
 
 def objective(cell: Cell) -> float:
@@ -73,10 +76,9 @@ def settle_verdicts(study: Study) -> list[RunFolder]:
         stored = folder.result()
         if not (run.verdict and stored.is_finished):
             continue
-        final = replace(stored, **verdict_fields(run.verdict, run.cause, run.evidence))
-        gist = attrgetter("verdict", "verdict_step", "cause", "reason", "at_risk")
-        if gist(final) != gist(stored):
-            folder.write_result(replace(final, origin=run.origin))
+        notes_aside = stored.verdict and replace(stored.verdict, notes=run.verdict.notes)
+        if (run.verdict, run.cause) != (notes_aside, stored.cause):
+            folder.write_result(replace(stored.judged_as(run), origin=run.origin))
             changed.append(folder)
     return changed
 
@@ -85,10 +87,9 @@ def log_trouble(study: Study) -> None:
     """Lists the runs that are unstable or at risk, each with its folder."""
     names = names_in_sweep(study.by_folder)
     lines = [
-        f"{names[folder]}: {statement(run.verdict, run.cause, run.risk)}\n"
-        f"  {printable(short_path(folder.path))}"
+        f"{names[folder]}: {statement(run, run.risk)}\n  {printable(short_path(folder.path))}"
         for folder, run in study.by_folder.items()
-        if run.verdict and (run.at_risk or run.verdict.name != "stable")
+        if run.at_risk or run.is_unstable
     ]
     if lines:
         heading = "Unstable or at risk (`repro diagnose` and `repro cure` take a run's folder):"

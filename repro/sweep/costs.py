@@ -1,12 +1,10 @@
 """Estimates of one run's arithmetic, memory and disk, from its model's counts."""
 
 import math
-from typing import TYPE_CHECKING
 
 from repro.config.schema import OPTIMIZERS, Config
-
-if TYPE_CHECKING:
-    from repro.model.build import Counts
+from repro.custom.summary import summarise
+from repro.model.loss import MAX_LOGITS_PER_RUN
 
 FP32 = 4
 # Weights, gradient, two moments and the optimiser's temporaries.
@@ -25,31 +23,23 @@ PROCESS_BYTES = 600 * 2**20
 GPU_PROCESS_BYTES = 2**30
 
 
-def counts(config: Config, vocab_size: int) -> "Counts":
-    from repro.model.build import count
-
-    return count(config, vocab_size)
-
-
 def parameter_count(config: Config, vocab_size: int) -> int:
-    return counts(config, vocab_size).parameters
+    return summarise(config, vocab_size).parameters
 
 
 def step_flops(config: Config, vocab_size: int) -> int:
     """Counts a step's forward and backward FLOPs, with attention over all T x T pairs."""
     train = config.train
-    return counts(config, vocab_size).flops_per_token * train.batch_size * train.seq_len
+    return summarise(config, vocab_size).flops_per_token * train.batch_size * train.seq_len
 
 
 def activation_bytes(config: Config, vocab_size: int) -> int:
-    from repro.model.loss import MAX_LOGITS_PER_RUN
-
-    model, train = counts(config, vocab_size), config.train
-    tokens, parts = train.micro_batch * train.seq_len, model.parts
+    model, train = summarise(config, vocab_size), config.train
+    tokens = train.micro_batch * train.seq_len
     # Attention counts as eager on any device, since the fused kernel may fall back to it.
-    logits = parts.attention_width // parts.head_dim * train.seq_len
+    logits = model.behaviour.heads * train.seq_len
     per_token = round(ACTIVATIONS_PER_CHANNEL * model.channels) + COPIES_OF_LOGITS * logits
-    held = math.inf if parts.returns_logits else MAX_LOGITS_PER_RUN
+    held = math.inf if config.arch.factory else MAX_LOGITS_PER_RUN
     return FP32 * (tokens * per_token + COPIES_OF_LOGITS * int(min(tokens * vocab_size, held)))
 
 

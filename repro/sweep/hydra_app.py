@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import hydra
@@ -14,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 
 from hydra_plugins.repro_stack import StackLauncher, UncheckedBasicSweeper
 from repro.config import compose
-from repro.config.grid import count_cells, is_grid, is_search
+from repro.config.grid import count_cells, is_grid, is_search, is_stacking
 from repro.config.overrides import quote
 from repro.errors import Interrupted, RunsFailed
 from repro.files.writing import ensure_writable
@@ -22,7 +23,6 @@ from repro.search.setting import Answer
 from repro.sweep.in_job import end_interrupted_job, reveal_gpus
 from repro.terminal import show_logs
 
-STACK_LAUNCHER = f"{StackLauncher.__module__}.{StackLauncher.__name__}"
 UNCHECKED_SWEEPER = f"{UncheckedBasicSweeper.__module__}.{UncheckedBasicSweeper.__name__}"
 
 
@@ -45,35 +45,56 @@ def run_job(composed: DictConfig) -> float:
 
 def run_one(loader: ConfigLoader, overrides: list[str]) -> None:
     """Checks a single run before Hydra starts it, so that a mistake gets our message."""
-    from repro.sweep.cells import make_cells, register
-    from repro.sweep.machine import this_machine
+    from repro.sweep.local import LocalRunner
+    from repro.sweep.registration import register
 
-    config = compose.to_config(compose.compose(loader, overrides))
-    register(make_cells([config], this_machine()))
+    register(LocalRunner().plan([compose.to_config(compose.compose(loader, overrides))]))
     run_hydra()
 
 
 def run_sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) -> list[Answer]:
     """Runs a multirun, and returns the answers if it is a search.
 
-    Our launcher checks and concludes a grid itself; for any other, this does.
+    Our launcher checks and concludes a grid itself; for any other sweep, this does.
     """
     if is_grid(master):
         with compose.clear_errors():
             count_cells(loader, master)
 
-    from repro.sweep import launcher
-    from repro.sweep.cells import OUT_DIR_FIX, check_links, make_cells, register
-    from repro.sweep.cluster import await_earlier_jobs, awaiting_every_job, is_slurm
-    from repro.sweep.conclusion import conclude, tracked
-    from repro.sweep.execute import log_speeds
-    from repro.sweep.heartbeat import in_charge_of, searching
-    from repro.sweep.optuna_study import resume_search
+    from repro.sweep.conclusion import conclude
+    from repro.sweep.jobs import JobPerRun
+    from repro.sweep.launcher import LAUNCHED, command_of
     from repro.sweep.search_rounds import check_options, conclude_search
-    from repro.tracking.launch import log_in
+    from repro.sweep.speeds import log_speeds
 
     if is_search(master):
         check_options(master.hydra.sweeper)
+    out_dir, sweep_dir, pinned = _folders(master)
+    LAUNCHED.runners, LAUNCHED.answers = [], []
+    if is_grid(master) and is_stacking(master):
+        run_hydra(*pinned, f"hydra.sweeper._target_={UNCHECKED_SWEEPER}")
+        return []
+    if is_grid(master):
+        runner = JobPerRun(master.hydra.launcher, lambda *_: run_hydra(*pinned))
+        cells = runner.run(compose.expand(loader, overrides), command_of(master))
+    else:
+        _run_sweeper(master, out_dir, pinned)
+        cells = [cell for each in LAUNCHED.runners for cell in each.cells]
+        log_speeds({cell.folder for each in LAUNCHED.runners for cell in each.trained})
+    out_dirs = {cell.out_dir for cell in cells} or {out_dir}
+    if is_search(master):
+        conclude_search(cells, out_dirs, LAUNCHED.answers, master.hydra.sweeper.margin)
+        return LAUNCHED.answers
+    conclude(cells, out_dirs)
+    if not is_grid(master) and (best := sweep_dir / "optimization_results.yaml").exists():
+        print(f"{best}:\n{best.read_text()}")
+    return []
+
+
+def _folders(master: DictConfig) -> tuple[Path, Path, list[str]]:
+    """Makes the sweep's folder and Hydra's. Returns them, and any override that Hydra needs."""
+    from repro.sweep.registration import OUT_DIR_FIX, check_links
+
     HydraConfig.instance().set_config(master)  # out_dir may refer to ${hydra:...}
     hydras_dir = OmegaConf.select(master, "hydra.sweep.dir", throw_on_resolution_failure=False)
     with read_write(master.hydra):
@@ -84,41 +105,27 @@ def run_sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) ->
         sweep_dir = Path(str(master.hydra.sweep.dir)).expanduser()
     check_links(out_dir)
     ensure_writable(out_dir, OUT_DIR_FIX)
+    sweep_dir.mkdir(parents=True, exist_ok=True)
     # Hydra would take a `~` in out_dir literally, and has no job number outside a job.
     pinned = [] if hydras_dir == str(sweep_dir) else [f"hydra.sweep.dir={quote(str(sweep_dir))}"]
-    stacks = master.hydra.launcher._target_ == STACK_LAUNCHER
-    if stacks and is_grid(master):
-        run_hydra(*pinned, f"hydra.sweeper._target_={UNCHECKED_SWEEPER}")
-        return []
+    return out_dir, sweep_dir, pinned
 
-    # Other launchers run one cell a job, and neither check a sweep first nor end it well.
-    configs = compose.expand(loader, overrides) if is_grid(master) else []
-    cells = make_cells(configs, launcher.target_machine(master.hydra.launcher))
-    register(cells)
-    sweep_dir.mkdir(parents=True, exist_ok=True)
-    log_in(tracked(cells))
-    with in_charge_of(cells) if is_grid(master) else searching(out_dir):
-        await_earlier_jobs(master.hydra.launcher, cells)
-        pinned += resume_search(master.hydra.sweeper)
-        launcher.searched.clear()
-        # Hydra's launchers would queue a job even for a finished run.
-        has_work = not cells or not all(cell.folder.result().is_finished for cell in cells)
-        try:
-            if has_work or not is_slurm(master.hydra.launcher):
-                with awaiting_every_job(master.hydra.launcher, cells):
-                    run_hydra(*pinned)
-        except RunsFailed:
-            if not (cells or launcher.searched):
-                raise
-    cells += launcher.searched
-    out_dirs = {cell.out_dir for cell in cells} or {out_dir}
-    log_speeds({cell.folder for cell in launcher.searched})
-    if is_search(master):
-        return conclude_search(cells, out_dirs, sweep_dir, master.hydra.sweeper.margin)
-    conclude(cells, out_dirs)
-    if not is_grid(master) and (best := sweep_dir / "optimization_results.yaml").exists():
-        print(f"{best}:\n{best.read_text()}")
-    return []
+
+def _run_sweeper(master: DictConfig, out_dir: Path, pinned: list[str]) -> None:
+    """Runs a sweeper that chooses its runs as it goes: our search, or another such as Optuna's."""
+    from repro.sweep.cluster import awaiting_every_job
+    from repro.sweep.heartbeat import searching
+    from repro.sweep.launcher import LAUNCHED
+    from repro.sweep.optuna_study import resume_search
+
+    # Another sweeper calls another launcher directly, with no Runner of ours between them.
+    waiting = nullcontext() if is_search(master) else awaiting_every_job(master.hydra.launcher, [])
+    try:
+        with searching(out_dir), waiting:
+            run_hydra(*pinned, *resume_search(master.hydra.sweeper))
+    except RunsFailed:
+        if not LAUNCHED.runners:  # else the report comes first, and then the failed runs
+            raise
 
 
 def run_hydra(*last_overrides: str) -> None:
@@ -128,7 +135,7 @@ def run_hydra(*last_overrides: str) -> None:
     sys.argv[after:after] = last_overrides
     # Hydra's own scan cannot see into an editable install.
     plugins = Plugins.instance()
-    # That scan runs Hydra's modules again, so classes from before it have stale bases.
+    # That scan also reloads Hydra's modules, so ours must be reloaded to inherit from the new ones.
     ours = importlib.reload(sys.modules[StackLauncher.__module__])
     plugins.register(ours.StackLauncher)
     plugins.register(ours.UncheckedBasicSweeper)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from repro.sweep.gpus import find_gpus
+from repro.gpu.devices import find_gpus
 
 # For a cluster's GPUs, which the submitting machine cannot see. A stack too wide for one splits.
 ASSUMED_GPU_MEMORY = 40 * 2**30
@@ -113,9 +113,9 @@ def _container_limit(name: str) -> float:
         return float("inf")
 
 
-def peak_flops(name: str, precision: str) -> float | None:
+def peak_flops(name: str, uses_tensor_cores: bool) -> float | None:
     """Returns a GPU's peak FLOP/s, or None if that is not known, as for a slice of one."""
     words = f" {name.replace('-', ' ')} "
     peaks = next((peaks for model, peaks in PEAK_TFLOPS.items() if f" {model} " in words), None)
-    peak = peaks and peaks[precision != "bf16"]
+    peak = peaks and peaks[not uses_tensor_cores]
     return peak * 1e12 if peak and " MIG " not in words else None

@@ -10,6 +10,7 @@ from repro.config.schema import Role
 from repro.files.writing import children
 from repro.store.records import Record
 from repro.store.run_folder import RunFolder
+from repro.store.upgrades.runs import ALL_MATRICES_CHANGE
 
 log = logging.getLogger(__name__)
 
@@ -18,12 +19,13 @@ UNSEEN_CHANGES = {
     "train.precision": "train.precision was {old} and is now {new} (pass train.precision={old} to "
     "resume them)",
     "corpus": "the corpus was {old} and is now {new} (the data has changed; the default corpus is "
-    "this Python's standard library; for a Hub set that 0.2.0 read, pass data.held_out=false)",
+    "this Python's standard library; data.held_out=false ignores a Hub set's validation split)",
     "norm.source": "the source file of the variant has changed",
     "arch.source": "the source of the model has changed",
     "norm.revision": "something that shapes the variant has changed, such as a module it imports",
     "arch.revision": "something that shapes the model has changed, such as a file it reads",
-    "arch.all_matrices": "muParam, update rules and LR factors now reach a Block's own matrices",
+    "arch.all_matrices": ALL_MATRICES_CHANGE,
+    "optim.revision": "a file that the optimiser or the schedule imports or reads has changed",
     "optim.source": "the source of the optimiser has changed",
     "optim.schedule_source": "the source of the schedule has changed",
     "recipe": "this version of repro trains differently (recipe {new}, not {old})",

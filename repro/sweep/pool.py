@@ -1,24 +1,16 @@
 """Hands stacks to worker processes, and outlives any of them."""
 
 import logging
-import logging.handlers
 import multiprocessing
-import os
-import signal
-import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection, wait
-from typing import Any
+from multiprocessing.connection import wait
 
-from tqdm import tqdm
-
-from repro.errors import Interrupted
 from repro.sweep.cells import Cell
 from repro.sweep.crashes import Crash, after_crash
 from repro.sweep.run_log import OnProgress
-from repro.sweep.signals import StopSignal, requeue_signal, stop_signals
-from repro.sweep.stacking import Worker
+from repro.sweep.signals import StopSignal
+from repro.sweep.worker import Worker, serve
 
 POLL_SECONDS = 0.1
 EXIT_SECONDS = 5.0
@@ -30,7 +22,7 @@ class _Process:
     def __init__(self, worker: Worker) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, far_end = context.Pipe()
-        self.process = context.Process(target=_serve, args=(far_end, worker))
+        self.process = context.Process(target=serve, args=(far_end, worker))
         self.process.start()
         far_end.close()
         self.worker = worker
@@ -112,44 +104,3 @@ def _relay(record: logging.LogRecord) -> None:
     """Logs a worker's record here, where it is known which loggers are quiet."""
     if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
         logger.handle(record)
-
-
-class _PipeHandler(logging.handlers.QueueHandler):
-    def enqueue(self, record: logging.LogRecord) -> None:
-        _send(self.queue, "log", record)
-
-
-def _send(pipe: Any, kind: str, payload: Any) -> None:
-    with suppress(OSError):  # the parent is gone, and a signal to stop is on its way
-        pipe.send((kind, payload))
-
-
-def _serve(pipe: Connection, worker: Worker) -> None:
-    # Ctrl-C and Slurm's signals reach every process. The parent passes them on as SIGTERM.
-    for number in filter(None, (signal.SIGINT, requeue_signal())):
-        signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_stop_with_parent, daemon=True).start()
-    logger = logging.getLogger("repro")
-    logger.addHandler(_PipeHandler(pipe))  # type: ignore[arg-type]
-    logger.setLevel(logging.INFO)
-    # The compiler's hidden progress bars would make a semaphore, which leaks if this process dies.
-    tqdm.set_lock(threading.RLock())
-    # CUDA's allocator logs each shortage, also those that it or the stack recovers from.
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    from repro.sweep.runner import GpuFault, run_stack
-
-    with suppress(Interrupted, EOFError, ConnectionError), stop_signals() as stop:
-        try:
-            while True:
-                left = run_stack(pipe.recv(), worker, stop, lambda *at: _send(pipe, "progress", at))
-                _send(pipe, "done", left)
-        except GpuFault as fault:
-            _send(pipe, "died", fault.crash)
-            os._exit(1)  # cleaning up would only raise more errors
-
-
-def _stop_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os.kill(os.getpid(), signal.SIGTERM)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import time
 from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from repro.analysis.runs import make_result
 from repro.analysis.series import losses
 from repro.analysis.statements import ending, trouble
 from repro.analysis.verdict import LossMonitor
+from repro.config.schema import Config
 from repro.files.writing import write_text
 from repro.store.checkpoint import (
     CHECKPOINT,
@@ -25,7 +27,8 @@ from repro.store.checkpoint import (
     save_weights,
     saved_steps,
 )
-from repro.store.head_maps import head_maps
+from repro.store.head_maps import SIGNALS, head_maps
+from repro.store.outcome import DIVERGED, STABLE
 from repro.store.provenance import provenance
 from repro.store.records import Logs, Record
 from repro.store.run_folder import METRICS, PROBES
@@ -39,6 +42,27 @@ OnProgress = Callable[[str, int], None]
 """Takes a run's name and the step that it has reached."""
 
 
+class Throughput:
+    """Keeps a stack's `tokens_per_second` up to date, without the first steps, which compile."""
+
+    def __init__(self, config: Config, execution: Record) -> None:
+        self._tokens_per_step = config.train.batch_size * config.train.seq_len
+        self._execution, self._created = execution, time.perf_counter()
+        self._first: tuple[int, float] | None = None
+        self._early_steps = self._later_steps = 0
+
+    def add(self, rows: list[Record]) -> None:
+        now = time.perf_counter()
+        first_step, began = self._first = self._first or (rows[0]["step"], now)
+        if rows[0]["step"] == first_step:  # all that a very short run has
+            self._early_steps += len(rows)
+            rate = self._early_steps / (now - self._created)
+        else:
+            self._later_steps += len(rows)
+            rate = self._later_steps / (now - began)
+        self._execution["tokens_per_second"] = rate * self._tokens_per_step
+
+
 class FolderLog:
     """Writes what the training loop reports into a run's folder.
 
@@ -46,9 +70,15 @@ class FolderLog:
     """
 
     def __init__(
-        self, cell: Cell, resumed: Checkpoint | None, execution: Record, on_progress: OnProgress
+        self,
+        cell: Cell,
+        resumed: Checkpoint | None,
+        execution: Record,
+        throughput: Throughput,
+        on_progress: OnProgress,
     ) -> None:
         self.cell, self.folder, self.on_progress = cell, cell.folder, on_progress
+        self.throughput = throughput
         self.name = cell.name or cell.folder.path.name
         # Not a copy: the stack keeps `execution` up to date.
         self.execution = ChainMap({"resumed_at": resumed and resumed.step}, execution)
@@ -63,20 +93,21 @@ class FolderLog:
         )
 
     def start(self, init_loss: float) -> None:
-        # Another command may have added a tie since the header was read.
-        self.header = dataclasses.replace(self.folder.header() or self.header, init_loss=init_loss)
+        self.header = dataclasses.replace(self.header, init_loss=init_loss)
         self.folder.write_header(self.header)
         self.monitor = LossMonitor(init_loss)
 
-    def log_steps(self, rows: list[dict[str, float]]) -> None:
+    def log_steps(self, rows: list[Record]) -> None:
+        self.throughput.add(rows)
+        if "head_entropy" in rows[0]:
+            heads = {name: np.array([row.pop(f"head_{name}") for row in rows]) for name in SIGNALS}
+            self.folder.append_head_maps(head_maps([row["step"] for row in rows], heads))
+            _add_extreme_heads(rows, heads)
         self.folder.append(METRICS, rows)
         self.monitor.feed(losses(rows))
         if self.monitor.jumps:
             self._keep_snapshot(before=self.monitor.jumps[0].start)
         self.on_progress(self.folder.path.name, self.monitor.step)
-
-    def log_heads(self, first_step: int, heads_SLH3: np.ndarray) -> None:
-        self.folder.append_head_maps(head_maps(first_step, heads_SLH3))
 
     def log_probe(self, record: dict[str, Any]) -> None:
         self.folder.append(PROBES, [record])
@@ -101,8 +132,9 @@ class FolderLog:
     def loss_jumped_after(self, step: int) -> bool:
         return any(jump.seen > step for jump in self.monitor.jumps[-1:])
 
-    def is_hopeless(self) -> bool:
-        return self.monitor.is_hopeless(self.cell.config.train.steps)
+    def should_stop(self) -> bool:
+        train = self.cell.config.train
+        return train.early_stop and self.monitor.is_hopeless(train.steps)
 
     def checkpoint(self, step: int, arrays: dict[str, np.ndarray]) -> None:
         save_checkpoint(self.folder, step, arrays)
@@ -118,9 +150,9 @@ class FolderLog:
         self.folder.sync_logs()
         logs = self.folder.logs()
         result = make_result(logs, "finished", final_loss)
-        if result.verdict == "diverged":  # it may go non-finite with no sign
-            self._keep_snapshot(before=result.verdict_step or self.monitor.step)
-        elif result.verdict == "stable" and not result.cause:
+        if result.verdict and result.verdict.name == DIVERGED:  # it may have shown no sign
+            self._keep_snapshot(before=result.verdict.step or self.monitor.step)
+        elif result.has_verdict(STABLE) and not result.cause:
             for step in saved_steps(self.folder, SNAPSHOT):
                 if step not in self.cell.config.run.snapshot_steps:
                     remove_snapshot(self.folder, step)
@@ -152,6 +184,17 @@ def record_early_end(cell: Cell, status: str, traceback: str | None = None) -> N
     except OSError:
         # Most likely a full disk. The run stays unfinished, so the next command takes it up.
         log.error("%s: %s, and that could not be recorded: %s", folder.path.name, status, error)
+
+
+def _add_extreme_heads(rows: list[Record], heads_SLH: dict[str, np.ndarray]) -> None:
+    """Gives each row its largest logit and lowest entropy, and their heads. A NaN wins both."""
+    for name, values, find in (
+        ("max_logit", heads_SLH["max_logit"], np.argmax),
+        ("min_entropy", heads_SLH["entropy"], np.argmin),
+    ):
+        for row, of_step in zip(rows, values, strict=True):
+            layer, head = divmod(int(find(of_step)), of_step.shape[1])
+            row |= {name: float(of_step[layer, head]), f"{name}_layer": layer, f"{name}_head": head}
 
 
 def _shows_a_sign(logs: Logs) -> bool:

@@ -1,134 +1,50 @@
-"""Trains one stack of cells: locks them, resumes them, and contains their failures."""
+"""The one way to train: a Runner takes configs and leaves run folders."""
 
-import gc
-import time
-import traceback
-from collections import defaultdict
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
 
-import torch
-from filelock import FileLock, Timeout
-
-from repro.data.cache import cache_root
-from repro.errors import Interrupted, first_line
-from repro.model.fused_attention import KernelFault
-from repro.store.checkpoint import Checkpoint, load_checkpoint
-from repro.sweep.cells import Cell
-from repro.sweep.costs import counts
-from repro.sweep.crashes import Crash, Leftovers, after_crash
-from repro.sweep.revisions import check_unedited
-from repro.sweep.run_log import FolderLog, OnProgress, record_early_end
-from repro.sweep.runtime import compiled_marker, tuned_runtime
-from repro.sweep.signals import StopSignal
-from repro.sweep.stacking import Worker
-from repro.training.loop import train
-from repro.training.stack import Stack, width_for
-
-LOCK_POLL_SECONDS = 0.2
+from repro.config.schema import Config
+from repro.store.sweep_record import Command
+from repro.sweep.cells import Cell, make_cells
+from repro.sweep.machine import Machine, this_machine
+from repro.sweep.registration import register
 
 
-class GpuFault(Exception):
-    """This process can no longer use its GPU, so only a fresh one can go on."""
+class Runner(ABC):
+    """Subclasses say where the runs train. Outcomes go to the folders, and are not raised."""
 
-    def __init__(self, crash: Crash) -> None:
-        super().__init__(crash.summary)
-        self.crash = crash
+    def __init__(self, machine: Machine | None = None) -> None:
+        self.machine = machine or this_machine()
+        """The one that will train."""
+        self.cells: list[Cell] = []
+        """All that it was asked for."""
+        self.trained: list[Cell] = []
+        """Those that had not finished by then."""
 
+    def plan(self, configs: Sequence[Config]) -> list[Cell]:
+        """Checks the configs and finds their folders, but writes nothing to those."""
+        return make_cells(configs, self.machine)
 
-def run_stack(
-    cells: Sequence[Cell], worker: Worker, stop: StopSignal, on_progress: OnProgress
-) -> Leftovers:
-    """Trains the cells that are free, and returns what is left to train."""
-    mine, busy = [], []
-    with ExitStack() as locks, tuned_runtime(worker, cache_root(cells[0].config)):
-        for cell in cells:
-            try:
-                locks.enter_context(FileLock(cell.folder.lock_path).acquire(blocking=False))
-                mine.append(cell)
-            except Timeout:
-                busy.append(cell)
-            except OSError:
-                record_early_end(cell, "failed", traceback.format_exc())
-        try:
-            crashed = _train_or_fall_back(mine, worker, stop, on_progress)
-        except Interrupted:
-            for cell in mine:
-                record_early_end(cell, "interrupted")
-            raise
-    if busy and not mine:
-        time.sleep(LOCK_POLL_SECONDS)
-    return Leftovers(crashed, [busy] if busy else [])
+    def run(self, configs: Sequence[Config], command: Command | None = None) -> list[Cell]:
+        """Trains the runs that have not finished. `command` goes into their sweep's record."""
+        cells = self.plan(configs)
+        self.run_cells(cells, command)
+        return cells
 
+    def run_cells(self, cells: Sequence[Cell], command: Command | None = None) -> None:
+        register(cells, command)
+        self.cells += cells
+        self.trained += unfinished(cells)
+        self.train(cells)
 
-def _train_or_fall_back(
-    cells: Sequence[Cell], worker: Worker, stop: StopSignal, on_progress: OnProgress
-) -> list[list[Cell]]:
-    """Trains a stack. If it crashes, returns the stacks in which its runs go on."""
-    try:
-        if left := [cell for cell in cells if not cell.folder.result().is_finished]:
-            _train(left, worker, stop, on_progress)
-        return []
-    except Exception as error:
-        crash = _describe(error)
-        if crash.source == "gpu":
-            raise GpuFault(crash) from error
-    stop.stop_polling()
-    gc.collect()
-    torch.cuda.empty_cache()
-    return after_crash(cells, crash)
+    @abstractmethod
+    def train(self, cells: Sequence[Cell]) -> None:
+        """Takes finished runs too, since they decide how the others are stacked."""
 
 
-def _describe(error: Exception) -> Crash:
-    details = "".join(traceback.format_exception(error))
-    try:
-        # Kernels run behind the code, so a fault can surface as any error. The GPU itself knows.
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-    except RuntimeError as fault:
-        return Crash(f"The GPU failed with {first_line(fault)}.", details, "gpu")
-    if isinstance(error, KernelFault):
-        return Crash(f"The fused kernel {error}.", details, "kernel")
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return Crash("Out of memory: split the batch with train.accumulation.", details)
-    if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
-        name = type(error).__name__
-        return Crash(f"Compiling failed with {name}: try run.compile=false.", details)
-    details, _, last_line = details.strip().rpartition("\n")
-    return Crash(last_line, f"{details}\n")
+def unfinished(cells: Sequence[Cell]) -> list[Cell]:
+    return [cell for cell in cells if not cell.folder.result().is_finished]
 
 
-def _train(
-    cells: Sequence[Cell], worker: Worker, stop: StopSignal, on_progress: OnProgress
-) -> None:
-    config = cells[0].config
-    # A kill between two runs' checkpoints leaves them at different steps.
-    by_step: dict[int, list[tuple[Cell, Checkpoint | None]]] = defaultdict(list)
-    for cell in cells:
-        saved = load_checkpoint(cell.folder, before_step=config.train.steps)
-        by_step[saved.step if saved else 0].append((cell, saved))
-
-    while by_step:
-        step, group = by_step.popitem()
-        width = width_for(config, len(group), cells[0].stack_width)
-        stack = Stack([cell.config for cell, _ in group], cells[0].corpus, width)
-        check_unedited(cells[0].revision)
-        stack.execution["fallbacks"][:0] = cells[0].fallbacks
-        stack.execution |= {
-            "device": "cpu" if config.run.device == "cpu" else torch.cuda.get_device_name(),
-            "threads": worker.threads,
-            "compiled": config.run.compile,
-            "stack_size": width,
-            "flops_per_token": counts(config, cells[0].corpus.vocab_size).flops_per_token,
-        }
-        logs = [FolderLog(cell, saved, stack.execution, on_progress) for cell, saved in group]
-        if step:
-            stack.restore(step, [saved.arrays for _, saved in group if saved])
-        for cell, _ in group:
-            on_progress(cell.folder.path.name, step)
-        del group
-        train(stack, logs, stop.requested)
-        if config.run.compile:
-            with suppress(OSError):
-                compiled_marker(cells[0], width).touch()
-        stop.stop_polling()
+def unfinished_stacks(stacks: Sequence[Sequence[Cell]]) -> list[list[Cell]]:
+    return [stack for stack in map(unfinished, stacks) if stack]

@@ -13,11 +13,12 @@ from pathlib import Path
 
 import torch
 
-from repro.config.identity import digest, program_key
+from repro.config.identity import program_key
 from repro.config.schema import RunConfig
 from repro.data.cache import cache_root
+from repro.hashing import digest
 from repro.sweep.cells import Cell
-from repro.sweep.stacking import Worker
+from repro.sweep.worker import Worker
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
@@ -73,7 +74,8 @@ def tuned_runtime(worker: Worker, cache_dir: Path) -> Iterator[None]:
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     try:
-        yield
+        with torch.random.fork_rng(devices=[]):  # every step seeds the generator
+            yield
     finally:
         if needs_order:
             torch.use_deterministic_algorithms(deterministic)

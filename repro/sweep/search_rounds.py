@@ -4,7 +4,7 @@ A search stores no state. Repeated, it asks for the same runs, and their folders
 """
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
@@ -16,20 +16,23 @@ from omegaconf import DictConfig
 from repro.analysis.runs import Run, read_run
 from repro.config.compose import clear_errors, job_configs
 from repro.config.grid import grid_jobs
-from repro.curves.grouping import apply_ties, curve_key
+from repro.curves.keys import curve_key
 from repro.curves.study import Study, describe
+from repro.curves.ties import apply_ties
 from repro.errors import UserError
-from repro.files.writing import read_json, write_json
+from repro.files.writing import write_json
 from repro.iterables import group
 from repro.report.build import write_report
 from repro.search.bracket import FIRST_LRS
 from repro.search.setting import Answer, Setting, answers
 from repro.search.words import describe_answers
 from repro.store.run_folder import find_runs
-from repro.sweep.cells import Cell, header_of, make_cells
+from repro.store.sweep_record import read_headers
+from repro.sweep.cells import Cell
 from repro.sweep.conclusion import conclude, raise_failures
 from repro.sweep.costs import step_flops
-from repro.sweep.machine import Machine
+from repro.sweep.launcher import command_of
+from repro.sweep.runner import Runner
 from repro.text import as_notes, counted, paragraphs, size_label
 
 log = logging.getLogger(__name__)
@@ -38,7 +41,7 @@ ANSWERS, ANSWERS_FORMAT = "search.json", 1
 # Finer than this, three digits cannot tell the LRs apart.
 MIN_TOLERANCE = 1.03
 
-Job = list[str]
+Overrides = list[str]
 
 
 @dataclass
@@ -47,9 +50,9 @@ class Search:
 
     loader: ConfigLoader
     master: DictConfig
-    machine: Machine
+    runner: Runner
 
-    def run(self, launch: Callable[[Sequence[Job], int], object]) -> None:
+    def run(self) -> list[Answer]:
         settings = self._settings()
         budget = self.master.hydra.sweeper.runs or sum(each.most_runs for each in settings)
         self._announce(settings, budget)
@@ -59,21 +62,17 @@ class Search:
             if not (wanted := wanted[: budget - spent]):
                 break
             jobs = [_job(*run) for run in wanted]
-            cells = self._cells(jobs)
             more = counted(len(jobs), "more run")
             log.info("Search: %s, after %d of at most %d.", more, spent, budget)
-            launch(jobs, spent)
+            configs = job_configs(self.loader, self.master, jobs, spent)
+            cells = self.runner.run(configs, command_of(self.master))
             raise_failures(cells)
             for (setting, _, _), cell in zip(wanted, cells, strict=True):
                 setting.add(read_run(cell.folder, "", []))
             spent += len(jobs)
-        found = [asdict(each) for each in answers(settings)]
-        path = Path(self.master.hydra.sweep.dir) / ANSWERS
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_json(path, {"format": ANSWERS_FORMAT, "answers": found})
-
-    def _cells(self, jobs: Sequence[Job]) -> list[Cell]:
-        return make_cells(job_configs(self.loader, self.master, jobs), self.machine)
+        found, path = answers(settings), Path(self.master.hydra.sweep.dir) / ANSWERS
+        write_json(path, {"format": ANSWERS_FORMAT, "answers": [*map(asdict, found)]})
+        return found
 
     def _settings(self) -> list[Setting]:
         """Splits the sweep into settings and their seeds. Its LRs are ignored."""
@@ -99,7 +98,8 @@ class Search:
 
     def _announce(self, settings: list[Setting], budget: int) -> None:
         """Checks every setting, takes in the runs that its folder holds, and states the cost."""
-        cells = self._cells([_job(each, each.seeds[0], FIRST_LRS[0]) for each in settings])
+        jobs = [_job(each, each.seeds[0], FIRST_LRS[0]) for each in settings]
+        cells = self.runner.plan(job_configs(self.loader, self.master, jobs))
         _reuse(settings, cells)
         reused = sum(each.reused for each in settings)
         tokens = max(
@@ -127,8 +127,8 @@ def check_options(sweeper: DictConfig) -> None:
 
 
 def conclude_search(
-    cells: Sequence[Cell], out_dirs: Iterable[Path], sweep_dir: Path, margin: float
-) -> list[Answer]:
+    cells: Sequence[Cell], out_dirs: Iterable[Path], found: list[Answer], margin: float
+) -> None:
     """Ends a search as a sweep ends, but prints its answers in place of the report's table."""
     pages: list[str] = []
     notes: list[str] = []
@@ -137,14 +137,11 @@ def conclude_search(
         pages.append(f"Report: {write_report(study, folder)}")
         notes.extend(study.notes)
 
-    conclude(cells, out_dirs, write)
-    stored = read_json(sweep_dir / ANSWERS, ANSWERS_FORMAT) or {"answers": []}
-    found = [Answer(**each) for each in stored["answers"]]
+    conclude(cells, out_dirs, write, margin)
     print("\n" + paragraphs(describe_answers(found, margin), "\n".join(pages), as_notes(notes)))
-    return found
 
 
-def _job(setting: Setting, seed: int, lr: float) -> Job:
+def _job(setting: Setting, seed: int, lr: float) -> Overrides:
     return [*setting.overrides, f"seed={seed}", f"optim.lr={lr!r}", "run.in_search=true"]
 
 
@@ -161,9 +158,11 @@ def _reuse(settings: list[Setting], cells: list[Cell]) -> None:
     for same in group(zip(settings, cells, strict=True), lambda pair: pair[1].out_dir):
         out_dir = same[0][1].out_dir
         folders = find_runs(out_dir) if out_dir.is_dir() else []
-        stored = [Run.from_header(f, h) for f in folders if (h := f.header()) and not h.in_search]
-        ours = [Run.from_header(cell.folder, header_of(cell), "search") for _, cell in same]
-        # Ours have no folder of their own yet, and must not pass for copies of stored runs.
+        stored = [
+            Run.from_header(f, h) for f, h in read_headers(folders).items() if h and not h.in_search
+        ]
+        ours = [Run.from_header(cell.folder, cell.header(), "search") for _, cell in same]
+        # With a folder, a planned run would be taken for a copy of the stored one at its LR.
         placed = apply_ties([*(replace(run, folder=None) for run in ours), *stored], [])
         for (setting, _), own in zip(same, placed, strict=False):
             for run in placed[len(ours) :]:

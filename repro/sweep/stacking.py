@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from repro.custom.summary import summarise
 from repro.sweep.cells import Cell
-from repro.sweep.costs import PROCESS_BYTES, activation_bytes, counts, run_bytes, step_flops
+from repro.sweep.costs import PROCESS_BYTES, activation_bytes, run_bytes, step_flops
 from repro.sweep.machine import Machine, thread_limit
+from repro.sweep.worker import Worker
 
 # In bytes of activations: a CPU step is mostly overhead below the first, and has next to none left
 # above the second.
@@ -15,14 +17,6 @@ CPU_OVERHEAD_BYTES, CPU_SATURATING_BYTES = 12 * 2**20, 128 * 2**20
 GPU_SATURATING_FLOPS = 2e12
 # The rest is for fragmentation, and for the output logits that a GPU keeps (1/16 of it, twice).
 MEMORY_SHARE = 0.7
-
-
-@dataclass(frozen=True)
-class Worker:
-    """One process that trains stacks, with its threads and its GPU."""
-
-    threads: int
-    gpu: int | None = None
 
 
 def form_stacks(cells: Sequence[Cell], machine: Machine) -> list[list[Cell]]:
@@ -44,7 +38,7 @@ def as_stack(cells: Sequence[Cell]) -> list[Cell]:
 def _stack_size(cell: Cell, count: int, total: int, machine: Machine) -> int:
     """Chooses how many runs to stack, of the `count` cells like this one in a sweep of `total`."""
     config, vocab_size = cell.config, cell.corpus.vocab_size
-    if counts(config, vocab_size).parts.cannot_stack:
+    if summarise(config, vocab_size).behaviour.cannot_stack:
         return 1
     if config.run.stack_size is not None:
         return config.run.stack_size

@@ -23,22 +23,23 @@ States = dict[str, str]
 class Queue:
     """Asks `squeue` about one user's jobs. Unlike `sacct`, it needs no accounting database."""
 
-    def __init__(self, user_id: int) -> None:
-        self._user_id, self._is_down = user_id, False
+    def __init__(self, user_id: int, clusters: str | None = None) -> None:
+        self._options = [f"--user={user_id}", *[f"--clusters={clusters}"] * bool(clusters)]
+        self._is_down = False
 
     def states(self, jobs: Collection[str]) -> States:
         command = ["squeue", "--all", "--array", "--noheader", "--format=%i %T"]
         # A filter such as SQUEUE_PARTITION would make a job seem to have ended.
         unfiltered = {k: v for k, v in os.environ.items() if not k.startswith("SQUEUE_")}
         answer = subprocess.run(
-            [*command, f"--user={self._user_id}"], env=unfiltered, capture_output=True, text=True
+            [*command, *self._options], env=unfiltered, capture_output=True, text=True
         )
         if answer.returncode and not self._is_down:
             log.warning("squeue fails, and is asked until it answers: %s", answer.stderr.strip())
         self._is_down = answer.returncode != 0
         if self._is_down:
             return dict.fromkeys(jobs, UNKNOWN)
-        found = dict(line.split()[:2] for line in answer.stdout.splitlines())
+        found = dict(line.split()[:2] for line in answer.stdout.splitlines() if line.strip())
         return {job: found[job].lower() for job in jobs if job in found}
 
 

@@ -5,6 +5,8 @@ other operation on the way ends the trail, so nothing is guessed.
 """
 
 import math
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +20,8 @@ SOFTMAXES = ("softmax", "special_softmax")
 SAME_VALUES = ("to", "float", "type", "type_as", "contiguous", "clone", "half", "bfloat16")
 RESHAPES = ("view", "reshape")
 # Relative positions take products of their own between q.k and the softmax.
-MAX_TRAILS = 4
+MAX_PRODUCTS = 4
+NO_TRAIL = None, None
 
 
 @dataclass(frozen=True)
@@ -52,19 +55,22 @@ class Scores:
         return Call(query, key, self.scale * self.factor, mask, cap=cap)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Trail:
-    """A product of two tensors that may yet turn out to be attention."""
+    """A tensor that holds a product, which may yet turn out to be attention."""
 
-    tensor: Tensor
-    """Holds the scores now."""
+    tensor: Callable[[], Tensor | None]
+    """A weak reference, so that following the scores keeps no copy of them alive."""
     scores: Scores
     held_as: torch.Size
     """Its shape, without any column for a sink."""
 
 
 class Trails:
-    """Follows the latest products through the operations after them."""
+    """Follows the latest products through the operations after them.
+
+    A model may go on from any tensor on the way, as when it keeps a copy of the scores.
+    """
 
     def __init__(self) -> None:
         self._open: list[Trail] = []
@@ -72,31 +78,49 @@ class Trails:
     def follow(self, name: str, args: tuple[Any, ...], kwargs: Any, result: Any) -> Call | None:
         """Takes each torch function's call. Returns the attention once its softmax is reached."""
         if name == "setitem":
-            self._open = [trail for trail in self._open if trail.tensor is not args[0]]
+            self._forget(args[0])
         if not isinstance(result, Tensor) or result.ndim < 3:
             return None
         if name in PRODUCTS:
             if scores := _product(name, args, kwargs, result):
-                self._open = [*self._open, Trail(result, scores, result.shape)][-MAX_TRAILS:]
+                self._add(result, scores, result.shape)
             return None
         operands = args[0] if name == "cat" and args else (*args, *kwargs.values())
-        trail = next((t for x in operands for t in self._open if x is t.tensor), None)
-        if trail is None:
+        tensors = (x for x in operands if isinstance(x, Tensor))
+        held, trail = next(
+            ((x, t) for x in tensors for t in self._open if x is t.tensor()), NO_TRAIL
+        )
+        if held is None or trail is None:
             return None
-        held = trail.tensor
         if name in SOFTMAXES:
             self._open = []
             return trail.scores.as_call(trail.held_as) if over_last_axis(args, kwargs) else None
         if name == "cat":
             # A column for a sink takes weight away, and leaves the shares of the keys as they are.
             if operands[0] is held and result.shape == (*held.shape[:-1], held.shape[-1] + 1):
-                trail.tensor = result
-        elif scores := _after(trail.scores, name, args, kwargs, held, result):
-            trail.tensor, trail.scores = result, scores
-            trail.held_as = result.shape if name in RESHAPES else trail.held_as
-        elif result is held:
-            self._open = [other for other in self._open if other is not trail]
+                self._add(result, trail.scores, trail.held_as)
+            return None
+        scores = _after(trail.scores, name, args, kwargs, held, result)
+        if result is held and scores is not trail.scores:
+            self._forget(held)
+        if scores:
+            self._add(result, scores, result.shape if name in RESHAPES else trail.held_as)
         return None
+
+    def _add(self, tensor: Tensor, scores: Scores, held_as: torch.Size) -> None:
+        alive = [trail for trail in self._open if trail.tensor() is not None]
+        alive.append(Trail(weakref.ref(tensor), scores, held_as))
+        latest = [*dict.fromkeys(id(trail.scores.query) for trail in alive)][-MAX_PRODUCTS:]
+        self._open = [trail for trail in alive if id(trail.scores.query) in latest]
+
+    def _forget(self, changed: Tensor) -> None:
+        """Ends the trails of a tensor that was changed in place, and of its views."""
+        self._open = [
+            trail
+            for trail in self._open
+            if (held := trail.tensor()) is not None
+            and held.untyped_storage() is not changed.untyped_storage()
+        ]
 
 
 def over_last_axis(args: tuple[Any, ...], kwargs: Any) -> bool:

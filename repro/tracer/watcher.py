@@ -32,8 +32,9 @@ class Observed:
         """Each layer's module."""
         self.doubts: list[str] = []
         """Why the layers may be incomplete or miscounted."""
-        self.facts: dict[str, Any] = {}
-        """What a cure has to know about the model."""
+        self.attention_cap: float | None = None
+        self.qk_normed: bool | None = None
+        """True if a module's name shows a QK-norm. One can also hide under any other name."""
 
 
 class Watcher(TorchFunctionMode):
@@ -54,7 +55,7 @@ class Watcher(TorchFunctionMode):
         self._tracker, self.choices = ModuleTracker(), Choices()
         modules = model.named_modules() if isinstance(model, nn.Module) else ()
         if any(n.endswith(QK_NORM_NAMES) and type(m) is not nn.Identity for n, m in modules):
-            self.seen.facts["qk_normed"] = True
+            self.seen.qk_normed = True
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -129,7 +130,7 @@ class Watcher(TorchFunctionMode):
         seen.head_dim = max(seen.head_dim, call.query.shape[-1])
         seen.seq_len = max(seen.seq_len, call.key.shape[-2])
         if call.cap is not None:
-            seen.facts["attention_cap"] = call.cap
+            seen.attention_cap = call.cap
 
     def _miss(self, place: Place, reason: str) -> None:
         if self._layers.takes(place):

@@ -23,27 +23,31 @@ ONE_RUN_VARIABLES = (
 )  # fmt: skip
 # A line of the client's own log, which is the only place where it tells of a rejected upload.
 REFUSAL = re.compile(
-    r'^.*"level":"ERROR.*(fatal error|failed to (upload|log)|"status":40[13]\b).*$', re.MULTILINE
+    r'^.*"level":"ERROR.*(fatal error|failed to (upload|log)|runfiles: |"status":40[13]\b).*$',
+    re.MULTILINE,
 )
 
 
 @dataclass(frozen=True)
-class Trial:
+class AgentRun:
     """The run that `wandb agent` has made for this command, where its sweep reads the result."""
 
     run_id: str
     sweep_id: str
     parameters: Record
+    place: dict[str, str]
+    """The sweep's project and entity. It finds its runs nowhere else."""
 
 
-def take_trial() -> Trial | None:
+def take_agent_run() -> AgentRun | None:
     """Takes the variables that describe one run out of the environment, before wandb reads it."""
     run_id, sweep_id, path, *_ = [os.environ.pop(name, None) for name in ONE_RUN_VARIABLES]
     if not (run_id and sweep_id):
         return None
     stored = yaml.safe_load(Path(path).read_bytes()) if path else {}
     values = {key: entry["value"] for key, entry in stored.items() if isinstance(entry, dict)}
-    return Trial(run_id, sweep_id, values)
+    place = {key: os.environ.get(f"WANDB_{key.upper()}") for key in ("project", "entity")}
+    return AgentRun(run_id, sweep_id, values, {key: name for key, name in place.items() if name})
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class Client:
     timeout_seconds: float = WandbConfig.timeout_seconds
     force: bool = False
     """Whether to disregard what has been sent before."""
-    trial: Trial | None = None
+    agent_run: AgentRun | None = None
     on_stop: Callable[[str], None] = print
     """Takes the name of a run whose Stop button was pressed."""
 
@@ -68,21 +72,26 @@ class Client:
                 x_disable_stats=True, x_disable_meta=True, x_save_requirements=False,
                 init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT") or OPEN_SECONDS),
                 finish_timeout=self.timeout_seconds, finish_timeout_raises=True,
-                sweep_id=self.trial and self.trial.sweep_id,
+                sweep_id=self.agent_run and self.agent_run.sweep_id,
                 # By default, the Stop button of one run interrupts the whole process.
                 stop_fn=lambda: self.on_stop(name),
             )  # fmt: skip
-            run = wandb.init(
-                project=to.project, entity=to.entity, group=to.group, mode=to.mode, name=name,
-                dir=files_root(self.out_dir), job_type=job_type, id=run_id, resume=resume,
-                config=config | (self.trial.parameters if self.trial else {}),
-                reinit="create_new", settings=settings,
-            )  # fmt: skip
+            # First, since the server may make the run and answer too late.
             remember_id(home, to, run_id)
-            return run
+            try:
+                return wandb.init(
+                    project=to.project, entity=to.entity, group=to.group, mode=to.mode, name=name,
+                    dir=files_root(self.out_dir), job_type=job_type, id=run_id, resume=resume,
+                    config=config | (self.agent_run.parameters if self.agent_run else {}),
+                    reinit="create_new", settings=settings,
+                )  # fmt: skip
+            except wandb.errors.CommError:
+                # After a time-out the client holds on to the id, and would refuse the next try.
+                wandb.setup().assert_service().inform_finish(run_id)
+                raise
 
-        if self.trial:
-            return init(self.trial.run_id)
+        if self.agent_run:
+            return init(self.agent_run.run_id)
         run_id = known_id(home, to)
         if run_id and to.mode == "online":
             # "must" fails at once for a deleted run, where "allow" retries until it times out.

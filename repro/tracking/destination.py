@@ -22,8 +22,8 @@ class Router:
     """Finds the destinations of one sweep's runs, and of its report.
 
     Each name comes from the first of these that has it: the command, one of wandb's variables,
-    where the folder was sent before, the default. A variable that has not changed since the folder
-    was sent has had its say, so one in a shell's profile cannot divert a sweep that overruled it.
+    where the folder was sent before, the default. A variable counts only if it has changed since
+    the folder was sent. Otherwise one in a shell's profile would divert a sweep that overruled it.
     """
 
     def __init__(self, out_dir: Path) -> None:
@@ -80,17 +80,17 @@ class Router:
         variable = self._variables[key]
         if "variables" in earlier:
             is_new = variable != earlier["variables"].get(key)
-        else:  # before 0.3.0, any name but the default was given in the command
+        else:  # with no record of them, any name but the default was chosen in the command
             is_new = earlier.get(key) == DEFAULT_PROJECT
         return (is_new and variable) or earlier.get(key) or variable
 
     def _earlier(self, home: Path) -> Record:
         """Returns where a folder was sent before. Failing a record, its config says so."""
         found = read_destination(home)
-        if found is None and (run := RunFolder(home)).log_bytes():
+        if not found and (run := RunFolder(home)).log_bytes():
             with suppress(UserError):
                 asked = run.config().get("wandb")
                 if isinstance(asked, dict) and asked.get("mode") in ("online", "offline"):
                     found = asked
         known = (*NAMES, "server", "variables")
-        return {key: value for key, value in (found or {}).items() if value and key in known}
+        return {key: value for key, value in found.items() if value and key in known}

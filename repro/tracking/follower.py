@@ -2,38 +2,28 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from repro.analysis.alerts import Alarm
 from repro.analysis.series import number
 from repro.files.writing import json_safe
 from repro.store.metric_names import flatten_probe
-from repro.store.records import Record, Result
+from repro.store.outcome import Outcome
+from repro.store.records import Record
 from repro.store.run_folder import LOGS, METRICS, PROBES, RunFolder
 from repro.store.wandb_files import (
     Destination,
+    arrived_summary,
     mark_rejected,
-    read_receipt,
     was_rejected,
     write_receipt,
 )
 from repro.tracking.client import Client, finish_run
 
 EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255, "unfinished": 255}
-RESULT_KEYS = (
-    "status",
-    "verdict",
-    "at_risk",
-    "verdict_step",
-    "reason",
-    "cause",
-    "max_attn_logit",
-    "min_attn_entropy",
-)
 
-FinalVerdict = Callable[[RunFolder], Record | None]
-"""The fields of a finished run's result that its curve settles. None while that must wait."""
+FinalVerdict = Callable[[RunFolder], Outcome | None]
+"""Judges a finished run beside its curve. Gives None while that must wait."""
 
 
 class Follower:
@@ -53,33 +43,25 @@ class Follower:
         self.folder, self.to, self.client, self.live = folder, to, client, live
         self.offsets = dict.fromkeys(LOGS, 0)
         self.run: Any = None
-        self.receipt = None if client.force or client.trial else read_receipt(folder.path, to)
-        self.done = False
-        if self.receipt and "summary" not in self.receipt:
-            # Format 1 does not say which verdict was sent, but it was never `degraded`.
-            self.done = folder.result().verdict != "degraded"
-        elif self.receipt and live:
-            self.done = self._has_arrived(_summary(folder.result()))
+        is_anew = client.force or client.agent_run
+        self.arrived = None if is_anew else arrived_summary(folder.path, to)
+        """The summary that wandb has, if the run is there."""
+        self.done = live and self._has_arrived(folder.result().summary())
         self._untouched = old_log
         self._waiting: dict[int, dict[str, Record]] = {}
         self.sent_step = self._arrived_step = -1
 
     def _has_arrived(self, summary: Record) -> bool:
-        sent = (self.receipt or {}).get("summary")
-        # An older receipt lacks newer keys, which matter only where they have something to say.
-        return sent is not None and all(
-            sent[key] == value if key in sent else not value
-            for key, value in json_safe(summary).items()
-        )
+        return self.arrived == json_safe(summary)
 
-    def poll(self, last_call: bool, final_verdict: FinalVerdict = lambda _: {}) -> None:
+    def poll(self, last_call: bool, final_verdict: FinalVerdict = RunFolder.result) -> None:
         """Sends what is new. Closes the wandb run on its final verdict, or on the `last_call`."""
         # The result comes first: once it says finished, the logs are whole.
         result = self.folder.result()
         ending = last_call
         if result.is_finished and (final := final_verdict(self.folder)) is not None:
-            result, ending = replace(result, **final), True
-        summary = _summary(result)
+            result, ending = result.judged_as(final), True
+        summary = result.summary()
         if self._has_arrived(summary):
             self.done = ending
             return
@@ -105,7 +87,7 @@ class Follower:
             finish_run(self.run, EXIT_CODES[summary["status"]])
         except ConnectionError:
             # With a receipt the rows had arrived, and only the verdict was to change.
-            mark_rejected(self.folder.path, run_id, not (self.receipt and self._arrived_step >= 0))
+            mark_rejected(self.folder.path, run_id, self.arrived is None or self._arrived_step < 0)
             raise
         if summary["status"] == "finished":
             write_receipt(self.folder.path, self.to, summary)
@@ -158,8 +140,3 @@ class Follower:
             for alert in alerts:
                 if alert:
                     self.run.alert(alert.title, str(alert), "WARN")
-
-
-def _summary(result: Result) -> Record:
-    keys = (*RESULT_KEYS, "init_loss", *["final_loss"] * result.is_finished)
-    return {key: getattr(result, key) for key in keys}

@@ -144,14 +144,16 @@ def enabled(runs: Sequence[Tracked]) -> list[Tracked]:
 
 
 @contextmanager
-def mirrored(runs: Sequence[Tracked], is_trial: bool = False) -> Iterator[None]:
+def mirrored(runs: Sequence[Tracked], answers_agent: bool = False) -> Iterator[None]:
     """Logs in, and follows the folders while the block runs.
 
-    With `is_trial`, the one run takes the place that `wandb agent` has made for this command.
+    With `answers_agent`, the one run takes the place that `wandb agent` has made for this command.
     """
     with ExitStack() as mirrors:
         for out_dir, its_runs in _by_sweep(runs):
-            mirror = _Mirror(out_dir, its_runs, its_runs[0][1], "follow", is_trial=is_trial)
+            mirror = _Mirror(
+                out_dir, its_runs, its_runs[0][1], "follow", answers_agent=answers_agent
+            )
             mirrors.enter_context(_closing(mirror))
             mirror.await_login()
         yield
@@ -183,13 +185,13 @@ def send(
     runs: Sequence[Tracked],
     config: WandbConfig,
     force: bool = False,
-    is_trial: bool = False,
+    answers_agent: bool = False,
     final_loss: float | None = None,
 ) -> bool:
     """Sends runs that have ended, and then the folder's report. Returns whether all arrived.
 
     A run with a receipt is skipped, unless its verdict has changed or `force` is set. With
-    `is_trial`, the report and `final_loss` go to the run that `wandb agent` has made.
+    `answers_agent`, the report and `final_loss` go to the run that `wandb agent` has made.
     """
-    order = {"force": force, "is_trial": is_trial, "final_loss": final_loss}
+    order = {"force": force, "answers_agent": answers_agent, "final_loss": final_loss}
     return _Mirror(out_dir, runs, config, "send", **order).close()

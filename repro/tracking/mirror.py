@@ -15,14 +15,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from repro.analysis.runs import Run, read_folder, verdict_fields
+from repro.analysis.runs import Run, read_folder
 from repro.config.schema import WandbConfig
 from repro.curves.grouping import CurveIndex
 from repro.curves.study import DEFAULT_MARGIN, Study, make_study
 from repro.store.records import Record
 from repro.store.run_folder import METRICS, RunFolder, find_runs
 from repro.store.wandb_files import Destination
-from repro.tracking.client import Client, finish_run, take_trial
+from repro.tracking.client import Client, finish_run, take_agent_run
 from repro.tracking.follower import FinalVerdict, Follower
 from repro.tracking.launch import REPORT
 
@@ -55,7 +55,7 @@ def send_report(client: Client, to: Destination, study: Study, final_loss: float
         if FIGURE.fullmatch(path.name):
             content[f"figures/{path.stem}"] = wandb.Image(str(path))
     run = client.open(out_dir, to, REPORT, "summary", {})
-    run.log(content | ({"final_loss": final_loss} if client.trial and final_loss else {}))
+    run.log(content | ({"final_loss": final_loss} if client.agent_run and final_loss else {}))
     finish_run(run)
 
 
@@ -119,15 +119,11 @@ class LiveVerdicts:
     def __init__(self, out_dir: Path, in_training: Iterable[RunFolder]) -> None:
         self.in_training, self._index = set(in_training), CurveIndex(find_runs(out_dir))
 
-    def __call__(self, folder: RunFolder, waits: bool = True) -> Record | None:
+    def __call__(self, folder: RunFolder, waits: bool = True) -> Run | None:
         lower = self._index.at_lower_lrs(folder)
         if waits and any(f in self.in_training and not f.result().is_finished for f in lower):
             return None
-        return _fields_of(self._index.judge(folder, DEFAULT_MARGIN, []))
-
-
-def _fields_of(run: Run | None) -> Record:
-    return verdict_fields(run.verdict, run.cause, run.evidence) if run and run.verdict else {}
+        return self._index.judge(folder, DEFAULT_MARGIN, [])
 
 
 def _reason(error: Exception) -> str:
@@ -165,9 +161,10 @@ def _connect(
 
 def mirror(order: Record, closed: threading.Event, tell: Tell) -> None:
     """Carries out an order. One to follow runs lasts until `closed` is set."""
-    out_dir, live, trial = Path(order["out_dir"]), order["task"] == "follow", take_trial()
-    sweep = WandbConfig(**order["config"])
-    configs = {Path(path): WandbConfig(**config) for path, config in order["runs"]}
+    out_dir, live, agent_run = Path(order["out_dir"]), order["task"] == "follow", take_agent_run()
+    place = agent_run.place if agent_run else {}
+    sweep = WandbConfig(**order["config"] | place)
+    configs = {Path(path): WandbConfig(**config | place) for path, config in order["runs"]}
     folders = [RunFolder(path) for path in configs]
     began = {folder: folder.log_state(METRICS) for folder in folders}
     force = order.get("force", False)
@@ -181,9 +178,9 @@ def mirror(order: Record, closed: threading.Event, tell: Tell) -> None:
     tell("ready", sorted({str(routes[path]) for path in configs or routes}))
     if order["task"] == "log in":
         return
-    as_trial = replace(client, trial=trial if order["is_trial"] else None)
+    for_agent = replace(client, agent_run=agent_run if order["answers_agent"] else None)
     followers = [
-        Follower(folder, routes[folder.path], as_trial if live else client, live, began[folder])
+        Follower(folder, routes[folder.path], for_agent if live else client, live, began[folder])
         for folder in folders
     ]
     if live:
@@ -195,11 +192,11 @@ def mirror(order: Record, closed: threading.Event, tell: Tell) -> None:
     study = make_study(*read_folder(out_dir))
     tell("progress")
     judged = study.by_folder
-    everyone = Followers(followers, lambda folder: _fields_of(judged.get(folder)), tell)
+    everyone = Followers(followers, lambda folder: judged.get(folder) or folder.result(), tell)
     everyone.follow(closed)
     try:
         if not everyone.is_stuck:
-            send_report(as_trial, routes[out_dir], study, order["final_loss"])
+            send_report(for_agent, routes[out_dir], study, order["final_loss"])
             tell("arrived", REPORT)
     except Exception as error:
         tell("failed", REPORT, _reason(error))

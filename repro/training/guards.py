@@ -3,50 +3,78 @@
 The step number is a tensor and nothing branches on it, so that a CUDA graph can hold the guards.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from repro.config.schema import Config
+from repro.model.interface import Model
+from repro.numerics import Tensors
 from repro.probes.weights import TINY
-from repro.training.optimizer import Optimizer, State, clip, gradient_norm
+from repro.training.optimizer import AdamW, Optimizer, clipped, gradient_norm
 from repro.training.schedule import Hyper
+from repro.training.signals import Record
+from repro.training.update_rules import UpdateRule
 
 # The defaults of OLMo-core's SkipStepOptimizer, and of ZClip.
 WINDOW, SKIP_SIGMAS = 128, 6.0
 ZCLIP_WARMUP, ZCLIP_ALPHA, ZCLIP_THRESHOLD = 25, 0.97, 2.5
 
-GUARD_SIGNALS = ("skipped", "z_clipped")
+
+def is_guarded(config: Config) -> bool:
+    return config.optim.skip_steps or config.optim.zclip
 
 
-class Guards:
-    """Step skipping, ZClip and update clipping, for a whole stack."""
+def _column(configs: Sequence[Config], name: str, device: torch.device) -> Tensor:
+    return torch.tensor([[getattr(config.optim, name)] for config in configs]).to(device)
 
-    def __init__(self, configs: Sequence[Config], optimizer: Optimizer) -> None:
-        def column(name: str) -> Tensor:
-            values = [[getattr(config.optim, name)] for config in configs]
-            return torch.tensor(values).to(optimizer.device)
 
-        self.optimizer, runs = optimizer, len(configs)
-        self.skips, self.zclips = column("skip_steps"), column("zclip")
-        self.clips_updates = column("update_clip")
-        self.any_update_clip = any(config.optim.update_clip for config in configs)
-        self.state: dict[str, Tensor] = {}
-        """Goes into checkpoints. Empty if no run needs any."""
-        if any(config.optim.skip_steps or config.optim.zclip for config in configs):
-            shapes = {"history": (2, WINDOW), "norm_moments": (2,), "skipped": (1,)}
-            self.state = {
-                f"guard.{name}": torch.zeros(runs, *shape, device=optimizer.device)
-                for name, shape in shapes.items()
-            }
+class Guarded(Optimizer):
+    """Wraps an optimiser in step skipping and ZClip."""
+
+    def __init__(self, inner: Optimizer, configs: Sequence[Config]) -> None:
+        self.inner, self.configs, self.alive = inner, configs, inner.alive
+        device = inner.alive.device
+        self.skips, self.zclips = (_column(configs, key, device) for key in ("skip_steps", "zclip"))
+        self._step = torch.zeros((), dtype=torch.long, device=device)
+        shapes = {"history": (2, WINDOW), "norm_moments": (2,), "skipped": (1,)}
+        self._own = {
+            f"guard.{name}": torch.zeros(len(configs), *shape, device=device)
+            for name, shape in shapes.items()
+        }
+        self.state = inner.state | self._own
+
+    def begin_step(self, step: int) -> None:
+        self._step.fill_(step)
+        self.inner.begin_step(step)
+
+    def step(self, grads: Tensor, loss_N1: Tensor, hyper: Hyper) -> Tensors:
+        hyper, signals = self.steer(self._step, grads, loss_N1, hyper)
+        return self.inner.step(grads, loss_N1, hyper) | signals
+
+    def probe(self, grads: Tensor) -> Tensors:
+        return self.inner.probe(grads)
+
+    def label(self, run: int, signals: Record) -> Record:
+        if not is_guarded(self.configs[run]):
+            signals = {k: v for k, v in signals.items() if k not in ("skipped", "z_clipped")}
+        return self.inner.label(run, signals)
+
+    def export(self, run: int) -> Tensors:
+        return self.inner.export(run) | {name: x[run] for name, x in self._own.items()}
+
+    def restore(self, run: int, saved: Mapping[str, Any]) -> None:
+        self.inner.restore(run, saved)
+        # A run without a guard may have been saved in a stack without one.
+        for name in self._own.keys() & saved.keys():
+            self._own[name][run] = torch.as_tensor(saved[name])
 
     def steer(
         self, step: Tensor, grads: Tensor, loss_N1: Tensor, hyper: Hyper
-    ) -> tuple[Hyper, Tensor]:
-        """Returns `hyper` with any skip and any tighter clip, and GUARD_SIGNALS as [N, 2]."""
-        if not self.state:
-            return hyper, loss_N1.new_zeros(len(loss_N1), len(GUARD_SIGNALS))
+    ) -> tuple[Hyper, Tensors]:
+        """Returns `hyper` with any skip and any tighter clip, and which runs got them."""
         history, norm = self.state["guard.history"], gradient_norm(grads, hyper)
         latest = torch.stack([loss_N1, norm], 1)
         skip = self.skips & _is_outlier(latest, history, step)
@@ -69,7 +97,7 @@ class Guards:
         hyper = hyper._replace(
             clip=hyper.clip.minimum(limit), taken=taken, bias1=bias1, bias2=bias2
         )
-        return hyper, torch.cat([skip, limit < torch.inf], 1).float()
+        return hyper, {"skipped": skip[:, 0], "z_clipped": limit[:, 0] < torch.inf}
 
     def _zclip_limit(self, step: Tensor, norm: Tensor) -> Tensor:
         moments, warming_up = self.state["guard.norm_moments"], step <= ZCLIP_WARMUP
@@ -77,26 +105,37 @@ class Guards:
         z = (norm - mean) / (variance.sqrt() + 1e-6)
         limit = mean + ZCLIP_THRESHOLD**2 * variance.sqrt() / z
         limit = torch.where((z > ZCLIP_THRESHOLD) & ~warming_up, limit, torch.inf)
-        clipped = norm.minimum(limit)
-        mean = mean.lerp(clipped, 1 - ZCLIP_ALPHA)
-        variance = variance.lerp((clipped - mean).square(), 1 - ZCLIP_ALPHA)
+        held = norm.minimum(limit)
+        mean = mean.lerp(held, 1 - ZCLIP_ALPHA)
+        variance = variance.lerp((held - mean).square(), 1 - ZCLIP_ALPHA)
         so_far = torch.cat(_moments(self.state["guard.history"][:, 1], step, correction=0), 1)
         moments.copy_(torch.where(warming_up, so_far, torch.cat([mean, variance], 1).double()))
         return limit
 
-    def update_factors(self, state: State, grads: Tensor, hyper: Hyper) -> Tensor:
-        """Returns StableAdamW's factors: 1 / max(1, RMS of gradient / sqrt(v)), for each tensor."""
-        squares = clip(grads, hyper)[0].square()
-        second = state.second_moment.lerp(squares, hyper.beta2_complement) / hyper.bias2
-        ratios, factors = (
-            squares / second.maximum(hyper.eps**2).clamp(min=TINY),
-            torch.ones_like(grads),
-        )
-        for name, where in self.optimizer.layout.slices.items():
-            if name not in self.optimizer.muon_names:
+
+class StableAdamW(AdamW):
+    """Divides each tensor's LR by max(1, RMS of gradient / sqrt(v)), in the runs that ask."""
+
+    def __init__(
+        self,
+        configs: Sequence[Config],
+        model: Model,
+        params: Tensor,
+        rule: UpdateRule | None = None,
+    ) -> None:
+        super().__init__(configs, model, params, rule)
+        self.clips_updates = _column(configs, "update_clip", params.device)
+
+    def lr_factors(self, grads: Tensor, hyper: Hyper) -> Tensor:
+        squares = clipped(grads, hyper).square()
+        second = self.state["second_moment"].lerp(squares, hyper.beta2_complement) / hyper.bias2
+        ratios = squares / second.maximum(hyper.eps**2).clamp(min=TINY)
+        factors = torch.ones_like(grads)
+        for name, where in self.layout.slices.items():
+            if name not in self.rule_names:
                 rms = ratios[:, where].mean(1, keepdim=True).sqrt()
                 factors[:, where] = torch.where(self.clips_updates, 1 / rms.clamp(min=1), 1)
-        return factors
+        return factors if self.group_factors is None else factors * self.group_factors
 
 
 def _is_outlier(latest: Tensor, history: Tensor, step: Tensor) -> Tensor:

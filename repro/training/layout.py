@@ -1,10 +1,10 @@
 """Where each parameter lies in a run's one flat vector."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 # BLAS rounding can depend on alignment, so every tensor of every run starts on 64 bytes.
 ALIGNMENT = 16
@@ -23,6 +23,17 @@ class Layout:
             self._sections += [count, -count % ALIGNMENT]
         self.length = sum(self._sections)
         self.count = sum(self._sections[::2])
+        self.frozen = [name for name, tensor in parameters.items() if not tensor.requires_grad]
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Layout":
+        return cls(dict(model.named_parameters()))
+
+    def mask(self, names: Iterable[str], device: torch.device) -> Tensor:
+        mask = torch.zeros(self.length, dtype=torch.bool)
+        for name in names:
+            mask[self.slices[name]] = True
+        return mask.to(device)
 
     def aligned(self, name: str) -> slice:
         """Returns where a tensor and its padding lie, in units of ALIGNMENT."""
@@ -43,13 +54,20 @@ class Layout:
             for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)
         }
 
-    def copies(self, flat: Tensor, dtypes: Mapping[str, torch.dtype]) -> dict[str, Tensor]:
-        """Returns what `views` does, but copied, and cast where `dtypes` names them."""
-        return dict(zip(self.shapes, _Unpack.apply(flat, self, dtypes), strict=True))
+    def unpack(
+        self, flat: Tensor, dtypes: Mapping[str, torch.dtype], copy: bool
+    ) -> dict[str, Tensor]:
+        """Returns the weights for a forward pass, cast where `dtypes` names them."""
+        if copy:
+            weights = dict(zip(self.shapes, _Unpack.apply(flat, self, dtypes), strict=True))
+        else:
+            weights = self.views(flat)
+            weights |= {name: weights[name].to(dtype) for name, dtype in dtypes.items()}
+        return weights | {name: weights[name].detach() for name in self.frozen}
 
 
 class _Unpack(torch.autograd.Function):
-    """Unpacks the flat vector. Its backward copies each gradient once, not twice."""
+    """Copies each weight out of the flat vector. Its backward copies each gradient only once."""
 
     @staticmethod
     def forward(

@@ -1,177 +1,95 @@
-"""The training loop. It reports to one RunLog per run, and waits for the device every 10 steps."""
+"""The training loop. It waits for the device every 10 steps, and reports to each run's log."""
 
 import math
 import time
-from collections.abc import Callable, Container, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Protocol
 
-import numpy as np
-from torch import Tensor
+from repro.config.schema import Config
+from repro.training.signals import Record
+from repro.training.step import Arrays, Stack
 
-from repro.config.identity import model_targets
-from repro.model.causality import leak_message
-from repro.training.guards import GUARD_SIGNALS
-from repro.training.optimizer import ADAM_SIGNALS, STEP_SIGNALS
-from repro.training.schedule import learning_rate
-from repro.training.stack import Arrays, Stack, width_for
-
-# Decisions fall on these steps alone, so that an interruption never changes one.
+# A run ends early only at a multiple of this, so an interruption never changes where.
 CHECK_EVERY = 10
-# A user's model is tested for a leak of later tokens at its end, and up to ten times before.
-LEAK_TESTS, LEAST_STEPS_BETWEEN_LEAK_TESTS = 10, 100
-SCALARS = (*STEP_SIGNALS, *GUARD_SIGNALS)
 
 
 class RunLog(Protocol):
     """What the loop reports about one run, and asks about it."""
 
     def start(self, init_loss: float) -> None: ...
-    def log_steps(self, rows: list[dict[str, Any]]) -> None: ...
-    def log_heads(self, first_step: int, heads_SLH3: np.ndarray) -> None: ...
-    def log_probe(self, record: dict[str, Any]) -> None: ...
+    def log_steps(self, rows: list[Record]) -> None: ...
+    def log_probe(self, record: Record) -> None: ...
     def loss_jumped_after(self, step: int) -> bool: ...
-    def is_hopeless(self) -> bool: ...
+    def should_stop(self) -> bool: ...
     def checkpoint(self, step: int, arrays: Arrays) -> None: ...
     def finish(self, final_loss: float, arrays: Callable[[], Arrays]) -> None: ...
-    def refuse(self, reason: str) -> None: ...
 
 
-class _Pace:
-    """Counts tokens a second from the first wait for the device on, which leaves out compiling."""
+def train(
+    stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], bool], min_runs: int = 1
+) -> list[int]:
+    """Trains until fewer than `min_runs` are left, and returns the rows of those runs.
 
-    def __init__(self, tokens_per_step: int) -> None:
-        self.tokens_per_step, self.tokens = tokens_per_step, 0
-        self.start: float | None = None
-        self.created = time.perf_counter()
-
-    def after(self, run_steps: int) -> float:
-        now, tokens = time.perf_counter(), run_steps * self.tokens_per_step
-        if self.start is None:
-            self.start = now
-            return tokens / (now - self.created)  # all that a very short run has
-        self.tokens += tokens
-        return self.tokens / (now - self.start)
-
-
-def train(stack: Stack, logs: Sequence[RunLog], stop_requested: Callable[[], bool]) -> None:
-    """Trains until every run has ended, or until a stop is requested and checkpointed."""
-    config = stack.configs[0]
-    live = dict(enumerate(logs))
-    unread: list[Tensor] = []
-    pace = _Pace(config.train.batch_size * config.train.seq_len)
-    last_checkpoint = time.monotonic()
-    may_leak, least = bool(model_targets(config)), LEAST_STEPS_BETWEEN_LEAK_TESTS
-    leak_test_every = least * math.ceil(config.train.steps / LEAK_TESTS / least)
-
-    def probe(steps: dict[int, int], frozen: Container[int] = ()) -> None:
-        if config.probe.enabled and steps:
-            records = stack.probe_all(frozen)
-            for run, step in steps.items():
-                live[run].log_probe({"step": step, **records[run]})
-
-    def finish(run: int, final_loss: float) -> None:
-        live.pop(run).finish(final_loss, lambda: stack.export(run))
-
+    If a stop is requested, it saves checkpoints and returns none.
+    """
+    config, live = stack.config, dict(enumerate(logs))
     if stack.step == 0:
-        init_losses = stack.evaluate()
-        for run, log in live.items():
-            log.start(init_losses[run])
-        probe(dict.fromkeys(live, 0))
+        for log, init_loss in zip(logs, stack.evaluate(), strict=False):
+            log.start(init_loss)
+        for log, record in zip(logs, stack.probe() if config.probe.enabled else (), strict=False):
+            log.log_probe({"step": 0, **record})
 
-    while live:
+    unread, saved_at = [], time.monotonic()
+    while len(live) >= min_runs:
         unread.append(stack.train_step())
-        step = stack.step
-        at_end = step == config.train.steps
-        at_probe = at_end or (config.probe.enabled and step % config.probe_every == 0)
-        at_check = step % CHECK_EVERY == 0
-        stopping = stop_requested()
-        saving = stopping or time.monotonic() - last_checkpoint >= config.run.checkpoint_seconds
-        saving = saving or step in config.run.snapshot_steps
-        at_eval = step % (config.train.eval_every or math.inf) == 0
-        if not (at_probe or at_check or at_eval or saving):
-            continue
-
-        signals, unread = stack.read(unread), []
-        stack.execution["tokens_per_second"] = pace.after(len(live) * len(signals[0]))
-        val_losses = stack.evaluate() if at_eval else None
-        ending, frozen, leaking, probed = [], [], [], {}
-        for run, log in live.items():
-            scalars, heads = np.split(
-                signals[run], [len(SCALARS) + len(stack.extra_names or ())], 1
-            )
-            rows = _rows(stack, run, scalars)
-            if heads.size:
-                heads = heads[: len(rows)].reshape(len(rows), -1, config.model.heads, 3)
-                _add_extreme_heads(rows, heads)
-                log.log_heads(rows[0]["step"], heads)
-            if val_losses and rows[-1]["step"] == step:
-                rows[-1]["val_loss"] = val_losses[run]
-            log.log_steps(rows)
-            if not _is_finite(rows[-1]):
-                # Its weights froze at that step, however late we notice.
-                frozen.append(run)
-                probed[run] = rows[-1]["step"]
-                continue
-            ends = at_end or (at_check and config.train.early_stop and log.is_hopeless())
-            if may_leak and (ends or step % leak_test_every == 0) and stack.sees_later_tokens(run):
-                leaking.append(run)
-                continue
-            if ends or at_probe or (at_check and log.loss_jumped_after(step - CHECK_EVERY)):
-                probed[run] = step
-            if ends:
-                ending.append(run)
-        probe(probed, frozen)
-        for run in leaking:
-            live.pop(run).refuse(f"Refused at step {step}. {leak_message(config)}")
-        for run in frozen:
-            finish(run, math.nan)
-        if ending:
-            final_losses = val_losses or stack.evaluate()
-            for run in ending:
-                finish(run, final_losses[run])
-
+        step, stopping = stack.step, stop_requested()
+        is_overdue = time.monotonic() - saved_at >= config.run.checkpoint_seconds
+        saving = stopping or is_overdue or step in config.run.snapshot_steps
+        if saving or step % CHECK_EVERY == 0 or _probes(config, step) or _validates(config, step):
+            rows, unread = stack.read(unread), []
+            live = _review(stack, live, rows)
         if saving:
             for run, log in live.items():
                 log.checkpoint(step, stack.export(run))
-            last_checkpoint = time.monotonic()
+            saved_at = time.monotonic()
         if stopping:
-            return
-        width = width_for(config, len(live), len(stack.configs))
-        if live and width < len(stack.configs):
-            stack.keep([*live, *live][:width])
-            live = dict(enumerate(live.values()))
+            return []
+    return list(live)
 
 
-def _rows(stack: Stack, run: int, scalars: np.ndarray) -> list[dict[str, Any]]:
-    """Returns one run's latest steps, up to its first non-finite one."""
-    rows: list[dict[str, Any]] = []
-    config, matrices = stack.configs[run], stack.program.optimizer.matrices
-    for step, values in enumerate(scalars.tolist(), start=stack.step - len(scalars) + 1):
-        row: dict[str, Any] = {"step": step, "lr": learning_rate(config, step)}
-        row |= zip(STEP_SIGNALS, values, strict=False)
-        row["stalest"] = matrices[int(row["stalest"])]
-        if stack.user_optimizers and not stack.user_optimizers.is_adam:
-            row = {name: value for name, value in row.items() if name not in ADAM_SIGNALS}
-        if config.optim.skip_steps or config.optim.zclip:
-            row |= zip(GUARD_SIGNALS, map(int, values[len(STEP_SIGNALS) :]), strict=False)
-        row |= zip(stack.extra_names or (), values[len(SCALARS) :], strict=True)
-        rows.append(row)
-        if not _is_finite(row):
-            break
-    return rows
+def _review(stack: Stack, live: dict[int, RunLog], by_run: list[list[Record]]) -> dict[int, RunLog]:
+    """Logs the latest steps, probes and finishes the runs that are due, and returns the others."""
+    config, step, going_on = stack.config, stack.step, {}
+    # Each covers the whole stack, so it is computed at most once.
+    val_losses, probes = cache(stack.evaluate), cache(stack.probe)
+    for run, log in live.items():
+        # A run's weights freeze at its first non-finite step, so its later rows mean nothing.
+        broken = [at for at, row in enumerate(by_run[run]) if not is_finite(row)]
+        rows = by_run[run][: broken[0] + 1] if broken else by_run[run]
+        if _validates(config, step) and rows[-1]["step"] == step:
+            rows[-1]["val_loss"] = val_losses()[run]
+        log.log_steps(rows)
+
+        is_check = step % CHECK_EVERY == 0
+        ends = broken or step == config.train.steps or (is_check and log.should_stop())
+        has_jumped = is_check and log.loss_jumped_after(step - CHECK_EVERY)
+        if config.probe.enabled and (ends or has_jumped or _probes(config, step)):
+            log.log_probe({"step": rows[-1]["step"], **probes()[run]})
+        if ends:
+            log.finish(math.nan if broken else val_losses()[run], partial(stack.export, run))
+        else:
+            going_on[run] = log
+    return going_on
 
 
-def _add_extreme_heads(rows: list[dict[str, Any]], heads_SLH3: np.ndarray) -> None:
-    """Gives each row its largest logit and lowest entropy, and their heads. A NaN wins both."""
-    flat, heads = heads_SLH3.reshape(len(rows), -1, 3), heads_SLH3.shape[2]
-    for name, values, find in (
-        ("max_logit", flat[..., 0], np.argmax),
-        ("min_entropy", flat[..., 1], np.argmin),
-    ):
-        for row, of_step, place in zip(rows, values, find(values, axis=1).tolist(), strict=True):
-            row[name] = float(of_step[place])
-            row[f"{name}_layer"], row[f"{name}_head"] = divmod(place, heads)
+def _probes(config: Config, step: int) -> bool:
+    return step == config.train.steps or (config.probe.enabled and step % config.probe_every == 0)
 
 
-def _is_finite(row: dict[str, float]) -> bool:
+def _validates(config: Config, step: int) -> bool:
+    return config.train.eval_every is not None and step % config.train.eval_every == 0
+
+
+def is_finite(row: Record) -> bool:
     return math.isfinite(row["loss"]) and math.isfinite(row["grad_norm"])

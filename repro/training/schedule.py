@@ -4,14 +4,17 @@ Each LR schedule is one class. All share the linear warm-up and the floor.
 """
 
 import math
+from collections.abc import Sequence
 from functools import cache
+from pkgutil import resolve_name
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from repro.config.schema import Config, OptimConfig
-from repro.config.user_code import load
+from repro.model.loss import Coefficients
 
 
 class Schedule:
@@ -50,7 +53,7 @@ SCHEDULE_CLASSES = {
 
 @cache
 def schedule_class(name: str) -> type[Schedule]:
-    return SCHEDULE_CLASSES.get(name) or load(name, "optim.schedule", Schedule)
+    return SCHEDULE_CLASSES.get(name) or resolve_name(name)
 
 
 def learning_rate(config: Config, step: int) -> float:
@@ -84,9 +87,17 @@ class Hyper(NamedTuple):
     taken: Tensor = torch.ones(())
     """0 where a guard skips the step, and otherwise 1."""
 
+    @property
+    def coefficients(self) -> Coefficients:
+        return Coefficients(self.z_loss, self.mu_loss, self.logit_push, self.router_z)
+
+
+def hyper_columns(configs: Sequence[Config], step: int) -> np.ndarray:
+    """Returns the fields of `Hyper` for one step, as [field, N, 1]."""
+    return np.array([hyper_row(c, step) for c in configs], np.float32).T[..., None].copy()
+
 
 def hyper_row(config: Config, step: int) -> list[float]:
-    """Returns one run's values for one step, in the order of `Hyper`."""
     optim, lr = config.optim, learning_rate(config, step)
     coupled = optim.decay == "coupled"
     row = {
@@ -109,7 +120,6 @@ def hyper_row(config: Config, step: int) -> list[float]:
 
 
 def injected_faults(config: Config, step: int) -> dict[str, float]:
-    """Returns the injected faults of one step."""
     plant = config.plant
     into_spike = step - round(plant.grad_spike_at * config.train.steps)
     return {
