@@ -52,7 +52,7 @@ class Follower:
         self.sent_step = self._arrived_step = -1
 
     def _has_arrived(self, summary: Record) -> bool:
-        return self.arrived == json_safe(summary)
+        return self.arrived is not None and self.arrived.items() <= json_safe(summary).items()
 
     def poll(self, last_call: bool, final_verdict: FinalVerdict = RunFolder.result) -> None:
         """Sends what is new. Closes the wandb run on its final verdict, or on the `last_call`."""

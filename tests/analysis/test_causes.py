@@ -12,7 +12,7 @@ from repro.analysis.diagnosis import diagnose
 from repro.cli import main as cli
 from repro.curves.frames import load_runs
 from repro.store.outcome import Evidence, Verdict
-from repro.store.records import Facts, Header, Logs
+from repro.store.records import Facts, Header, Logs, OptimizerFacts
 from studies.natural_failures import truth
 
 
@@ -193,7 +193,7 @@ def test_an_outside_model_gets_words_that_fit_it():
     assert not any("=" in cure for cure in unmarked + normed + plain)
     assert ["normalise" in cures[0] for cures in (unmarked, normed, plain)] == [True, False, True]
     assert ["gains" in cures[0] for cures in (unmarked, normed, plain)] == [True, True, False]
-    seen = all_cures(label, external=True, clip=1.0, optimizer={"beta2": 0.95, "eps": 1e-6})
+    seen = all_cures(label, external=True, clip=1.0, optimizer=OptimizerFacts(beta2=0.95, eps=1e-6))
     assert seen[2:] == ["lower Adam's eps to 1e-11", "lower Adam's beta2 to 0.9"]
 
 
@@ -217,6 +217,7 @@ def test_any_signal_may_be_missing_or_not_finite():
         assert diagnose(bare, SPIKED)[0] == "optimizer_spike"
 
 
+@pytest.mark.slow
 def test_a_real_run_that_never_recovers_from_a_gradient_spike_names_a_matrix(tmp_path):
     spike = "optim.lr=1e-2 optim.clip=null optim.beta2=0.999 plant.grad_spike=1e3 train.steps=300"
     overrides = ["experiment=smoke", "run.workers=1", "norm=none", *spike.split()]
@@ -274,6 +275,7 @@ def test_logits_that_qk_clip_holds_are_blamed_only_for_a_failure():
     assert diagnose(logs, Verdict("degraded", None, ""))[0] == "attention_logit_growth"
 
 
+@pytest.mark.slow
 def test_a_lone_collapsed_run_is_at_risk_wherever_its_verdict_is(tmp_path, capsys):
     options = "optim.lr=0.3", "norm=none", "train.steps=60", "probe.every=20", f"out_dir={tmp_path}"
     assert cli.run(["train", *TINY, *options]) == 0

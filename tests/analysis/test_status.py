@@ -50,6 +50,7 @@ def age(root, seconds):
         os.utime(path, (path.stat().st_mtime - seconds,) * 2)
 
 
+@pytest.mark.slow
 def test_a_real_sweep_is_live_until_it_is_killed_and_then_resumes(tmp_path, status):
     sweep = ["train", "-m", *TINY, "train.steps=1e6", "optim.lr=0.01,0.02", f"out_dir={tmp_path}"]
     with subprocess.Popen([*REPRO, *sweep, "run.workers=1", "run.stack_size=1"]) as process:
@@ -79,7 +80,7 @@ def test_a_sweep_logs_plain_progress_lines_and_leaves_nothing_behind(tmp_path, m
     said = capsys.readouterr().err
     assert "\nRuns: 0 of 1 finished, 1 training; " in said
     assert said.replace("\n", "").isprintable()
-    assert os.listdir(tmp_path) == ["runs"]
+    assert sorted(os.listdir(tmp_path)) == [".sweep.lock", "runs", "sweep.json"]
 
 
 def test_it_imports_no_torch_writes_nothing_and_reads_past_half_written_files(tmp_path):

@@ -14,6 +14,7 @@ from repro.analysis.runs import make_result, read_folder
 from repro.analysis.verdict import LossMonitor, decide
 from repro.curves.study import make_study
 from repro.errors import UserError
+from repro.store.outcome import SPIKED, CauseName, Verdict
 from repro.store.records import Facts
 from repro.store.run_folder import METRICS, PROBES, RunFolder
 from repro.sweep.conclusion import settle_verdicts
@@ -260,13 +261,7 @@ def test_the_peers_rules_fire_just_past_their_thresholds():
 
 def test_a_finished_run_with_a_torn_log_keeps_its_stored_verdict(tmp_path):
     folder = write_run(tmp_path, "a", 1, 2.0)
-    stored = {
-        "verdict": "spiked",
-        "verdict_step": 19,
-        "reason": "",
-        "cause": "unknown",
-        "evidence": [],
-    }
+    stored = {"verdict": Verdict(SPIKED, 5, ""), "cause": CauseName.UNKNOWN}
     folder.write_result(replace(folder.result(), **stored, max_attn_logit=1, min_attn_entropy=1))
     log = folder.path / METRICS
     log.write_bytes(log.read_bytes()[:-7])

@@ -8,6 +8,7 @@ from repro.config.identity import curve_settings, folder_name, settings
 from repro.config.overrides import with_overrides
 from repro.errors import UserError
 from repro.store.stored_config import read_config
+from repro.store.sweep_record import Command, read_headers
 from repro.sweep.cells import make_cells
 from repro.sweep.machine import this_machine
 from repro.sweep.registration import register
@@ -37,7 +38,7 @@ def test_either_form_names_the_same_run(one, other):
 def test_a_warmup_in_steps_is_one_setting_at_every_budget_even_with_reused_runs(tmp_path):
     def registered(overrides):
         cells = make_cells(configs(f"{overrides} out_dir={tmp_path}"), this_machine())
-        register(cells)
+        register(cells, Command([overrides]))
         return cells
 
     (earlier,) = registered("train.steps=100 optim.warmup=0.07")
@@ -46,7 +47,7 @@ def test_a_warmup_in_steps_is_one_setting_at_every_budget_even_with_reused_runs(
     cells += registered("train.steps=100 optim.warmup=0.07 optim.lr=3e-3,1e-2")
     found = []
     for cell in cells:
-        header = cell.folder.header()
+        header = read_headers([cell.folder])[cell.folder]
         config = read_config(cell.folder, header)
         assert learning_rate(config, 6) == pytest.approx(config.optim.lr * 6 / 7)
         found.append(curve_settings(header.settings))

@@ -86,6 +86,7 @@ def case_of(out_dir, config):
     return read_case(made_up(cell.folder, [4.0] * 16, 4.0).path, 0.2, [], ROOT / "tests/custom")
 
 
+@pytest.mark.slow
 def test_trials_resume_can_be_copied_and_leave_the_sweep_alone(sweep, capsys, caplog):
     failed, before = at(sweep, 1), results(sweep)
     cure(capsys, failed, "--dry-run")
@@ -160,8 +161,8 @@ def test_each_lr_factor_moves_its_own_weights_and_skipping_shifts_the_batches(co
     )
 
     def windows(step, run):
-        stack._begin_step(step)
-        return stack._micro_batches[:, run].clone()
+        stack.load_inputs(step)
+        return stack._windows[:, run].clone()
 
     assert torch.equal(windows(2, -1), windows(5, 0))
     stack.step = 0

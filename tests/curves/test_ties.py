@@ -20,6 +20,7 @@ from repro.cure.case import read_case
 from repro.curves.study import DEFAULT_MARGIN, load_study
 from repro.errors import UserError
 from repro.store.run_folder import METRICS, find_runs
+from repro.store.sweep_record import Command
 from repro.sweep.cells import make_cells
 from repro.sweep.conclusion import settle_verdicts
 from repro.sweep.machine import this_machine
@@ -46,7 +47,7 @@ def sweep(out_dir, *overrides, loss=lambda config: 3.0):
     """Registers the real cells, and gives the new ones made-up logs."""
     configs = [replace(config, out_dir=str(out_dir)) for config in configs_for(*overrides)]
     cells = make_cells(configs, this_machine())
-    register(cells)
+    register(cells, Command(list(overrides)))
     for cell in cells:
         if not cell.folder.result().is_finished:
             cell.folder.write_header(replace(cell.folder.header(), init_loss=6.0))
@@ -121,6 +122,7 @@ def test_a_recorders_settings_are_not_tied_by_chance(tmp_path):
     assert curves(tmp_path) == {"mine, warmup=0.01": [1e-3], "mine, warmup=0.1": [1e-2]}
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(
     floors=st.lists(st.sampled_from(list(FLOORS)), min_size=1, max_size=3, unique=True),
@@ -157,7 +159,12 @@ def test_every_command_gives_a_run_the_same_verdict(
     settle_verdicts(study)
     for folder in folders:
         name, judged = folder.path.name, study.by_folder[folder].verdict
-        records = of_sweep[name], diagnosed(folder.path)[name], live[folder], vars(folder.result())
+        records = (
+            of_sweep[name],
+            diagnosed(folder.path)[name],
+            live[folder].judgement(),
+            folder.result().as_json(),
+        )
         assert {(r["verdict"], r["reason"]) for r in records} == {(judged.name, judged.reason)}
         assert read_case(folder.path, DEFAULT_MARGIN).run.verdict == judged
 
@@ -170,4 +177,4 @@ def test_every_command_gives_a_run_the_same_verdict(
                 expected[cell.folder] = "diverged"
             elif any(own > losses[place(lr, FLOORS[floor](lr), seed)] + 0.2 for lr in lower):
                 expected[cell.folder] = "degraded"
-        assert {folder: folder.result().verdict for folder in folders} == expected
+        assert {folder: folder.result().verdict.name for folder in folders} == expected

@@ -112,6 +112,7 @@ def test_neither_dropout_nor_rounding_passes_for_a_leak(mix):
         assert not sees_later_tokens(model, weights, tokens, 256)
 
 
+@pytest.mark.slow
 def test_a_leak_that_training_opens_leaves_no_loss_or_verdict(tmp_path, capsys):
     sweep = ["train", "-m", *TINY, *custom("gated"), "optim.lr=1e-3,2", "run.workers=1"]
     assert run([*sweep, f"out_dir={tmp_path}"]) == 1

@@ -159,6 +159,7 @@ def test_a_blocks_losses_scalars_and_routers_are_those_of_a_plain_pass(corpus):
     assert summarise(plain, 256).size - summarise(plain, 256).active_size == 2 * 2 * 16 * 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("block", "captures"), [("test_extras.Routed", 0), ("repro.Block", 1)])
 def test_a_block_with_extras_never_enters_a_cuda_graph(corpus, monkeypatch, block, captures):
     monkeypatch.setattr(Config, "tries_graph", True)
@@ -224,6 +225,7 @@ def example(tmp_path_factory):
     return out_dir
 
 
+@pytest.mark.slow
 def test_in_the_example_balancing_leaves_fewer_experts_idle(example):
     runs, steps, heads = repro.load_runs(example)
     last = (
@@ -239,6 +241,7 @@ def test_in_the_example_balancing_leaves_fewer_experts_idle(example):
     assert "expert_load" not in heads and (runs.active_size < runs["size"]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH")
 def test_the_page_maps_the_load_and_plots_the_scalars(example, browser):  # noqa: F811
     folder = next((example / "runs").iterdir())

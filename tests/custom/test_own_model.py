@@ -20,6 +20,7 @@ from repro.sweep.cells import make_cells
 from repro.sweep.costs import kept_bytes
 from repro.sweep.machine import this_machine
 from repro.training.schedule import learning_rate
+from repro.training.signals import pack
 
 EXAMPLE = (
     "train", "-m", "--config-dir", str(ROOT / "examples/own_model"), "experiment=llama_vs_qwen3",
@@ -87,6 +88,7 @@ def test_a_stack_of_a_users_model_equals_torch_adamw_on_it(corpus):
     ]
 
 
+@pytest.mark.slow
 def test_a_model_with_dropout_trains_alone_resumes_exactly_and_loads(tmp_path, corpus, caplog):
     overrides = (*CUSTOM, "arch.dropout=0.5", "run.workers=1")
     assert run(["train", "-m", *TINY, *overrides, "seed=0,1", f"out_dir={tmp_path}"]) == 0
@@ -102,7 +104,7 @@ def test_a_model_with_dropout_trains_alone_resumes_exactly_and_loads(tmp_path, c
     first, second = (make_stack([tiny_config(*overrides)], corpus) for _ in range(2))
     first.train_step()
     second.restore(1, [first.export(0)])
-    assert torch.equal(first.train_step(), second.train_step())
+    assert torch.equal(pack(first.train_step()), pack(second.train_step()))
 
 
 @pytest.mark.parametrize(
@@ -132,6 +134,7 @@ def test_editing_the_factory_or_a_file_that_it_imports_makes_new_runs(tmp_path, 
     assert len(set(seen)) == 3
 
 
+@pytest.mark.slow
 def test_our_own_runs_load_as_frames_and_as_a_model(tmp_path, corpus):
     sweep = ["train", "-m", *TINY, "arch=wortsman,gpt2", "norm=sigma_reparam", "run.workers=1"]
     assert run([*sweep, f"out_dir={tmp_path}"]) == 0
@@ -146,6 +149,7 @@ def test_our_own_runs_load_as_frames_and_as_a_model(tmp_path, corpus):
     assert not list(tmp_path.glob("runs/*/checkpoint-*"))
 
 
+@pytest.mark.slow
 def test_final_weights_take_what_plan_counts_and_a_setting_drops_them(tmp_path):
     def train(name, *overrides):
         assert (
@@ -186,6 +190,7 @@ def test_a_config_that_is_cut_anywhere_or_edited_is_refused_or_loads_the_same_mo
         repro.load_model(path.parent)
 
 
+@pytest.mark.slow
 def test_the_example_shows_qwen3_as_the_less_sensitive_and_survives_a_kill(tmp_path):
     whole, killed = tmp_path / "whole", tmp_path / "killed"
     assert run([*EXAMPLE, f"out_dir={whole}"]) == 0

@@ -20,6 +20,7 @@ from repro.sweep.assembly import make_stack
 from repro.sweep.cells import make_cells
 from repro.sweep.machine import this_machine
 from repro.training.schedule import learning_rate
+from repro.training.signals import pack
 
 OWN = "optim.name=test_own_optimizer."
 
@@ -63,7 +64,7 @@ class Hidden(SGD):
 
 
 def train(stack, steps=8):
-    return torch.stack([stack.train_step() for _ in range(steps)], 1)
+    return torch.stack([pack(stack.train_step()) for _ in range(steps)], 1)
 
 
 @pytest.mark.parametrize("recipe", ["optim=adamw_coupled", "optim.qk_lr_factor=0.3"])
@@ -176,6 +177,7 @@ def test_it_never_enters_a_cuda_graph():
     assert not tiny_config(*on_gpu, "optim.name=torch.optim.AdamW").tries_graph
 
 
+@pytest.mark.slow
 def test_the_example_runs_and_resumes_to_the_same_losses_after_a_kill(tmp_path):
     whole, killed = tmp_path / "whole", tmp_path / "killed"
     example = ["train", "-m", "--config-dir", str(ROOT / "examples/own_optimizer")]

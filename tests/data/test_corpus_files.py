@@ -202,6 +202,7 @@ def test_packages_are_sampled_alike_wherever_they_are_installed(monkeypatch):
     assert documents(whole.train, whole.val) == sorted(modules.values())
 
 
+@pytest.mark.slow
 def test_a_bpe_is_trained_to_the_same_tokens_in_every_process():
     """A sweep whose cache is gone resumes only if they are. Rust seeds its hash maps at random."""
     put({"d/a.txt": Path(json.__file__).read_text() * 3})

@@ -347,6 +347,7 @@ def test_a_trained_bpe_decodes_to_the_text_and_can_be_reused_as_a_file(prepare):
     assert prepare("a.txt", tokenizer=saved).fingerprint == corpus.fingerprint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "openai-community/gpt2"])
 def test_hub_tokenizers_match_transformers_across_the_cuts_in_a_long_document(prepare, name):
     from transformers import AutoTokenizer

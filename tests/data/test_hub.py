@@ -24,6 +24,8 @@ from repro.data.hub import _may_pass
 from repro.errors import UserError
 from repro.store.upgrades.token_caches import find_hub_cache
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 # The second shard is padded, so that the client fetches it in several requests.
 FILES = c4_files(

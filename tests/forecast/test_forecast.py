@@ -347,6 +347,7 @@ def test_a_budget_can_be_added_to_an_older_report(tmp_path, capsys):
     assert {f["tokens"] for f in ask(capsys, path, "--size", "19m")} == {2e6}
 
 
+@pytest.mark.slow
 def test_the_report_says_whether_the_lr_transfers(tmp_path, capsys):
     path = write_table(tmp_path, {"mup": lambda size, lr: valley(10**5, lr), "plain": valley})
     assert cli.run(["report", str(path), "--out", str(tmp_path / "out")]) == 0

@@ -83,6 +83,7 @@ def record_step(runs, step):
     return recording
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "runs"),
     [*((f"norm={norm}", 2) for norm in NORMS), *((s, n) for s in SWITCHES for n in (1, 2))],
@@ -162,6 +163,7 @@ def assert_trains_as(runs, expected):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -268,6 +270,7 @@ class RunsShort(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
+@pytest.mark.slow
 def test_running_short_of_memory_at_any_point_costs_only_the_graph(corpus, use_graphs):
     def record(step):
         """A real replay allocates nothing, so this one hides from RunsShort."""

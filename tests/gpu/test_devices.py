@@ -102,6 +102,7 @@ def test_a_busy_or_broken_gpu_sits_out_and_changes_nothing_for_the_others(monkey
     assert "One GPU sits out. Old." in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "warning", "is_tried"),
     [

@@ -92,6 +92,7 @@ def test_cuda_gets_the_fused_kernel_wherever_it_suits(monkeypatch):
         assert choice(*arguments, wanted="fused") == (eager, reason)
 
 
+@pytest.mark.slow
 def test_a_compiled_stack_through_the_kernel_trains_as_an_eager_one(corpus):
     """The GPU's whole step but for the graph: folded, grouped, clipped, joined and compiled."""
 
@@ -116,6 +117,7 @@ def test_a_compiled_stack_through_the_kernel_trains_as_an_eager_one(corpus):
     )  # a block, the last norm, the loss, and the update's two
 
 
+@pytest.mark.slow
 def test_a_stack_collapses_through_the_kernel_and_gets_eager_attentions_verdicts(tmp_path):
     tiny = "model.depth=1", "model.heads=1", "train.batch_size=1", "train.seq_len=64"
     sweep = *TINY, *tiny, "train.steps=60", "optim.lr=1e-2,1", "run.workers=1", "run.stack_size=2"
@@ -171,6 +173,7 @@ def sweep(out_dir, *overrides):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "checked", "when", "resumed"),
     [

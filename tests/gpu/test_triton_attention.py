@@ -18,7 +18,7 @@ from repro.model.variants import QKClip, Shape, Variant
 
 pytest.importorskip("triton")
 # The interpreter computes with NumPy, which warns of the overflows that a kernel then masks.
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
 def draw(spread, heads=2, kv_heads=2, length=70, head_dim=32, seed=0):

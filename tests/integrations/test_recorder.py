@@ -265,7 +265,7 @@ def test_a_disk_that_is_full_for_a_while_loses_nothing(tmp_path, full):
                 run.step(step, spiking(step))
                 if step % 50 == 0:
                     run.probe(step)
-        assert run.finish(3.0)["verdict"] == run.folder.result().verdict == "spiked"
+        assert run.finish(3.0)["verdict"] == run.folder.result().verdict.name == "spiked"
     for log in (METRICS, PROBES):
         assert (run.folder.path / log).read_bytes() == (expected.folder.path / log).read_bytes()
     assert run.folder.header() == expected.folder.header()
@@ -280,7 +280,7 @@ def test_a_disk_that_is_full_at_the_end_still_gives_the_verdict_of_all_steps(tmp
                 run.step(step, spiking(step))
             assert run.finish(3.0)["verdict"] == "spiked"
         assert run.folder.result().status == "unfinished"
-    assert (run.folder.result().verdict, len(steps_in(run.folder))) == ("spiked", 100)
+    assert (run.folder.result().verdict.name, len(steps_in(run.folder))) == ("spiked", 100)
 
 
 @pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt])

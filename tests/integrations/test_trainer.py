@@ -23,6 +23,8 @@ import repro
 from repro.curves.study import load_study
 from repro.store.run_folder import METRICS, PROBES, find_runs
 
+pytestmark = pytest.mark.slow
+
 TEXT = torch.tensor(list(Path(argparse.__file__).read_bytes()[: 32 * 1000])).view(-1, 32)
 
 

@@ -3,6 +3,7 @@ import io
 import math
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -37,6 +38,7 @@ def compare_with_transformers(model, padding=None, **inputs):
     return seen
 
 
+@pytest.mark.slow
 def test_pretrained_gpt2():
     from transformers import AutoModel, AutoTokenizer
 
@@ -167,6 +169,7 @@ def test_seeing_no_attention_is_an_error_that_names_the_fix():
         seen.as_dict()
 
 
+@pytest.mark.slow
 def test_importing_it_brings_neither_hydra_nor_wandb():
     code = (
         "import sys, repro; repro.watch, repro.Recorder; "
@@ -435,7 +438,6 @@ class Keeps(torch.nn.Module):
         return scores.masked_fill(torch.ones(8, 8).triu(1) > 0, -torch.inf).softmax(-1) @ q
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("aside", "is_followed"),
     [
@@ -447,7 +449,7 @@ class Keeps(torch.nn.Module):
 )
 def test_a_copy_of_the_scores_does_not_hide_them_and_a_change_is_never_missed(aside, is_followed):
     model, q = Keeps(), torch.randn(1, 2, 8, 16)
-    with repro.watch(model) as seen:
+    with warnings.catch_warnings(action="ignore"), repro.watch(model) as seen:
         model(q, aside)
     assert len(seen.names) == is_followed
     if is_followed:

@@ -104,6 +104,7 @@ def test_the_other_places_of_the_norm_follow_their_definitions(place):
     torch.testing.assert_close(actual, x)
 
 
+@pytest.mark.slow
 @settings(max_examples=14)
 @given(
     st.sampled_from(["llama", "olmo2", "gpt2"]),
@@ -132,11 +133,11 @@ def test_qk_clip_brings_each_head_to_tau_with_biases_and_shared_keys(overrides):
     with torch.no_grad():
         for weight in (w for name, w in model.named_parameters() if name.endswith("_bias")):
             weight.fill_(0.3)
-        before = model(tokens)[1]
+        before = model(tokens)[1]["after_step_logit"]
         for name, new in model.after_step(before).items():
             model.get_parameter(name).copy_(new)
     assert before[0].min() > 1
-    torch.testing.assert_close(model(tokens)[1][0], torch.tensor([0.5, 0.5]))
+    torch.testing.assert_close(model(tokens)[1]["after_step_logit"][0], torch.tensor([0.5, 0.5]))
 
 
 def test_size_and_flops_are_those_that_torch_counts():

@@ -47,6 +47,7 @@ def release(request, tmp_path, monkeypatch):
     assert len({path.read_bytes() for path in Path("cache/tokens").glob("*/train.bin")}) == 1
 
 
+@pytest.mark.slow
 def test_a_finished_sweep_is_left_as_it_is_and_reports_as_it_did():
     before = stamps("finished/runs")
     assert run([*SWEEP, "norm=none,layernorm", "out_dir=finished"]) == 0
@@ -58,6 +59,7 @@ def test_a_finished_sweep_is_left_as_it_is_and_reports_as_it_did():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -100,6 +102,7 @@ def test_runs_with_a_wandb_receipt_are_not_sent_again():
     assert not is_done(folders[0], "other")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["0.2.0", "0.3.0"], indirect=True)
 def test_a_sweep_with_a_tied_setting_keeps_its_curve_and_can_be_extended():
     (curve,) = load_study([Path("tied")]).curves
@@ -111,6 +114,7 @@ def test_a_sweep_with_a_tied_setting_keeps_its_curve_and_can_be_extended():
     assert "cure: attention_logit_growth" in Path("tied/report/index.html").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["0.2.0", "0.3.0"], indirect=True)
 def test_a_cure_goes_on_without_training_its_trials_again():
     (failed,) = Path("tied/runs").glob("none-lr3-*")
@@ -123,6 +127,7 @@ def test_a_cure_goes_on_without_training_its_trials_again():
     assert read_snapshot(RunFolder(failed), 1).keys() >= {"params", "second_moment"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["0.3.0"], indirect=True)
 def test_a_torch_optimiser_resumes_with_its_guard_and_its_heads():
     options = "optim.name=torch.optim.RMSprop", "optim.skip_steps=true", "probe.each_step=true"
@@ -146,6 +151,7 @@ def test_a_search_gives_its_answer_again_without_training(capsys):
     assert (json.loads(capsys.readouterr().out), stamps("searched/runs")) == ([stored], before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["0.3.0"], indirect=True)
 def test_runs_with_code_of_the_users_are_reused():
     before, code = results("own/sweep"), Path("own/code")

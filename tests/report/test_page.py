@@ -17,7 +17,10 @@ HOSTILE = '</script><img src=x onerror="console.error(1)"> $\\bad$ {data} ' + "l
 CHROMIUM = (
     shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 )
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH"),
+]
 expect.set_options(timeout=60_000)
 
 

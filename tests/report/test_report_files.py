@@ -34,6 +34,7 @@ def folder(written, tmp_path):
     return shutil.copytree(written, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_refresh_removes_stale_files_and_keeps_the_users(folder):
     assert "sensitivity_vs_size.png" in contents(folder)
     for name in ("attention_1.png", "attention_1.pdf"):

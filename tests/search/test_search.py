@@ -17,6 +17,7 @@ from repro.report.tables import summary
 from repro.search.setting import Setting, answers
 from repro.search.words import describe_answers
 from repro.store.run_folder import find_runs
+from repro.store.sweep_record import read_headers
 
 INIT = 9.0
 
@@ -136,6 +137,7 @@ def search(capfd, folder, *more):
     return json.loads(capfd.readouterr().out)
 
 
+@pytest.mark.slow
 def test_a_search_reuses_a_grid_resumes_and_leaves_the_grids_sensitivity(tmp_path, capfd):
     grid = ["train", "-m", *SWEEP, "optim.lr=1e-2,1e-1,3", f"out_dir={tmp_path}"]
     assert run(grid) == 0
@@ -161,9 +163,10 @@ def test_a_search_reuses_a_grid_resumes_and_leaves_the_grids_sensitivity(tmp_pat
     assert search(capfd, tmp_path) == [found]
 
     assert run([*grid[:-2], f"optim.lr={cut.header().lr}", grid[-1]]) == 0
-    assert not cut.header().in_search
+    assert not read_headers([cut])[cut].in_search
 
 
+@pytest.mark.slow
 def test_a_search_runs_through_slurm_local(tmp_path):
     options = "hydra/launcher=slurm_local", "run.stack_size=8", "--tolerance", "4", "--json"
     done = run_repro("search", *SWEEP[:-1], f"out_dir={tmp_path}", *options)

@@ -173,6 +173,7 @@ def seeds_of(configs, seeds):
     return seeds and seeds * len(configs) // len({c.seed for c in configs})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [claim.number for claim in CLAIMS])
 def test_a_claim_is_reproduced_where_it_is_true_and_not_where_it_is_false(number):
     true, *false = WORLDS[number]

@@ -15,7 +15,7 @@ from test_published import rows_of, text_of
 from repro.files.writing import write_json
 from studies import gpu_check, gpu_checks, gpu_limits
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
 def test_gpu_check_needs_neither_wandb_nor_datasets_and_can_fail():

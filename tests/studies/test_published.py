@@ -69,6 +69,7 @@ def test_the_benchmarks_tables_are_those_measured():
     assert all(table in text_of("results/benchmark/README.md") for table in tables.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("table", "experiments"),
     [

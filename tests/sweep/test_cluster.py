@@ -4,11 +4,14 @@ import os
 import subprocess
 import time
 
+import pytest
 from helpers import REPRO, TINY
 
 from repro.analysis.status import read_status
 from repro.store.records import Result
 from repro.store.run_folder import find_runs
+
+pytestmark = pytest.mark.slow
 
 # As Slurm's, this squeue lists another cluster's jobs only on request, under a heading.
 TOOLS = {

@@ -19,6 +19,8 @@ from repro.sweep.stacking import as_stack
 from repro.sweep.worker import Worker
 from repro.training.step import Stack
 
+pytestmark = pytest.mark.slow
+
 GPU = Machine(2, 2**34, False, True, gpus=1, gpu_memory=2**34, gpu_has_bf16=True)
 
 
@@ -32,10 +34,10 @@ class Faulting(repro.Variant):
     def __init__(self, shape):
         super().__init__(shape)
         if os.environ.get("FAULT_SPARES", str(os.getpid())) != str(os.getpid()):
-            Stack._begin_step = begin_step_or_fail
+            Stack.load_inputs = begin_step_or_fail
 
 
-begin_step = Stack._begin_step
+begin_step = Stack.load_inputs
 
 
 def begin_step_or_fail(stack, step):

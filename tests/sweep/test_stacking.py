@@ -38,6 +38,7 @@ def test_stacks_fit_free_memory_and_each_gpu_gets_one_worker(monkeypatch):
     assert [width_for(cells[0].config, runs, 6) for runs in (4, 3)] == [6, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cores", "width"), [(2, 7), (4, 7), (8, 1), (64, 1)])
 def test_cpu_stacks_are_equally_wide_and_leave_no_core_idle(cores, width):
     cpu = Machine(cores, 2**37, True, True)
@@ -53,6 +54,7 @@ def test_cpu_stacks_of_large_models_on_small_batches_fit_in_memory():
     assert 2 * widest * run_bytes(cells[0].config, 256) < cpu.memory
 
 
+@pytest.mark.slow
 def test_a_stack_that_runs_out_of_memory_splits_until_it_fits(tmp_path, monkeypatch):
     train_step = Stack.train_step
 
@@ -93,6 +95,7 @@ def helpers_for(machine, *overrides):
     return [[(s[0].config.model.width, s[0].config.norm["name"]) for s in job] for _, job in jobs]
 
 
+@pytest.mark.slow
 def test_each_later_program_is_compiled_ahead_once_where_there_is_room():
     later = [(64, "layernorm"), (256, "none"), (256, "layernorm")]
     assert helpers_for(H100, *FOUR_PROGRAMS) == [[program] for program in later]
@@ -107,6 +110,7 @@ def test_each_later_program_is_compiled_ahead_once_where_there_is_room():
     assert helpers_for(H100, *FOUR_PROGRAMS, "run.compile=false") == []
 
 
+@pytest.mark.slow
 def test_helpers_start_after_the_worker_and_end_with_the_sweep(tmp_path, monkeypatch):
     """The helper here is given so much that it must be stopped."""
     sweep = [*TINY, "norm=none,l2", "run.workers=1", f"out_dir={tmp_path}"]

@@ -26,6 +26,8 @@ from repro.tracking.destination import Router
 from repro.tracking.follower import Follower
 from repro.tracking.mirror import LiveVerdicts
 
+pytestmark = pytest.mark.slow
+
 ONLINE = WandbConfig("online")
 TO = Destination("online", "repro", "sweep", "team")
 STEPS = list(range(1, 21))
@@ -69,7 +71,7 @@ def in_this_process(out_dir, runs, config, force=False, task="send", closed=None
     order = {
         "task": task, "out_dir": out_dir, "config": asdict(config), "force": force,
         "runs": [(folder.path, asdict(own)) for folder, own in runs],
-        "is_trial": False, "final_loss": None,
+        "answers_agent": False, "final_loss": None,
     }  # fmt: skip
     if closed is None:
         (closed := threading.Event()).set()

@@ -30,6 +30,7 @@ from repro.sweep.run_log import FolderLog
 KERNELS = ("written_out", "fused")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attention", KERNELS)
 @pytest.mark.parametrize(
     "overrides",
@@ -67,6 +68,7 @@ def test_the_signals_match_float64_on_the_same_batch(corpus, tmp_path, attention
     assert row["max_logit"] > rows[0]["max_logit"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -156,6 +158,7 @@ def test_a_batch_alone_names_no_cause():
 COLLAPSING = "train", *TINY, "train.steps=40", "optim.lr=0.2", "probe.each_step=true"
 
 
+@pytest.mark.slow
 def test_a_real_onset_is_the_same_however_rarely_probes_run(tmp_path, caplog):
     for every in (1, 20, 40):
         assert cli.run([*COLLAPSING, f"probe.every={every}", f"out_dir={tmp_path}"]) == 0
@@ -172,6 +175,7 @@ def test_a_real_onset_is_the_same_however_rarely_probes_run(tmp_path, caplog):
         repro.load_head_maps(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_has_the_maps_of_an_unbroken_one(tmp_path, monkeypatch):
     command = [*COLLAPSING, "run.snapshot_steps=[15]", "run.workers=1"]
     cli.run([*command, f"out_dir={tmp_path}/whole"])

@@ -8,6 +8,8 @@ import pytest
 from helpers import ROOT
 from second_device import CASES
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_second_device_trains_as_the_cpu_does_and_refuses_planted_mistakes():
     command = [sys.executable, ROOT / "tests/second_device.py"]

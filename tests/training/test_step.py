@@ -118,6 +118,7 @@ def test_centering_zeroes_the_mean_output_embedding_and_keeps_the_loss(corpus):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "part"),
     [
@@ -135,6 +136,7 @@ def test_the_loss_traces_as_one_graph(corpus, monkeypatch, overrides, part):
     assert stack.evaluate() == pytest.approx(expected, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_a_compiled_stack_equals_an_eager_one(corpus):
     def losses(compiled):
         config = tiny_config("norm=layernorm", "model.depth=3", f"run.compile={compiled}")

@@ -33,7 +33,9 @@ def _summary(receipt: Record, result: Result) -> Record:
     if "summary" in receipt:
         return {"at_risk": False, **receipt["summary"]}
     # Format 1 does not say which verdict was sent, but it was never `degraded`.
-    return {} if result.has_verdict(DEGRADED) else result.summary()
+    if result.verdict is None:
+        return {"status": "finished"}
+    return {"verdict": None if result.has_verdict(DEGRADED) else result.verdict.name.value}
 
 
 def remove_old_files(folder: Path) -> None:
