@@ -45,10 +45,16 @@ OmegaConf.set_struct(_SCHEMA.arch, False)
 ConfigStore.instance().store("schema", _SCHEMA)
 OmegaConf.register_new_resolver("times_lr", times_lr, replace=True)
 OmegaConf.register_new_resolver("over_lr", over_lr, replace=True)
-# `wandb agent` sets this variable, and its sweep gets no result unless the run is sent.
-OmegaConf.register_new_resolver(
-    "wandb_mode", lambda: "online" if os.environ.get("WANDB_SWEEP_ID") else "disabled", replace=True
-)
+
+
+def _default_wandb_mode() -> str:
+    """Sends nothing, unless `wandb agent` started the command: its sweep needs the result."""
+    if not (os.environ.get("WANDB_SWEEP_ID") and os.environ.get("WANDB_RUN_ID")):
+        return "disabled"
+    return "offline" if os.environ.get("WANDB_MODE") == "offline" else "online"
+
+
+OmegaConf.register_new_resolver("wandb_mode", _default_wandb_mode, replace=True)
 
 
 @contextmanager

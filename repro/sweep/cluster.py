@@ -139,12 +139,8 @@ def _run_on_slurm(
         nonlocal submission
         left = queue.states([job.job_id for job in jobs if not _has_returned(job)])
         if left and len(by_job) == len(ids):
-            runs = [
-                c.folder.path.name
-                for i, own in zip(ids, by_job, strict=True)
-                if i in left
-                for c in own
-            ]
+            queued = [own for job, own in zip(ids, by_job, strict=True) if job in left]
+            runs = [cell.folder.path.name for own in queued for cell in own]
             if runs != submission.runs:
                 submission = replace(submission, runs=runs)
                 for out_dir in out_dirs:
