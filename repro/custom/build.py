@@ -1,6 +1,7 @@
 """Builds the model that a config describes: our GPT, with any parts of the user's, or theirs."""
 
 import inspect
+import warnings
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ def make_model(config: Config, vocab_size: int, seed: int = 0) -> GPT | UserMode
         torch.default_generator.manual_seed(seed)
         if not config.arch.factory:
             return build_model(config, vocab_size, CustomGPT if targets else GPT)
+        # vmap loops over the runs for such a call, which is right, and no user can change it.
+        warnings.filterwarnings("ignore", "There is a performance drop because we have not yet")
         precision = PRECISIONS[config.train.precision]
         return UserModel(
             call_factory(config, vocab_size), vocab_size, precision, config.loss.center

@@ -18,7 +18,7 @@ from repro.sweep.costs import GPU_PROCESS_BYTES, run_bytes
 from repro.sweep.machine import Machine
 from repro.sweep.runtime import compiled_marker, tuned_runtime
 from repro.sweep.stacking import MEMORY_SHARE
-from repro.sweep.worker import Worker
+from repro.sweep.worker import Worker, spawning
 
 MOST_HELPERS = 4
 # What a helper takes of the host: PyTorch with CUDA's libraries, and the compiler.
@@ -60,7 +60,7 @@ def plan_helpers(
 @contextmanager
 def compiling_ahead(plans: Sequence[Helper]) -> Iterator[Callable[[], None]]:
     """Gives a function that starts the helpers. Any that are left at the end are stopped."""
-    context = multiprocessing.get_context("spawn")
+    context = spawning()
     helpers = [context.Process(target=compile_stacks, args=plan) for plan in plans]
 
     def start() -> None:

@@ -1,7 +1,6 @@
 """Hands stacks to worker processes, and outlives any of them."""
 
 import logging
-import multiprocessing
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import wait
@@ -10,7 +9,7 @@ from repro.sweep.cells import Cell
 from repro.sweep.crashes import Crash, after_crash
 from repro.sweep.run_log import OnProgress
 from repro.sweep.signals import StopSignal
-from repro.sweep.worker import Worker, serve
+from repro.sweep.worker import Worker, serve, spawning
 
 POLL_SECONDS = 0.1
 EXIT_SECONDS = 5.0
@@ -20,7 +19,7 @@ KILLED = -9
 
 class _Process:
     def __init__(self, worker: Worker) -> None:
-        context = multiprocessing.get_context("spawn")
+        context = spawning()
         self.pipe, far_end = context.Pipe()
         self.process = context.Process(target=serve, args=(far_end, worker))
         self.process.start()

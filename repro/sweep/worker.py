@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from multiprocessing.context import SpawnContext
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -29,12 +30,23 @@ class Worker:
     gpu: int | None = None
 
 
+def spawning() -> SpawnContext:
+    """Returns the context in which processes start. A forked one could not use CUDA."""
+    # A child adopts this process's start method, and would not know joblib's "loky".
+    if multiprocessing.get_start_method(True) not in (
+        None,
+        *multiprocessing.get_all_start_methods(),
+    ):
+        multiprocessing.set_start_method("spawn", force=True)
+    return multiprocessing.get_context("spawn")
+
+
 def on_workers(work: Callable[[Worker], T], workers: Sequence[Worker]) -> T:
     """Does the same work on all workers at once, and returns the first one's result."""
     # This process must stay off the GPU, or it would hold memory that training needs.
     if len(workers) == 1 and workers[0].gpu is None:
         return work(workers[0])
-    with ProcessPoolExecutor(len(workers), multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(len(workers), spawning()) as pool:
         return next(pool.map(work, workers))
 
 

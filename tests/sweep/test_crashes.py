@@ -2,6 +2,7 @@
 
 import os
 
+import joblib
 import pytest
 import torch
 from helpers import tiny_config
@@ -16,7 +17,7 @@ from repro.sweep.pool import run_in_pool
 from repro.sweep.registration import register
 from repro.sweep.signals import stop_signals
 from repro.sweep.stacking import as_stack
-from repro.sweep.worker import Worker
+from repro.sweep.worker import Worker, on_workers
 from repro.training.step import Stack
 
 pytestmark = pytest.mark.slow
@@ -92,3 +93,8 @@ def test_only_a_gpus_single_worker_has_a_process_of_its_own(tmp_path, monkeypatc
     monkeypatch.setattr(local, "run_in_pool", lambda stacks, *_: pooled.extend(stacks))
     train_cells(cells, Worker(1, gpu))
     assert (len(pooled), cells[0].folder.result().is_finished) == (gpu is not None, gpu is None)
+
+
+def test_a_job_of_joblibs_can_start_the_process_that_a_gpu_needs():
+    job = joblib.delayed(on_workers)(repr, [Worker(1, gpu=0)])
+    assert joblib.Parallel(2)([job]) == ["Worker(threads=1, gpu=0)"]

@@ -146,6 +146,7 @@ def test_a_compiled_stack_equals_an_eager_one(corpus):
     counted = torch._dynamo.utils.counters["stats"]
     before = counted["unique_graphs"]
     torch.testing.assert_close(losses(True), losses(False), rtol=1e-5, atol=0)
+    losses(True)  # a second stack of the same program compiles nothing
     assert (
         counted["unique_graphs"] - before == 5
     )  # a block, the last norm, the loss, and the update's two
