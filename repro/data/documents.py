@@ -54,11 +54,6 @@ def read_file(path: Path, data: DataConfig) -> Iterator[Piece]:
         yield from _pieces(iter(lambda: stream.read(PIECE_CHARACTERS), ""), path)
 
 
-def holds_lines(path: Path, data: DataConfig) -> bool:
-    reader = RECORD_READERS.get(format_suffix(path))
-    return reader is not None and are_lines(_sample(reader(path, data))[0])
-
-
 def _sample(rows: Iterator[str]) -> tuple[list[str], UserError | None]:
     """Holds back a bad row's error, since `data.max_tokens` may end the reading before it."""
     failure = None

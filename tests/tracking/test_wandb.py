@@ -319,6 +319,7 @@ def test_under_wandb_agent_each_cell_has_a_run_and_the_trial_has_the_result(
         monkeypatch.setenv(f"WANDB_{name}", str(value))
     monkeypatch.setattr("repro.sweep.conclusion.publish", lambda *_: None)
     command = ["train", *TINY, "wandb.project=other", "run.workers=1", f"out_dir={tmp_path}/out"]
+    monkeypatch.delenv("WANDB_MODE")  # the tests' own `offline` would be obeyed
     monkeypatch.setenv("WANDB_RUN_ID", "of-two")
     assert run([*command, "-m", "seed=0,1"]) == 0
     losses = {name: result["final_loss"] for name, result in results(tmp_path / "out").items()}
