@@ -7,8 +7,12 @@ import torch
 from helpers import NORMS, tiny_config
 from stacks import first_hyper, run, weights_of, with_lr
 
+from repro.curves.frames import load_runs
 from repro.data.batches import training_batch, validation_windows
+from repro.store.checkpoint import read_weights
 from repro.sweep.assembly import make_stack
+from repro.sweep.local import LocalRunner
+from repro.training.step import Stack
 
 
 @pytest.mark.parametrize(
@@ -170,3 +174,13 @@ def test_compiled_bf16_matches_the_reference_and_survives_logits_of_a_trillion(c
     reference.objective(weights, windows, config)[0].backward()
     for name, grad in stack.layout.views(params.grad[0]).items():
         assert (grad - weights[name].grad).norm() < 0.03 * weights[name].grad.norm(), name
+
+
+def test_a_new_signal_needs_only_its_key_in_the_step(tmp_path, monkeypatch):
+    step = Stack.compute_step
+    monkeypatch.setattr(
+        Stack, "compute_step", lambda stack: step(stack) | {"size": stack.params.norm(dim=1)}
+    )
+    (cell,) = LocalRunner().run([tiny_config(f"out_dir={tmp_path}")])
+    final = torch.from_numpy(read_weights(cell.folder)["params"]).norm().item()
+    assert load_runs(tmp_path).steps["size"].iloc[-1] == pytest.approx(final)
