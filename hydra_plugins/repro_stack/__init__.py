@@ -22,7 +22,7 @@ class StackLauncher(Launcher):
     """Trains a multirun's jobs in stacks: here, or one stack a job of the launcher in `submit`."""
 
     def __init__(self, submit: Any = None) -> None:
-        self.submits = submit is not None
+        """`launch` reads `submit` from the config."""
 
     def setup(
         self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig

@@ -1,17 +1,14 @@
 """Tokenises the data into the cache. `repro train` does so by itself when needed."""
 
-from pathlib import Path
-
 from repro.cli.options import read_sweep
-from repro.data.cache import cache_root, prepare_corpus
-from repro.store.upgrades.token_caches import find_hub_cache
+from repro.data.cache import cache_root
+from repro.sweep.corpora import corpus_of
 
 
 def main(arguments: list[str]) -> None:
     configs = read_sweep("prepare", __doc__, arguments)
-    out_dirs = [Path(name) for name in {config.out_dir for config in configs}]
-    for data, root in {(config.data, cache_root(config)): None for config in configs}:
-        corpus = prepare_corpus(data, root, out_dirs, find_hub_cache)
+    for config in {(config.data, cache_root(config)): config for config in configs}.values():
+        corpus = corpus_of(config, configs)
         print(
             f"corpus {corpus.fingerprint}: {corpus.train_tokens:,} training and "
             f"{corpus.val_tokens:,} validation tokens, split by {corpus.split_by}\n"

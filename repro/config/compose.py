@@ -23,7 +23,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from repro.config.grid import compose_jobs, grid_jobs, make_current
+from repro.config.grid import compose_jobs, grid_jobs, make_current, typed_overrides
 from repro.config.lengths import prefer_overrides
 from repro.config.parse import parse_config, unknown_setting
 from repro.config.schema import DESIGNS, Config, HydraJob
@@ -98,8 +98,7 @@ def to_config(composed: DictConfig, hydra: DictConfig | None = None) -> Config:
     values["norm"] = {"name": hydra.runtime.choices["norm"], **values["norm"]}
     values["arch"] = _arch_values(hydra.runtime.choices.get("arch", DESIGNS[0]), values["arch"])
     prefer_overrides(values, {text.lstrip("+").partition("=")[0] for text in hydra.overrides.task})
-    typed: Any = OmegaConf.to_container(hydra.overrides.task, resolve=False)
-    job = HydraJob(tuple(typed), OmegaConf.select(hydra, "job.num", default=0))
+    job = HydraJob(tuple(typed_overrides(hydra)), OmegaConf.select(hydra, "job.num", default=0))
     return dataclasses.replace(parse_config(values), lr_ties=find_ties(composed), job=job)
 
 

@@ -17,6 +17,13 @@ from repro.errors import UserError
 MAX_CELLS = 100_000
 
 
+def typed_overrides(hydra: DictConfig) -> list[str]:
+    """Returns the overrides as they were typed, with no interpolation resolved."""
+    typed = OmegaConf.to_container(hydra.overrides.task, resolve=False)
+    assert isinstance(typed, list)
+    return typed
+
+
 def is_grid(master: DictConfig) -> bool:
     """Tells a fixed grid from a sweeper that picks its jobs as it goes, such as Optuna's."""
     return "BasicSweeper" in master.hydra.sweeper._target_
@@ -102,9 +109,7 @@ def _plain_values(overrides: list[Override]) -> list[Override]:
 
 def _axes(loader: ConfigLoader, master: DictConfig, without: str) -> list[Override]:
     params = master.hydra.sweeper.get("params") or {}
-    typed = OmegaConf.to_container(master.hydra.overrides.task, resolve=False)
-    assert isinstance(typed, list)
-    lines = [*(f"{key}={values}" for key, values in params.items()), *typed]
+    lines = [*(f"{key}={values}" for key, values in params.items()), *typed_overrides(master.hydra)]
     axes = OverridesParser.create(loader).parse_overrides(lines)
     return [axis for axis in axes if axis.key_or_group != without]
 

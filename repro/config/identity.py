@@ -68,10 +68,8 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _hashed(config: Config) -> dict[str, Any]:
-    flat, unhashed = (
-        flatten(vars(config) | {key: {} for key in ORIGIN_FIELDS}),
-        keys_with(Role.UNHASHED),
-    )
+    flat = flatten(vars(config) | {key: {} for key in ORIGIN_FIELDS})
+    unhashed = keys_with(Role.UNHASHED)
     return {key: _by_value(value) for key, value in flat.items() if key not in unhashed}
 
 

@@ -85,6 +85,10 @@ def used_files(targets: Sequence[str]) -> dict[str, Path]:
     return {name: path for name, path in sorted(files.items()) if path.is_file()}
 
 
+def file_digests(targets: Sequence[str]) -> dict[str, str]:
+    return {name: file_digest(path) for name, path in used_files(targets).items()}
+
+
 def file_digest(path: Path) -> str:
     status = path.stat()
     return _file_digest(path, status.st_size, status.st_ctime_ns)

@@ -43,10 +43,8 @@ def running_costs(trials: Sequence[Trial]) -> list[float]:
     """Estimates the seconds that the first trial takes, the first two, and so on."""
     runner = LocalRunner()
     stacks = runner.stacks([trial.cell for trial in trials])
-    workers, timed = (
-        runner.workers(stacks),
-        [trials[0].cell] * min(TIMED_RUNS, max(map(len, stacks))),
-    )
+    workers = runner.workers(stacks)
+    timed = [trials[0].cell] * min(TIMED_RUNS, max(map(len, stacks)))
     (seconds,) = on_workers(partial(time_stacks, [timed]), workers[:1])
     per_step = seconds.to_train(timed[0].config) / timed[0].config.train.steps / len(timed)
 

@@ -19,8 +19,9 @@ from repro.config.identity import (
 )
 from repro.config.overrides import with_overrides
 from repro.config.schema import Config, WandbConfig
+from repro.config.user_code import file_digests
 from repro.curves.grouping import CurveIndex
-from repro.custom.fingerprint import changed_file, file_digests
+from repro.custom.fingerprint import changed_file
 from repro.custom.summary import summarise
 from repro.errors import UserError
 from repro.files.writing import refuse_links_out

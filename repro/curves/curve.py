@@ -147,13 +147,11 @@ class Curve:
     @property
     def active_size(self) -> int | None:
         """Returns the parameters that one token uses, in a mixture of experts."""
-        size: int | None = self.runs[0].facts.active_size
-        return size
+        return self.runs[0].facts.active_size
 
     @property
     def size(self) -> int | None:
-        size: int | None = self.runs[0].facts.size
-        return size
+        return self.runs[0].facts.size
 
     @cached_property
     def is_searched(self) -> bool:

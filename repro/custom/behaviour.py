@@ -13,6 +13,7 @@ from repro.config.file_audit import noting_files
 from repro.config.identity import model_targets
 from repro.config.schema import Config
 from repro.custom.build import make_model
+from repro.custom.dry_run import sample_tokens, weights_of
 from repro.custom.extras import AUX_LOSS
 from repro.custom.mixtures import idle_weights
 from repro.errors import UserError, as_user_error, first_line
@@ -85,7 +86,7 @@ def _trying(config: Config, vocab_size: int) -> Iterator[Tensor]:
     """Gives random tokens. Notes the files that the block reads, and keeps the random state."""
     with torch.random.fork_rng(devices=[]), noting_files(*model_targets(config)):
         torch.default_generator.manual_seed(0)
-        yield torch.randint(vocab_size, (2, config.train.seq_len))
+        yield sample_tokens(config, vocab_size)
 
 
 def _try_extras(
@@ -128,8 +129,7 @@ def _why_not_stacked(model: Model, tokens_BT: Tensor) -> str | None:
 
     try:
         with torch.enable_grad():
-            named = *model.named_parameters(), *model.named_buffers()
-            pair = {name: torch.stack([tensor] * 2) for name, tensor in named}
+            pair = {name: torch.stack([tensor] * 2) for name, tensor in weights_of(model).items()}
             vmap(forward)(pair, tokens_BT[:, None]).sum().backward()
     except Exception as error:
         return first_line(error)

@@ -11,7 +11,7 @@ from repro.config.arguments import parse_arguments
 from repro.config.file_audit import noting_files
 from repro.config.identity import model_targets
 from repro.config.schema import Config
-from repro.config.user_code import file_digest, load, used_files
+from repro.config.user_code import file_digests, load
 from repro.custom.gpt import CustomGPT
 from repro.custom.model import UserModel
 from repro.errors import UserError, as_user_error
@@ -39,7 +39,7 @@ def make_model(config: Config, vocab_size: int, seed: int = 0) -> GPT | UserMode
 
 def model_key(config: Config, vocab_size: int) -> str:
     """Returns a key that is equal for configs whose models have the same shape, code and dtypes."""
-    code = [file_digest(path) for path in used_files(model_targets(config)).values()]
+    code = [*file_digests(model_targets(config)).values()]
     train = config.train.seq_len, config.train.precision
     return repr((config.model, config.arch, code, config.norm, train, vocab_size))
 

@@ -4,7 +4,7 @@ Its source is not enough: a JSON file, the environment or an installed package m
 So a fingerprint holds the files that it read, its shapes, and samples of its weights and outputs.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from repro.config.file_audit import noting_files
 from repro.config.identity import model_targets
 from repro.config.schema import Config
-from repro.config.user_code import file_digest, used_files
+from repro.config.user_code import file_digests
 from repro.custom import dry_run
 from repro.custom.build import model_key
 from repro.custom.extras import AUX_LOSS
@@ -91,10 +91,6 @@ def what_changed(
 def is_same_torch(then: Mapping[str, Any]) -> bool:
     """Another version may draw other weights, so its numbers cannot be compared."""
     return (then.get("torch") or torch.__version__).split("+")[0] == torch.__version__.split("+")[0]
-
-
-def file_digests(targets: Sequence[str]) -> dict[str, str]:
-    return {name: file_digest(path) for name, path in used_files(targets).items()}
 
 
 def changed_file(then: Mapping[str, str], now: Mapping[str, str]) -> str | None:

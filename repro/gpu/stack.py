@@ -64,7 +64,7 @@ class GpuStack(Stack):
 
     def compiled(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         # Triton's fused multiply-add would round a huge logit unlike its row's maximum.
-        return super().compiled(function, emulate_precision_casts=self.is_on_gpu)
+        return super().compiled(function, emulate_precision_casts=self.is_on_gpu, **options)
 
     def train_step(self) -> Tensors:
         # The first step is plain. It compiles, and shows which signals there are.

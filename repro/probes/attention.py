@@ -35,6 +35,7 @@ def query_stats(uncapped: Tensor, logits: Tensor, weights: Tensor, hidden: Tenso
     # log p is the top weight's log plus the logit's distance below the top: one log a row.
     top_weight = weights.amax(-1)
     below_top = (logits - logits.amax(-1, keepdim=True)).masked_fill(weights == 0, 0)
+    # Subtracting from 0 gives a saturated row 0.0, where negating would give -0.0.
     entropy = 0 - (weights * below_top).sum(-1) - top_weight.log()
     return QueryStats(uncapped.masked_fill(hidden, -math.inf).amax(-1), entropy, top_weight)
 

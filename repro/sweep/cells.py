@@ -11,14 +11,13 @@ from repro.config.schema import Config, DataConfig
 from repro.config.user_code import load
 from repro.custom.optimizer_check import check_optimizer
 from repro.custom.summary import summarise
-from repro.data.cache import cache_root, prepare_corpus
 from repro.data.corpus import Corpus
 from repro.model.build import variant_class
 from repro.store.records import Facts, Header, Record
 from repro.store.run_folder import RunFolder
 from repro.store.upgrades.runs import hashed_default_arguments
-from repro.store.upgrades.token_caches import find_hub_cache
 from repro.sweep.checks import check_corpus, check_decays, check_model, resolve
+from repro.sweep.corpora import corpus_of
 from repro.sweep.machine import Machine
 from repro.sweep.near_matches import explain_new_runs
 from repro.sweep.revisions import Revision, Revisions
@@ -109,11 +108,6 @@ def make_cells(configs: Sequence[Config], machine: Machine) -> list[Cell]:
         cells.append(Cell(config, corpus, RunFolder(path), revision=revision))
     explain_new_runs(stored)
     return cells
-
-
-def corpus_of(config: Config, sweep: Sequence[Config]) -> Corpus:
-    out_dirs = [Path(name) for name in {other.out_dir for other in sweep}]
-    return prepare_corpus(config.data, cache_root(config), out_dirs, find_hub_cache)
 
 
 def _without_default_arguments(config: Config) -> Config:

@@ -64,10 +64,8 @@ def check_model(config: Config, vocab_size: int, machine: Machine) -> None:
             if about.decays_itself
             else f"repro applies optim.weight_decay, and {config.optim.name} no decay of its own."
         )
-    behaviour, name = (
-        summarise(config, vocab_size).behaviour,
-        config.arch.factory or config.arch.block,
-    )
+    behaviour = summarise(config, vocab_size).behaviour
+    name = config.arch.factory or config.arch.block
     for caution in behaviour.cautions:
         _warn_once(f"{name}: {caution}")
     if behaviour.cannot_stack:

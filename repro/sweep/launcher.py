@@ -13,7 +13,14 @@ from omegaconf import DictConfig, OmegaConf
 
 from repro.analysis.series import number
 from repro.config.compose import job_configs
-from repro.config.grid import compose_jobs, is_grid, is_search, is_stacking, make_current
+from repro.config.grid import (
+    compose_jobs,
+    is_grid,
+    is_search,
+    is_stacking,
+    make_current,
+    typed_overrides,
+)
 from repro.config.schema import Config
 from repro.errors import RunsFailed
 from repro.search.setting import Answer
@@ -39,9 +46,7 @@ LAUNCHED = Launched()
 
 
 def command_of(master: DictConfig) -> Command:
-    overrides = OmegaConf.to_container(master.hydra.overrides.task, resolve=False)
-    assert isinstance(overrides, list)
-    return Command(overrides, is_search(master))
+    return Command(typed_overrides(master.hydra), is_search(master))
 
 
 def hydra_runner(context: HydraContext, task: TaskFunction, master: DictConfig) -> Runner:

@@ -18,10 +18,9 @@ from repro.config.identity import (
     user_targets,
 )
 from repro.config.schema import Config, OptimConfig, RunConfig
-from repro.config.user_code import file_digest, source_files, used_files
+from repro.config.user_code import file_digest, file_digests, source_files, used_files
 from repro.custom.fingerprint import (
     changed_file,
-    file_digests,
     fingerprint,
     is_same_torch,
     what_changed,
