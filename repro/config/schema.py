@@ -142,7 +142,7 @@ class TrainConfig:
     batch_size: Annotated[Count, Role.PANEL] = 16
     seq_len: Annotated[int, Field(ge=2, lt=2**21), Role.PANEL] = 64
     accumulation: Count = 1
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16", "bf16_true"] = "auto"
     eval_tokens: Annotated[Count, Role.PANEL] = 16384
     early_stop: bool = False
     eval_every: Annotated[Count | None, Role.OBSERVES] = None
