@@ -9,8 +9,8 @@ import numpy as np
 from repro.store.outcome import Outcome
 
 Record = dict[str, Any]
-Origin = Literal["trainer", "recorder", "table"]
-"""Where a run came from: `repro train`, a Recorder in someone's loop, or a row of a CSV file."""
+Origin = Literal["trainer", "recorder", "command", "table"]
+"""Where a run came from: our trainer, a Recorder, a swept command, or a row of a CSV file."""
 Ties = dict[str, str]
 """How settings follow the LR, such as {"optim.min_lr": "0.1 x LR"}."""
 
