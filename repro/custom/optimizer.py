@@ -63,6 +63,18 @@ class UserOptimizer(Optimizer):
     def label(self, run: int, signals: Record) -> Record:
         return self.measure.name_matrices(signals)
 
+    def moments(self) -> list[Tensor]:
+        states = (each.state for run in self.runs for each in run.optimizers)
+        return [
+            value
+            for state in states
+            for weight, own in state.items()
+            for value in (own.values() if isinstance(own, dict) else ())
+            if isinstance(value, Tensor)
+            and value.dtype == weight.dtype
+            and value.shape == weight.shape
+        ]
+
     def export(self, run: int) -> Tensors:
         return self.runs[run].export()
 

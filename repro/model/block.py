@@ -147,6 +147,5 @@ class Block(Projections):
         return self.project("down", self.gelu(up))
 
     def _join(self, residual: Tensor, branch: Tensor, norm: nn.Module) -> Tensor:
-        return (
-            norm(residual + branch) if self.arch.norm_place == "post" else residual + norm(branch)
-        )
+        is_post = self.arch.norm_place == "post"
+        return (norm(residual + branch) if is_post else residual + norm(branch)).to(residual.dtype)

@@ -47,20 +47,20 @@ class Loss:
         signals: Tensors,
         weights: Coefficients,
     ) -> tuple[Tensor, Tensor]:
-        """Returns what trains, summed over the runs, and the cross-entropy alone as [N, B]."""
+        """Returns what trains as [N], and the cross-entropy alone as [N, B]."""
         outputs, targets = outputs_NBTC.flatten(1, 2), targets_NBT.flatten(1)
         if head_NVC is None or self.takes_logits:
             loss_NM, log_z = cross_entropy(soft_cap(upcast(outputs), self.cap), targets)
         else:
             loss_NM, log_z = self.through_head(outputs, head_NVC.to(self.dtype), targets)
         per_token = loss_NM + (weights.z_loss * log_z + weights.logit_push) * log_z
-        total = per_token.mean(1).sum()
+        total = per_token.mean(1)
         if head_NVC is not None:
-            total = total + (weights.mu_loss * head_NVC.mean(1).square()).sum()
+            total = total + (weights.mu_loss * upcast(head_NVC).mean(1).square()).sum(1)
         if "aux_loss" in signals:
-            total = total + signals["aux_loss"].sum()
+            total = total + signals["aux_loss"]
         if "router_z" in signals:
-            total = total + (weights.router_z[:, 0] * signals["router_z"]).sum()
+            total = total + weights.router_z[:, 0] * signals["router_z"]
         return total, loss_NM.detach().view_as(targets_NBT).mean(2)
 
     def through_head(

@@ -58,6 +58,11 @@ def grad_over_v(grad: Tensor, corrected_second_moment: Tensor) -> Tensor:
     return grad * grad / (corrected_second_moment + TINY)
 
 
+def lost_to_rounding(weights: Tensor, change: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns the size of each change that is too small to move its weight in `dtype`, else 0."""
+    return change.abs() * ((weights + change).to(dtype) == weights)
+
+
 def relative_step(step: Tensor, matrix: Tensor) -> Tensor:
     """Returns the ratio of their Frobenius norms, for [..., rows, columns]."""
     return step.norm(dim=(-2, -1)) / matrix.norm(dim=(-2, -1))

@@ -14,8 +14,10 @@ from repro.custom.run_optimizer import rule_class
 from repro.data.corpus import Corpus
 from repro.gpu.stack import GpuStack
 from repro.model.interface import Model
+from repro.training.formats import LossScaled, Rounded
 from repro.training.guards import Guarded, StableAdamW, is_guarded
 from repro.training.optimizer import AdamW, Optimizer
+from repro.training.precision import PRECISIONS
 from repro.training.signals import Record
 from repro.training.step import Stack
 
@@ -51,7 +53,12 @@ def _make_optimizer(
         optimizer = kind(configs, model, params, rule(configs[0].optim))
     else:
         optimizer = UserOptimizer(configs, model, params, vocab_size)
-    return Guarded(optimizer, configs) if any(map(is_guarded, configs)) else optimizer
+    precision = PRECISIONS[configs[0].train.precision]
+    if precision.scales_loss:
+        return LossScaled(Guarded(optimizer, configs))
+    if any(map(is_guarded, configs)):
+        optimizer = Guarded(optimizer, configs)
+    return Rounded(optimizer, params, precision.dtype) if precision.rounds_weights else optimizer
 
 
 @lru_cache(maxsize=1)

@@ -3,8 +3,7 @@
 The step number is a tensor and nothing branches on it, so that a CUDA graph can hold the guards.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from repro.config.schema import Config
 from repro.model.interface import Model
 from repro.numerics import Tensors
 from repro.probes.weights import TINY
-from repro.training.optimizer import AdamW, Optimizer, clipped, gradient_norm
+from repro.training.optimizer import AdamW, Optimizer, Wrapper, clipped, gradient_norm
 from repro.training.schedule import Hyper
 from repro.training.signals import Record
 from repro.training.update_rules import UpdateRule
@@ -31,20 +30,19 @@ def _column(configs: Sequence[Config], name: str, device: torch.device) -> Tenso
     return torch.tensor([[getattr(config.optim, name)] for config in configs]).to(device)
 
 
-class Guarded(Optimizer):
-    """Wraps an optimiser in step skipping and ZClip."""
+class Guarded(Wrapper):
+    """Wraps an optimiser in step skipping and ZClip. It also skips where `hyper.taken` is 0."""
 
     def __init__(self, inner: Optimizer, configs: Sequence[Config]) -> None:
-        self.inner, self.configs, self.alive = inner, configs, inner.alive
-        device = inner.alive.device
+        self.configs, device = configs, inner.alive.device
         self.skips, self.zclips = (_column(configs, key, device) for key in ("skip_steps", "zclip"))
         self._step = torch.zeros((), dtype=torch.long, device=device)
         shapes = {"history": (2, WINDOW), "norm_moments": (2,), "skipped": (1,)}
-        self._own = {
+        own = {
             f"guard.{name}": torch.zeros(len(configs), *shape, device=device)
             for name, shape in shapes.items()
         }
-        self.state = inner.state | self._own
+        super().__init__(inner, own)
 
     def begin_step(self, step: int) -> None:
         self._step.fill_(step)
@@ -54,22 +52,10 @@ class Guarded(Optimizer):
         hyper, signals = self.steer(self._step, grads, loss_N1, hyper)
         return self.inner.step(grads, loss_N1, hyper) | signals
 
-    def probe(self, grads: Tensor) -> Tensors:
-        return self.inner.probe(grads)
-
     def label(self, run: int, signals: Record) -> Record:
         if not is_guarded(self.configs[run]):
             signals = {k: v for k, v in signals.items() if k not in ("skipped", "z_clipped")}
         return self.inner.label(run, signals)
-
-    def export(self, run: int) -> Tensors:
-        return self.inner.export(run) | {name: x[run] for name, x in self._own.items()}
-
-    def restore(self, run: int, saved: Mapping[str, Any]) -> None:
-        self.inner.restore(run, saved)
-        # A run without a guard may have been saved in a stack without one.
-        for name in self._own.keys() & saved.keys():
-            self._own[name][run] = torch.as_tensor(saved[name])
 
     def steer(
         self, step: Tensor, grads: Tensor, loss_N1: Tensor, hyper: Hyper
@@ -77,17 +63,16 @@ class Guarded(Optimizer):
         """Returns `hyper` with any skip and any tighter clip, and which runs got them."""
         history, norm = self.state["guard.history"], gradient_norm(grads, hyper)
         latest = torch.stack([loss_N1, norm], 1)
-        skip = self.skips & _is_outlier(latest, history, step)
+        skip = (self.skips & _is_outlier(latest, history, step)) | (hyper.taken == 0)
         is_slot = torch.arange(WINDOW, device=step.device) == (step - 1) % WINDOW
         history.copy_(torch.where(is_slot, latest, history))
         limit = torch.where(self.zclips, self._zclip_limit(step, norm), torch.inf)
 
         # Bias correction counts the steps that were taken.
         skipped = self.state["guard.skipped"].add_(skip)
+        count = (step - skipped).clamp(min=1)
         bias1, bias2 = (
-            torch.where(
-                skipped > 0, -torch.expm1((step - skipped) * torch.log1p(-complement)), bias
-            )
+            torch.where(skipped > 0, -torch.expm1(count * torch.log1p(-complement)), bias)
             for complement, bias in (
                 (hyper.beta1_complement, hyper.bias1),
                 (hyper.beta2_complement, hyper.bias2),

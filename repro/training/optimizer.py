@@ -25,6 +25,8 @@ class Optimizer(ABC):
     """[N, 1]. A run whose loss or gradient is not finite keeps its last weights for good."""
     state: Tensors
     """What a step changes in place beside the weights, as [N, ...]."""
+    loss_scale: Tensor | float = 1.0
+    """Multiplies each run's objective, and so the gradients that `step` gets."""
 
     def begin_step(self, step: int) -> None:  # noqa: B027
         """Takes the number of the coming step."""
@@ -41,12 +43,44 @@ class Optimizer(ABC):
     def label(self, run: int, signals: Record) -> Record:
         """Turns one run's signals, from `step` or `probe`, into what its log holds."""
 
+    def moments(self) -> list[Tensor]:
+        """Returns the state that has a number for each weight."""
+        return list(self.state.values())
+
     def export(self, run: int) -> Tensors:
         return {name: tensor[run] for name, tensor in self.state.items()}
 
     def restore(self, run: int, saved: Mapping[str, Any]) -> None:
         for name, tensor in self.state.items():
             tensor[run] = torch.as_tensor(saved[name])
+
+
+class Wrapper(Optimizer):
+    """Adds something to another optimiser's `step`, with any state of its `own`."""
+
+    def __init__(self, inner: Optimizer, own: Tensors) -> None:
+        self.inner, self.own, self.alive, self.state = inner, own, inner.alive, inner.state | own
+
+    def begin_step(self, step: int) -> None:
+        self.inner.begin_step(step)
+
+    def probe(self, grads: Tensor) -> Tensors:
+        return self.inner.probe(grads)
+
+    def label(self, run: int, signals: Record) -> Record:
+        return self.inner.label(run, signals)
+
+    def moments(self) -> list[Tensor]:
+        return self.inner.moments()
+
+    def export(self, run: int) -> Tensors:
+        return self.inner.export(run) | {name: x[run] for name, x in self.own.items()}
+
+    def restore(self, run: int, saved: Mapping[str, Any]) -> None:
+        self.inner.restore(run, saved)
+        # The run may have been saved in a stack without this wrapper.
+        for name in self.own.keys() & saved.keys():
+            self.own[name][run] = torch.as_tensor(saved[name])
 
 
 class AdamW(Optimizer):

@@ -85,7 +85,7 @@ class Hyper(NamedTuple):
     logit_push: Tensor
     router_z: Tensor
     taken: Tensor = torch.ones(())
-    """0 where a guard skips the step, and otherwise 1."""
+    """0 where the step is skipped, and otherwise 1."""
 
     @property
     def coefficients(self) -> Coefficients:

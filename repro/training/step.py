@@ -48,6 +48,9 @@ class Stack:
         self.model = make_model(0)
         self.model.become_template(self.device)
         self.parts, self.layout = self.model.parts(), Layout.of(self.model)
+        narrow = self.layout.shapes if self.precision.rounds_weights else self.parts.casts
+        self.dtypes = dict.fromkeys(narrow, self.precision.dtype)
+        """Of the weights that the forward pass takes in another format than fp32."""
         self.params, self.buffers = self._initial_weights(make_model)
         self.optimizer = make_optimizer(configs, self.model, self.params)
         self.kernel: Kernel = eager
@@ -108,8 +111,9 @@ class Stack:
         hyper, params = Hyper(*self._hyper.unbind()), self._leaf()
         self.grads, by_micro_batch = None, []
         for windows in self._windows:
-            objective, loss_NB, signals = self.forward(params, windows, hyper)
-            grads = self.model.gradient(objective, params, self.weights, windows[0, :, :-1])
+            objective_N, loss_NB, signals = self.forward(params, windows, hyper)
+            objective = (objective_N * self.optimizer.loss_scale).sum()
+            grads = self.model.gradient(objective, params, self.cast_weights, windows[0, :, :-1])
             self.grads = grads if self.grads is None else self.grads.add_(grads)
             by_micro_batch.append({"loss": loss_NB.mean(1), **signals})
         assert self.grads is not None
@@ -128,10 +132,9 @@ class Stack:
     def forward(
         self, params_NP: Tensor, windows_NBT: Tensor, hyper: Hyper
     ) -> tuple[Tensor, Tensor, Tensors]:
-        """Returns the objective, the cross-entropy as [N, B], and the model's signals."""
-        dtypes = dict.fromkeys(self.parts.casts, self.precision.dtype)
+        """Returns the objective as [N], the cross-entropy as [N, B], and the model's signals."""
         # Compiled code is tied to a view's offset. With copies, all blocks share one program.
-        weights = self.layout.unpack(params_NP, dtypes, copy=self.config.run.compile)
+        weights = self.layout.unpack(params_NP, self.dtypes, copy=self.config.run.compile)
         weights |= {n: b.clone() if self.config.run.compile else b for n, b in self.buffers.items()}
 
         def each_run(function: Callable[..., Any], module: nn.Module, *inputs: Any) -> Any:
@@ -163,6 +166,11 @@ class Stack:
     def weights(self) -> Tensors:
         """Returns views of every parameter and buffer, as [N, ...]."""
         return self.layout.views(self.params) | self.buffers
+
+    def cast_weights(self, runs: slice = slice(None)) -> Tensors:
+        """Returns those runs' weights as the forward pass takes them."""
+        own = self.layout.unpack(self.params[runs], self.dtypes, copy=False)
+        return own | {name: buffer[runs] for name, buffer in self.buffers.items()}
 
     def read(self, steps: Sequence[Tensors]) -> list[list[Record]]:
         """Waits for the signals of the latest steps. Returns each run's record of each step."""

@@ -57,7 +57,7 @@ def test_loss_and_gradients_of_a_stack_match_the_float64_reference(overrides, qk
     model, windows = random_model(config, qk_scale), tokens(2, 2, 17)
     stack, flat = stack_of(config, model)
     objective, cross_entropy, _ = stack.forward(flat, windows, first_hyper(stack.configs))
-    grads = stack.layout.views(torch.autograd.grad(objective, flat)[0])
+    grads = stack.layout.views(torch.autograd.grad(objective.sum(), flat)[0])
 
     weights = {name: p.detach().double().requires_grad_() for name, p in model.named_parameters()}
     expected, expected_cross_entropy = reference.objective(weights, windows[1], config)
@@ -136,7 +136,7 @@ def test_the_forms_for_a_gpu_change_only_rounding(overrides):
         if is_tuned:
             tune(stack, memory=2**36)
         objective, losses, _ = stack.forward(flat, windows, first_hyper(stack.configs))
-        outcomes.append([objective, losses, *torch.autograd.grad(objective, flat)])
+        outcomes.append([objective, losses, *torch.autograd.grad(objective.sum(), flat)])
     assert isinstance(stack.model.blocks[0].attention, JoinedAttention) == (
         "sigma" not in overrides
     )

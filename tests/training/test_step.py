@@ -166,7 +166,7 @@ def test_compiled_bf16_matches_the_reference_and_survives_logits_of_a_trillion(c
     objective, losses, _ = stack.forward(
         params, torch.stack([windows] * 2), first_hyper([config] * 2)
     )
-    objective.backward()
+    objective.sum().backward()
     assert losses.isfinite().all()
     assert params.grad.isfinite().all()
 
