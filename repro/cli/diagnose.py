@@ -9,81 +9,20 @@ import json
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 from repro.analysis.causes import cause_words
-from repro.analysis.names import name_order, names_in_sweep
-from repro.analysis.runs import Run, judge
+from repro.analysis.names import name_order
 from repro.analysis.statements import statement
-from repro.cli.options import ENCODING_HELP, add_margin
-from repro.curves.grouping import judge_folders
-from repro.errors import UserError
+from repro.cli.options import ENCODING_HELP, add_margin, positive
 from repro.files.writing import json_safe
 from repro.importers.log_columns import LogOptions
-from repro.importers.log_verdicts import judge_log, judge_together
-from repro.importers.loss_logs import LossLog, read_log_source
-from repro.store.outcome import STABLE, UNCLEAR, CauseName, Outcome, Verdict
+from repro.report.findings import Finding, explain
+from repro.store.outcome import UNCLEAR
 from repro.store.records import Record
-from repro.store.run_folder import RunFolder, find_runs
 from repro.text import as_notes, listed, paragraphs, printable, short_path
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class Finding(Outcome):
-    """What the command says about one run or log."""
-
-    name: str
-    so_far: Verdict | None = None
-    """What the log of a run with no verdict shows."""
-    risk: str = ""
-    folder: RunFolder | None = None
-    label: str = ""
-    """A run's name in the terminal. `name` is that of its folder."""
-
-
-def explain(
-    sources: Sequence[Path], options: LogOptions, margin: float, alone: bool, compare: bool
-) -> tuple[list[Finding], list[str]]:
-    """Judges every run and log in the sources, in their order. Also returns notes on them."""
-    notes: list[str] = []
-    found: list[Finding | LossLog] = []
-    for source in sources:
-        if not source.exists():
-            raise UserError(f"{source} does not exist.")
-        folders = find_runs(source.resolve()) if source.is_dir() else []
-        found += _of_runs(folders, margin, notes) if folders else read_log_source(source, options)
-    logs = [item for item in found if isinstance(item, LossLog)]
-    verdicts = iter(map(judge_log, logs) if alone else judge_together(logs, margin, compare))
-
-    def of_log(name: str, verdict: Verdict) -> Finding:
-        if verdict.name == UNCLEAR:
-            return Finding(name, status=UNCLEAR.value, so_far=verdict)
-        cause = CauseName.NONE if verdict.name == STABLE else CauseName.UNKNOWN
-        return Finding(name, status="finished", verdict=verdict, cause=cause)
-
-    findings = [i if isinstance(i, Finding) else of_log(i.name, next(verdicts)) for i in found]
-    names = names_in_sweep(finding.folder for finding in findings if finding.folder)
-    return [replace(f, label=names[f.folder] if f.folder else f.name) for f in findings], notes
-
-
-def _of_runs(folders: list[RunFolder], margin: float, notes: list[str]) -> list[Finding]:
-    judged = judge_folders(folders, margin, notes)
-    return [
-        _of_run(judged[f]) if f in judged else Finding(f.path.name, status="damaged")
-        for f in folders
-    ]
-
-
-def _of_run(run: Run) -> Finding:
-    logs = None if run.verdict else run.logs
-    so_far = judge(logs, None) if logs and logs.metrics else None
-    return Finding(
-        run.name, so_far, run.risk, run.folder, status=run.status, verdict=run.verdict,
-        cause=run.cause, evidence=run.evidence,
-    )  # fmt: skip
 
 
 def describe(finding: Finding) -> str:
@@ -131,6 +70,34 @@ def _as_json(finding: Finding) -> Record:
     return {"name": finding.name, **fields, "status": finding.status}
 
 
+def add_log_options(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
+    logs = parser.add_argument_group("for loss logs")
+    logs.add_argument("--loss-column", metavar="NAME", help="the column, key or tag of the loss")
+    logs.add_argument("--step-column", metavar="NAME", help="that of the step; '' counts the rows")
+    logs.add_argument(
+        "--run-column", metavar="NAME", help="that which names the run, if a file holds several"
+    )
+    logs.add_argument(
+        "--pattern",
+        metavar="REGEX",
+        help="read a console log with this, which has the named groups step and loss",
+    )
+    logs.add_argument(
+        "--lrs",
+        type=lambda text: tuple(map(positive, text.split(","))),
+        default=(),
+        metavar="LR,LR,...",
+        help="the peak LR of each log, in their order, if the logs do not give it",
+    )
+    return logs
+
+
+def log_options(args: argparse.Namespace) -> LogOptions:
+    return LogOptions(
+        args.step_column, args.loss_column, args.run_column, args.encoding, args.pattern, args.lrs
+    )
+
+
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("repro diagnose", description=__doc__)
     parser.add_argument(
@@ -144,17 +111,7 @@ def main(arguments: list[str]) -> None:
         "--json", action="store_true", help="print a JSON list, with an object for each run"
     )
     add_margin(parser)
-    logs = parser.add_argument_group("for loss logs")
-    logs.add_argument("--loss-column", metavar="NAME", help="the column, key or tag of the loss")
-    logs.add_argument("--step-column", metavar="NAME", help="that of the step; '' counts the rows")
-    logs.add_argument(
-        "--run-column", metavar="NAME", help="that which names the run, if a file holds several"
-    )
-    logs.add_argument(
-        "--pattern",
-        metavar="REGEX",
-        help="read a console log with this, which has the named groups step and loss",
-    )
+    logs = add_log_options(parser)
     beside = logs.add_mutually_exclusive_group()
     beside.add_argument(
         "--compare",
@@ -167,10 +124,9 @@ def main(arguments: list[str]) -> None:
     logs.add_argument("--encoding", metavar="NAME", help=ENCODING_HELP)
     args = parser.parse_intermixed_args(arguments)
 
-    options = LogOptions(
-        args.step_column, args.loss_column, args.run_column, args.encoding, args.pattern
+    findings, notes = explain(
+        args.sources, log_options(args), args.margin, args.alone, args.compare
     )
-    findings, notes = explain(args.sources, options, args.margin, args.alone, args.compare)
     if args.json:
         for note in notes:
             log.warning("%s", note)

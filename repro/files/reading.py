@@ -67,20 +67,22 @@ def _only_member(archive: zipfile.ZipFile, path: Path) -> str:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None, option: str) -> Iterator[IO[str]]:
+def open_text(
+    path: Path, encoding: str | None, option: str, errors: str = "strict"
+) -> Iterator[IO[str]]:
     """Opens a file as text with Unix line ends. `option` is how the user would name an encoding."""
     with open_bytes(path) as stream:
         head = stream.peek()[:4096]
         marked = json.detect_encoding(head)
         has_bom = marked in ("utf-8-sig", "utf-16", "utf-32")
-        if 0 in head and not (has_bom or encoding):
+        if errors == "strict" and 0 in head and not (has_bom or encoding):
             raise UserError(
                 f"{path} holds zero bytes, so it is either not text, or UTF-16 with no byte-order "
                 f"mark. Save it as UTF-8, or name the encoding, as in {option}utf-16-le."
             )
         chosen = marked if has_bom else encoding or "utf-8"
         try:
-            text = io.TextIOWrapper(stream, encoding=chosen)
+            text = io.TextIOWrapper(stream, encoding=chosen, errors=errors)
         except LookupError:
             raise UserError(f"{option}{chosen} is not an encoding. Try cp1252 or utf-16.") from None
         try:
@@ -91,6 +93,13 @@ def open_text(path: Path, encoding: str | None, option: str) -> Iterator[IO[str]
                 "encoding cannot be told for sure. Save it as UTF-8, or name the encoding, as in "
                 f"{option}cp1252."
             ) from error
+
+
+def read_lines(path: Path, encoding: str | None, option: str, is_log: bool) -> Iterator[str]:
+    """A log may be damaged: a kill can tear a character, and a shared disk can leave NULs."""
+    with open_text(path, encoding, option, "replace" if is_log else "strict") as stream:
+        lines = bounded_lines(stream, path)
+        yield from (line.replace("\0", "") for line in lines) if is_log else lines
 
 
 def bounded_lines(stream: IO[str], path: Path) -> Iterator[str]:
@@ -105,6 +114,19 @@ def check_record_size(characters: int, where: object) -> None:
             f"{where} has a line or record of more than {MAX_RECORD_CHARACTERS:,} characters, "
             "which is the limit. Split it."
         )
+
+
+def parse_json(lines: Iterable[str], where: object) -> Any:
+    text = io.StringIO()
+    for line in lines:
+        check_record_size(text.tell() + len(line), where)
+        text.write(line)
+    try:
+        return json.loads(text.getvalue())
+    except RecursionError:
+        raise UserError(f"{where} is nested too deeply to read.") from None
+    except ValueError as error:
+        raise UserError(f"{where} is not valid JSON: {error}. Check that it is whole.") from error
 
 
 def parse_json_lines(

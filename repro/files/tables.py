@@ -6,12 +6,13 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
 from operator import eq
 from pathlib import Path
 
 from repro.errors import UserError
-from repro.files.reading import MAX_RECORD_CHARACTERS, bounded_lines, open_text
+from repro.files.reading import MAX_RECORD_CHARACTERS, read_lines
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"
@@ -49,74 +50,72 @@ def read_table(
     keep_others: bool = False,
     max_rows: int | None = None,
     quoted: bool | None = True,
+    is_log: bool = False,
 ) -> Iterator[Row]:
     """Yields the non-blank rows. `columns` maps the caller's names to the header's.
 
     `quoted` is as `data.quoted`: None refuses a tab-separated file that reads in two ways.
     """
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
-    with open_text(path, encoding, encoding_option) as stream:
-        lines = bounded_lines(stream, path)
-        head = list(islice(lines, MAX_TITLE_LINES))
-        needed = [columns[name] for name in required]
-        skipped, delimiter, header = _find_header(path, head, needed, column_hint)
-        keys = [column_key(cell) for cell in header]
-        width = _width(keys)
-        for name in columns.values():
-            if keys.count(column_key(name)) > 1:
-                raise UserError(f"{path} has more than one column named {name!r}. Rename one.")
-        index = {o: keys.index(column_key(n)) for o, n in columns.items() if column_key(n) in keys}
-        rest = [i for i, key in enumerate(keys) if keep_others and key and i not in index.values()]
-        names = _numbered([cell.strip() for cell in header])
-        # A writer that puts a space after each delimiter does so in the header too.
-        parts = head[skipped].rstrip(delimiter + "\n").split(delimiter)
-        reader = csv.reader(
-            chain(head[skipped + 1 :], lines),
-            delimiter=delimiter,
-            strict=True,
-            skipinitialspace=len(header) > 1 and all(part.startswith(" ") for part in parts[1:]),
-            quoting=csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL,
-        )
-        line, rows = skipped + 2, 0
-        may_be_unquoted = quoted is None and delimiter == "\t" and width > 1
-        try:
-            for cells in reader:
-                if not cells:
-                    line += 1
-                    continue
-                filled = _width(cells)
-                if filled > width:
+    read = partial(read_lines, path, encoding, encoding_option, is_log)
+    lines = read()
+    head = list(islice(lines, MAX_TITLE_LINES))
+    needed = [columns[name] for name in required]
+    skipped, delimiter, header = _find_header(path, head, needed, column_hint)
+    keys = [column_key(cell) for cell in header]
+    width = _width(keys)
+    for name in columns.values():
+        if keys.count(column_key(name)) > 1:
+            raise UserError(f"{path} has more than one column named {name!r}. Rename one.")
+    index = {o: keys.index(column_key(n)) for o, n in columns.items() if column_key(n) in keys}
+    rest = [i for i, key in enumerate(keys) if keep_others and key and i not in index.values()]
+    names = _numbered([cell.strip() for cell in header])
+    # A writer that puts a space after each delimiter does so in the header too.
+    parts = head[skipped].rstrip(delimiter + "\n").split(delimiter)
+    reader = csv.reader(
+        chain(head[skipped + 1 :], lines),
+        delimiter=delimiter,
+        strict=True,
+        skipinitialspace=len(header) > 1 and all(part.startswith(" ") for part in parts[1:]),
+        quoting=csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL,
+    )
+    line, rows = skipped + 2, 0
+    may_be_unquoted = quoted is None and delimiter == "\t" and width > 1
+    try:
+        for cells in reader:
+            if not cells:
+                line += 1
+                continue
+            filled = _width(cells)
+            if filled > width:
+                raise UserError(
+                    f"{path}, line {line}: {len(cells)} cells under a header of {width}. "
+                    f"Put quotes around cells that contain {delimiter!r}."
+                )
+            if may_be_unquoted and _is_many_rows(cells, width):
+                body = islice(read(), skipped, None)
+                may_be_unquoted = all(_is_row(row, width) for row in body if row.strip())
+                if may_be_unquoted:
                     raise UserError(
-                        f"{path}, line {line}: {len(cells)} cells under a header of {width}. "
-                        f"Put quotes around cells that contain {delimiter!r}."
+                        f"{path}, line {line}: the quotes here may enclose a cell of several "
+                        f"lines, or be text in several rows. {QUOTE_HINT}"
                     )
-                if may_be_unquoted and _is_many_rows(cells, width):
-                    with open_text(path, encoding, encoding_option) as again:
-                        body = islice(bounded_lines(again, path), skipped, None)
-                        may_be_unquoted = all(_is_row(row, width) for row in body if row.strip())
-                    if may_be_unquoted:
-                        raise UserError(
-                            f"{path}, line {line}: the quotes here may enclose a cell of several "
-                            f"lines, or be text in several rows. {QUOTE_HINT}"
-                        )
-                is_header = width > 1 and len(cells) == len(keys)
-                if filled and not (is_header and all(map(eq, map(column_key, cells), keys))):
-                    rows += 1
-                    if max_rows is not None and rows > max_rows:
-                        raise UserError(
-                            f"{path} has more than {max_rows:,} rows, which is the limit. Keep "
-                            "only the rows that you need."
-                        )
-                    padded = cells + [""] * (width - len(cells))
-                    found = {own: padded[i] for own, i in index.items()}
-                    others = {names[i]: padded[i] for i in rest}
-                    yield Row(line, found, len(cells) < width, others)
-                line = skipped + 2 + reader.line_num
-        except csv.Error as error:
-            hint = f" {QUOTE_HINT}" if quoted is None else ""
-            raise UserError(
-                f"{path}, line {line}: {error}. Check the quotes there.{hint}"
-            ) from error
+            is_header = width > 1 and len(cells) == len(keys)
+            if filled and not (is_header and all(map(eq, map(column_key, cells), keys))):
+                rows += 1
+                if max_rows is not None and rows > max_rows:
+                    raise UserError(
+                        f"{path} has more than {max_rows:,} rows, which is the limit. Keep "
+                        "only the rows that you need."
+                    )
+                padded = cells + [""] * (width - len(cells))
+                found = {own: padded[i] for own, i in index.items()}
+                others = {names[i]: padded[i] for i in rest}
+                yield Row(line, found, len(cells) < width, others)
+            line = skipped + 2 + reader.line_num
+    except csv.Error as error:
+        hint = f" {QUOTE_HINT}" if quoted is None else ""
+        raise UserError(f"{path}, line {line}: {error}. Check the quotes there.{hint}") from error
 
 
 def is_summary_label(cell: str) -> bool:

@@ -1,180 +1,129 @@
 """Reads what a trainer printed: lines such as `iter 10: loss 2.31`, or those of a given pattern."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from functools import cache
-from itertools import groupby
-from pathlib import Path
-from typing import NamedTuple
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import cache, lru_cache, partial
 
 from repro.errors import UserError
-from repro.importers.log_columns import HELD_OUT_WORDS, LogOptions, choose_step, words_of
+from repro.importers.log_columns import LOSSES, PATTERN_HINT, REPORTED, UNREAD, LogOptions
 
-MAX_LINE_CHARACTERS = 2000
-COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-NOT_FINITE = re.compile(r"[-+]?\b(?:nan|inf)\b", re.IGNORECASE)
-NUMBER = (
-    rf"\d{{1,3}}(?:,\d{{3}})+(?![\d.])|[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|{NOT_FINITE.pattern}"
+_regex = partial(re.compile, flags=re.IGNORECASE)
+COLOUR = _regex(r"\x1b\[[0-9;]*[a-z]")
+NUMBER = _regex(
+    r"[-+\u2212]?(?:(?:\d+(?:,\d+)*(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?|(?:nan|inf|infinity)\b)"
 )
-# A name, perhaps with a word before it, and then a number.
-NAMED_NUMBER = re.compile(
-    rf"(?<![\w/.-])(?:([a-z]{{1,20}})\s)?([a-z_][\w/-]{{0,60}})['\"]?(?:\s*[:=]\s*|\s+)"
-    rf"(?:tensor\(|['\"\[])?\s*({NUMBER})(?!\w)",
-    re.IGNORECASE,
+# A look-ahead, so that both numbers of `loss at step 10: 2.3` are found.
+NAMED_NUMBER = _regex(
+    r"(?<![a-z_/])(?=(?P<name>[a-z_][\w/.-]{0,60}+(?: ?\([a-z ]{1,20}\))?)['\"]?"
+    r"(?:(?<=loss) (?:at|after|for|on|@) [\w ]{1,30}(?=[:=])| is| was| of)?(?:\s*+[:=]|\s)\s*+"
+    rf"(?:[\w.]{{1,20}}\()?[\['\"]*\s*+(?P<value>(?>{NUMBER.pattern}))(?!%))"
 )
-RANK = re.compile(r"rank ?[:=]? ?(\d+)", re.IGNORECASE)
-PATTERN_HINT = (
-    "Give --pattern a regular expression with the named groups step and loss, such as "
-    r"'(?P<step>\d+) train (?P<loss>\S+)'."
+WORD_BEFORE = _regex(r"\b[a-z]+ $")
+FRACTION = _regex(r"(?<![\d/.])(\d+) ?/ *\d++(?![/.]| \d\d:)")
+RANK = _regex(r"\b(?:global_|local_)?(?:rank|default|gpu|worker)\W{0,3}(\d+)\b")
+SPLIT = _regex(
+    r"(?<![\w/.-])(?:train(?:ing)?|(e?val(?:id|uat\w+|idat\w+)?|test(?:ing)?))(?![\w/.-])"
 )
+FINISHED_BAR = _regex(r"^.*(?:it/s|s/it)\](?=.*loss)")
+NAMES_LOSS = _regex(r"(?<![a-z])loss(?:es)?(?![a-z]|.?scal)")
+# Words for a loss that died. An fp16 trainer gives up with an error about its loss scale.
+NAN = _regex(r"(?<!no )\b(?:nans?|inf|infinite|non-?finite|not finite)\b(?!\W{0,3}\w*[:=] *\d)")
+ERROR = _regex(r"(?:error|exception): .*(?:\bnans?\b|loss.scal)")
+ZEROS = str.maketrans("123456789\ufffd", "000000000 ")
 
-Lines = Callable[[], Iterable[str]]
-"""Opens the log afresh."""
 Fields = dict[str, str]
-Role = Callable[[str], str | None]
+Layout = tuple[list[tuple[str, slice, slice]], Fields]
+"""A prefix and the places of each name and its number, and the fields that need no place."""
 
 
-class _Form(NamedTuple):
-    """The names that a line gives its step and its losses."""
+def read_console(lines: Iterable[str], options: LogOptions) -> Iterator[tuple[int, Fields]]:
+    """Yields the numbers on each line whose names have a role.
 
-    step: str | None
-    losses: tuple[str, ...]
-
-
-def read_console(
-    path: Path, lines: Lines, options: LogOptions
-) -> Iterator[tuple[int, Fields]] | None:
-    """Returns the records of a log, or None if its lines name no loss."""
-    if options.pattern is not None:
-        found = _by_pattern(path, lines, options.pattern)
-        return _merged(found, "step")
-    role = cache(options.role)
-    forms = Counter(_form(fields, role) for _, fields in _named_numbers(lines, role))
-    # Trainers also print their settings, summaries and even their source. Steps outnumber those.
-    usual = [form for form, count in forms.most_common() if form.losses and count > 1]
-    if not usual:
-        return None
-    with_steps = [form for form in usual if form.step and forms[form] * 1000 > forms[usual[0]]]
-    training = [form for form in with_steps if role(form.losses[0]) == "loss"]
-    form = (training or with_steps or usual)[0] if options.step_column != "" else usual[0]
-    if form.step is None and options.step_column != "":
-        raise UserError(
-            f"The lines of {path} name a loss but no step. Pass --step-column '' to number them."
-        )
-    return _merged(_of_form(_named_numbers(lines, role), form, role), form.step)
-
-
-def _cleaned(lines: Lines) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(lines(), 1):
-        yield number, COLOUR.sub("", line[:MAX_LINE_CHARACTERS]).rstrip("\n")
-
-
-def _named_numbers(lines: Lines, role: Role) -> Iterator[tuple[int, Fields]]:
-    """Yields the numbers on each line whose names have a role."""
-    first_rank = None
-    for number, line in _cleaned(lines):
-        fields = _fields(line, role)
-        roles = set(map(role, fields))
-        # Ranks print the same steps, and can overtake each other.
-        if roles & {"loss", "held_out"} and (rank := RANK.search(line)):
-            first_rank = first_rank or rank[1]
-            if rank[1] != first_rank:
-                continue
-        if "loss" in roles and "held_out" not in roles and _is_about_validation(line):
-            fields = {f"val {k}" if role(k) == "loss" else k: v for k, v in fields.items()}
+    A line that names a loss and gives no number yields a NaN if it says so, or else `unread line`.
+    """
+    pattern = None if options.pattern is None else _compiled(options.pattern)
+    # Lines that differ only in their digits are laid out alike, so each layout is parsed once.
+    layout = lru_cache(2**16)(partial(_layout, options=options))
+    for number, line in enumerate(lines, 1):
+        line = COLOUR.sub("", line) if "\x1b" in line else line
+        if pattern:
+            fields = _match(pattern, line.rstrip("\n")) or _in_words(line.translate(ZEROS))
+        else:
+            places, fields = layout(line.translate(ZEROS))
+            fields = {prefix + line[name]: line[value] for prefix, name, value in places} | fields
         if fields:
             yield number, fields
 
 
-def _fields(line: str, role: Role) -> Fields:
-    fields: Fields = {}
-    for before, word, value in NAMED_NUMBER.findall(line):
+_role = cache(LogOptions.role)
+
+
+def _layout(line: str, options: LogOptions) -> Layout:
+    # A progress bar without a loss of its own is only in front of the line by chance.
+    line = FINISHED_BAR.sub(lambda bar: " " * len(bar[0]), line)
+    places, roles, taken = list[tuple[str, slice, slice]](), set[str](), set[int]()
+    seen = set[str]()
+    for found in NAMED_NUMBER.finditer(line):
+        (start, end), value = found.span("name"), slice(*found.span("value"))
+        if value.start in taken:
+            continue
+        taken.add(value.start)
         # The word before matters in "val loss" and "best loss", but not in "at step".
-        name = f"{before} {word}".strip()
-        if not role(name) and role(word) != "loss":
-            name = word
-        is_fraction = role(name) == "step" and "." in value  # as a Trainer's epoch is
-        if role(name) not in (None, "run") and not is_fraction:
-            fields.setdefault(name, value.replace(",", ""))
-    return fields
+        word = WORD_BEFORE.search(line, max(0, start - 20), start)
+        if word and (_role(options, line[word.start() : end]) or NAMES_LOSS.search(found["name"])):
+            start = word.start()
+        role, prefix = _role(options, line[start:end]), ""
+        if role in (None, "run", "rank") or (role == "step" and "." in line[value]):
+            continue
+        if role == "loss" and [None, *SPLIT.findall(line, max(0, start - 200), start)][-1]:
+            prefix = "val "
+        if prefix + line[start:end] in seen:
+            if role not in LOSSES:
+                continue
+            prefix += "" if "0" in found["name"] else f"repeated {len(places)} "
+        seen.add(prefix + line[start:end])
+        roles.add(role or "")
+        places.append((prefix, slice(start, end), value))
+    said = {} if roles & LOSSES else _in_words(line)
+    if said or roles & LOSSES:
+        counts = [found for found in FRACTION.finditer(line) if found.start() not in taken]
+        for prefix, count in (("n/total", next(iter(counts), None)), ("rank", RANK.search(line))):
+            places += [(prefix, slice(0), slice(*count.span(1)))] if count else []
+    elif not roles & {"step", "epoch"}:  # an LR with no step is a setting
+        places = []
+    return places, said
 
 
-def _is_about_validation(line: str) -> bool:
-    words = words_of(line)
-    return bool(words & HELD_OUT_WORDS) and not words & {"train", "training"}
+def _in_words(line: str) -> Fields:
+    """Accounts for a line with no loss that could be read."""
+    names_loss = NAMES_LOSS.search(line) and not re.search(r"(?i)best|\bmin", line)
+    if ERROR.search(line) or (names_loss and NAN.search(line)):
+        return {REPORTED: "nan"}
+    return {UNREAD: str(zlib.crc32(re.sub("[0 ]", "", line).encode()))} if names_loss else {}
 
 
-def _form(fields: Fields, role: Role) -> _Form:
-    def named(wanted: str) -> tuple[str, ...]:
-        return tuple(name for name in fields if role(name) == wanted)
-
-    steps = named("step")
-    return _Form(choose_step(steps) if steps else None, named("loss") or named("held_out"))
-
-
-def _of_form(
-    found: Iterable[tuple[int, Fields]], form: _Form, role: Role
-) -> Iterator[tuple[int, Fields]]:
-    """Keeps the lines of the usual form, validations, and the steps that follow the last loss."""
-    after: list[tuple[int, Fields]] = []
-    for number, fields in found:
-        own = _form(fields, role)
-        step = {form.step: fields[own.step]} if form.step and own.step else {}
-        kept = {k: v for k, v in fields.items() if role(k) in ("held_out", "lr", "grad_norm")}
-        losses = {name: fields[name] for name in form.losses if name in fields}
-        if losses and own.step == form.step:
-            after.clear()
-            yield number, step | kept | losses
-        elif step and any(role(name) == "held_out" for name in kept):
-            if "epoch" not in (own.step or "").lower() or own.step == form.step:
-                yield number, step | kept
-        elif step and own.step == form.step:
-            after.append((number, step | kept | dict.fromkeys(form.losses, "")))
-    yield from after
-
-
-def _by_pattern(path: Path, lines: Lines, pattern: str) -> Iterator[tuple[int, Fields]]:
+def _compiled(pattern: str) -> re.Pattern[str]:
     try:
         compiled = re.compile(pattern)
     except re.error as error:
         raise UserError(f"--pattern is not a regular expression: {error}.") from None
     if "loss" not in compiled.groupindex:
-        raise UserError(f"--pattern has no group named loss. {PATTERN_HINT}")
-    has_matched = False
-    for number, line in _cleaned(lines):
-        if fields := _match(compiled, line):
-            has_matched = True
-            yield number, fields
-    if not has_matched:
-        raise UserError(f"--pattern matches no line of {path}.")
+        raise UserError(f"--pattern has no group named loss. {PATTERN_HINT}.")
+    return compiled
 
 
-def _match(pattern: re.Pattern[str], line: str) -> Fields | None:
-    r"""Also finds a NaN where the pattern allows only digits, as `[\d.]+` does."""
-    for word in NOT_FINITE.finditer(line):
+def _match(pattern: re.Pattern[str], line: str) -> Fields:
+    r"""Reads each number whole, also where the pattern allows only digits, as `[\d.]+` does."""
+    if found := pattern.search(line):
+        fields = {name: text for name, text in found.groupdict().items() if text}
+        for name in fields.keys() - {"run", "step"}:
+            if whole := NUMBER.match(line, found.start(name)):
+                fields[name] = whole[0]
+        return fields
+    for number in (n for n in NUMBER.finditer(line) if not n[0].replace(".", "").isdigit()):
         for digits in ("0.0000", "0.000000e+00", "0.000000E+00"):
-            found = pattern.search(line[: word.start()] + digits + line[word.end() :])
-            if found and found.start("loss") == word.start():
-                return {k: v for k, v in found.groupdict().items() if v} | {"loss": "nan"}
-    found = pattern.search(line)
-    return {name: value for name, value in found.groupdict().items() if value} if found else None
-
-
-def _merged(
-    records: Iterable[tuple[int, Fields]], step: str | None
-) -> Iterator[tuple[int, Fields]]:
-    """Averages the lines that ranks or micro-batches print for one step, one after the other."""
-
-    def key(record: tuple[int, Fields]) -> object:
-        return record[1].get(step or "", record[0]), record[1].get("run")
-
-    for _, lines in groupby(records, key):
-        same = list(lines)
-        fields = {name: value for _, each in same for name, value in each.items() if value}
-        for name in fields.keys() - {step, "run"} if len(same) > 1 else ():
-            with suppress(ValueError):  # the reader of the column says what is wrong with it
-                values = [float(each[name]) for _, each in same if each.get(name)]
-                fields[name] = str(sum(values) / len(values))
-        yield same[0][0], same[0][1] | fields
+            found = pattern.search(line[: number.start()] + digits + line[number.end() :])
+            if found and found.start("loss") == number.start():
+                return {k: v for k, v in found.groupdict().items() if v} | {"loss": number[0]}
+    return {}

@@ -4,20 +4,33 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from repro.errors import UserError
 from repro.files.tables import column_key
 
-# In order of preference. Any counter gives the same verdict.
-STEP_NAMES = (
-    "globalstep", "trainer/globalstep", "train/globalstep", "step", "steps", "train/step",
-    "trainstep", "currentsteps", "iter", "iters", "iteration", "iternum", "epoch",
+# In order of preference. `n/total` stands for a printed count with no name, such as 10/500.
+COUNTERS = (
+    "globalstep", "step", "steps", "updates", "update", "iter", "iters", "iteration", "itr", "it",
+    "n/total", "batch",
 )  # fmt: skip
-RUN_NAMES = ("run", "runname", "runid")
+ROLES = dict.fromkeys(COUNTERS, "step") | {
+    "epoch": "epoch", "ep": "epoch", "rank": "rank", "run": "run", "runname": "run", "runid": "run",
+    "lr": "lr", "lrs": "lr", "learningrate": "lr", "gradnorm": "grad_norm", "gnorm": "grad_norm",
+    "unreadline": "unread",
+}  # fmt: skip
 LOSS_WORDS = {"loss", "losses", "nll"}
-HELD_OUT_WORDS = {"val", "valid", "validation", "eval", "test", "dev"}
-NO_LOSS_WORDS = {"scale", "best", "final", "init", "initial", "min", "max"}
+HELD_OUT_WORDS = {"val", "valid", "validation", "eval", "evaluation", "test", "dev"}
+NO_LOSS_WORDS = {"scale", "scaler", "weight", "coef", "best", "init", "initial", "min", "max"}
+IDLE_WORDS = HELD_OUT_WORDS | {"train", "training", "trainer", "optim", "current", "num", "idx"}
 # A name of only these is the loss itself, and no part of it such as z_loss.
-PLAIN_WORDS = LOSS_WORDS | HELD_OUT_WORDS | {"train", "training", "lm", "ce", "step"}
+PLAIN_WORDS = LOSS_WORDS | IDLE_WORDS | {
+    "lm", "ce", "step", "batch", "total", "avg", "average", "mean", "running", "final", "info",
+}  # fmt: skip
+LOSSES = {"loss", "held_out", "other"}
+# The columns for printed lines that name a loss with no number: they say that it died, or nothing.
+REPORTED, UNREAD = "loss, as a message has it,", "unread line"
+PATTERN_HINT = (
+    "Give --pattern a regular expression with the named groups step and loss, such as "
+    r"'(?P<step>\d+) train (?P<loss>\S+)'"
+)
 
 
 @dataclass(frozen=True)
@@ -31,34 +44,21 @@ class LogOptions:
     encoding: str | None = None
     pattern: str | None = None
     """A regular expression whose named groups are the columns of a console log."""
-
-    def is_step(self, name: str) -> bool:
-        if self.step_column is None:
-            return column_key(name) in STEP_NAMES
-        return bool(name) and column_key(name) == column_key(self.step_column)
-
-    def is_run(self, name: str) -> bool:
-        wanted = RUN_NAMES if self.run_column is None else (column_key(self.run_column),)
-        return column_key(name) in wanted
+    lrs: tuple[float, ...] = ()
+    """The peak LR of each log, in their order."""
 
     def role(self, name: str) -> str | None:
-        """Says if a column holds the `step`, `run`, `loss`, `held_out`, `lr` or `grad_norm`."""
+        """Says what a column holds: one of ROLES, the `loss`, a `held_out` loss or an `other`."""
         metric = split_name(name)[1]
-        words, key = words_of(metric), column_key(metric)
-        if self.is_step(name) or self.is_run(name):
-            return "step" if self.is_step(name) else "run"
-        if self.loss_column and column_key(self.loss_column) in (key, column_key(name)):
-            return "loss"
-        if words & NO_LOSS_WORDS:
-            return None
-        if words & LOSS_WORDS and words & HELD_OUT_WORDS:
-            return "held_out"
-        # TensorBoard's own CSV download calls it Value.
-        if words & LOSS_WORDS or key == "value":
-            return None if self.loss_column else "loss"
-        return {"lr": "lr", "learningrate": "lr", "gradnorm": "grad_norm"}.get(
-            key.split("/")[-1].removesuffix("s")
-        )
+        given = {"step": self.step_column, "run": self.run_column, "loss": self.loss_column}
+        for role, column in given.items():
+            if column and column_key(column) in (column_key(metric), column_key(name)):
+                return role
+        words = set(words_of(metric))
+        if words & LOSS_WORDS and not words & NO_LOSS_WORDS:
+            return "held_out" if words & HELD_OUT_WORDS else "other" if self.loss_column else "loss"
+        found = ROLES.get(_gist(metric))
+        return None if given.get("step" if found == "epoch" else found or "") is not None else found
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -67,25 +67,24 @@ def split_name(name: str) -> tuple[str, str]:
     return run, metric
 
 
-def words_of(name: str) -> set[str]:
+def words_of(name: str) -> list[str]:
     """Splits train_loss, trainLoss and TRAINLOSS alike."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()
     spaced = re.sub(r"(?<=[a-z]{2})loss(?![a-z])", " loss", spaced)
-    return set(re.findall(r"[a-z0-9]+", re.sub(r"cross.?entropy", "ce", spaced)))
+    return re.findall(r"n/total|[a-z]+|\d+", re.sub(r"cross.?entropy", "ce", spaced))
 
 
-def choose_step(names: Collection[str]) -> str:
-    order = {key: rank for rank, key in enumerate(STEP_NAMES)}
-    return min(names, key=lambda name: order.get(column_key(name), 0))
+def _gist(name: str) -> str:
+    return "".join(word for word in words_of(name) if word not in IDLE_WORDS)
+
+
+def counter_order(name: str) -> int:
+    return COUNTERS.index(_gist(name)) if _gist(name) in COUNTERS else 0
+
+
+def is_plain(name: str) -> bool:
+    return set(words_of(split_name(name)[1])) <= PLAIN_WORDS
 
 
 def plainest(names: Collection[str]) -> list[str]:
-    return [name for name in names if words_of(split_name(name)[1]) <= PLAIN_WORDS] or list(names)
-
-
-def choose_loss(names: Collection[str], where: object) -> str:
-    first, *others = found = plainest(names)
-    if others:
-        metrics = ", ".join(repr(split_name(name)[1]) for name in found[:20])
-        raise UserError(f"{where} has several losses: {metrics}. Name one with --loss-column.")
-    return first
+    return [*filter(is_plain, names)] or list(names)

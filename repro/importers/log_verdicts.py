@@ -8,66 +8,87 @@ import numpy as np
 
 from repro.analysis.degraded import degraded_if_worse
 from repro.analysis.series import stays_above
-from repro.analysis.verdict import MIN_POINTS, SHORT_WINDOW, decide
-from repro.importers.loss_logs import LossLog, ends_early
+from repro.analysis.verdict import MIN_POINTS, decide
+from repro.errors import UserError
+from repro.importers.loss_logs import LossLog
+from repro.importers.objections import ends_early, overdue
 from repro.iterables import group
-from repro.store.outcome import DIVERGED, STABLE, UNCLEAR, Verdict
+from repro.store.outcome import DEGRADED, DIVERGED, SPIKED, STABLE, UNCLEAR, Verdict
+from repro.text import listed
+
+SEVERITY = (STABLE, UNCLEAR, SPIKED, DEGRADED, DIVERGED)
 
 
 def judge_log(log: LossLog) -> Verdict:
-    """Returns a verdict or, where the log cannot tell, UNCLEAR and the reason."""
-    verdict = decide(log.points(), final_loss=log.final_loss)
-    notes = [*log.notes, *verdict.notes]
+    """Returns the gravest verdict that the log supports. It is UNCLEAR if the log cannot tell."""
+    found = [decide(log.points(), final_loss=log.final_loss), *log.objections]
+    verdict = max(found, key=lambda each: SEVERITY.index(each.name))
+    notes = [*log.notes, *found[0].notes]
+    if verdict.name != DIVERGED:
+        notes += [other.reason for other in log.objections if other is not verdict]
     if len(log.steps) < MIN_POINTS:
         notes.append(f"with {len(log.steps)} point(s), only a gross failure can show")
-    if verdict.name == DIVERGED:
-        pass
-    elif log.dead_validation_step is not None:
-        verdict = Verdict(DIVERGED, log.dead_validation_step, "the validation loss is not finite")
-    elif log.doubt or (log.is_outlasted and verdict.name == STABLE):
-        notes.append(f"up to step {log.steps[-1]}, {verdict.reason}")
-        verdict = Verdict(UNCLEAR, None, log.doubt or ends_early(log))
-    elif log.is_outlasted:
-        notes.append(ends_early(log))
     return replace(verdict, notes=tuple(notes))
 
 
-def judge_together(logs: Sequence[LossLog], margin: float, across_files: bool) -> list[Verdict]:
-    """Judges logs as one sweep where they share their steps and the step of their peak LR.
+def peak_lrs(logs: Sequence[LossLog], given: Sequence[float]) -> list[float]:
+    """An LR that is not known is 0."""
+    if given and (len(given) != len(logs) or not min(given) > 0):
+        raise UserError(f"--lrs needs {len(logs)} LR(s) above 0. {ask_for_lrs(logs)}.")
+    return [*given] or [0 if x.lrs is None else float(np.nan_to_num(x.lrs).max()) for x in logs]
+
+
+def ask_for_lrs(logs: Sequence[LossLog]) -> str:
+    return f"Give --lrs the peak LR of each, in this order: {listed([x.name for x in logs], 50)}"
+
+
+def judge_together(
+    logs: Sequence[LossLog], margin: float, across_files: bool, given_lrs: Sequence[float] = ()
+) -> list[Verdict]:
+    """Judges logs as one sweep where they end at the same step.
 
     A log does not say which model it is of, so separate files are compared only on request.
     """
-    verdicts = [judge_log(log) for log in logs]
-    peaks = {index: log.peak_lr for index, log in enumerate(logs) if log.peak_lr}
-    endings = {index: _ending(logs[index]) for index in peaks}
+    verdicts, lrs = [judge_log(log) for log in with_peers(logs)], peak_lrs(logs, given_lrs)
+    sound = [at for at, verdict in enumerate(verdicts) if verdict.name not in (DIVERGED, UNCLEAR)]
 
     def sweep(index: int) -> tuple[object, ...]:
         log = logs[index]
-        return (
-            log.steps.tobytes(),
-            peaks[index][0],
-            log.final_loss is None,
-            across_files or log.path,
-        )
+        warm_up = None if log.lrs is None else log.steps[np.nan_to_num(log.lrs).argmax()]
+        return log.steps[-1], log.final_loss is None, across_files or (log.path, log.stage, warm_up)
 
-    for members in group(peaks, sweep):
-        sound = [index for index in members if verdicts[index].name not in (DIVERGED, UNCLEAR)]
-        for index in sound:
-            lower = [other for other in sound if peaks[other][1] < peaks[index][1]]
-            if lower:
-                best = min(lower, key=endings.__getitem__)
-                own, other = ((logs[i].steps, logs[i].losses) for i in (index, best))
-                where = f"in {logs[best].name}, which has the same steps and LR {peaks[best][1]:g}"
+    for members in group(sound, sweep):
+        for at in members:
+            if lower := [other for other in members if 0 < lrs[other] < lrs[at]]:
+                best = min(lower, key=lambda other: logs[other].ending)
+                own, other = ((logs[i].steps, logs[i].losses) for i in (at, best))
+                where = f"in {logs[best].name}, which has the same steps and LR {lrs[best]:g}"
                 departure = partial(stays_above, own, other, margin)
-                verdicts[index] = degraded_if_worse(
-                    verdicts[index], endings[index], endings[best], where, margin, departure
+                verdicts[at] = degraded_if_worse(
+                    verdicts[at], logs[at].ending, logs[best].ending, where, margin, departure
                 )
+            elif across_files and (not lrs[at] or len(members) == 1 < len(sound)):
+                why = (
+                    "no other log ends as it does"
+                    if lrs[at]
+                    else f"it has no LR. {ask_for_lrs(logs)}"
+                )
+                notes = (*verdicts[at].notes, f"not compared, because {why}")
+                verdicts[at] = replace(verdicts[at], notes=notes)
     return verdicts
 
 
-def _ending(log: LossLog) -> float:
-    if log.final_loss is not None:
-        return log.final_loss
-    finite = log.losses[np.isfinite(log.losses)]
-    tail = finite[-max(SHORT_WINDOW, len(finite) // 20) :]
-    return float(np.median(tail)) if len(tail) else np.inf
+def with_peers(logs: Sequence[LossLog]) -> list[LossLog]:
+    """A run that ends before the others in its file may have gone blank with NaN."""
+    short = set[int]()
+    for peers in group(logs, lambda log: (log.path, log.stage)):
+        end = np.array([max(log.steps[-1] for log in peers)])
+        early = {id(log) for log in peers if len(overdue(log.steps, end - 1))}
+        # Different models, which the untrained loss gives away, need not share a budget.
+        starts = [log.losses[0] for log in peers if log.steps[0] <= 1] or [0]
+        if len(peers) - len(early) > 1 or not max(starts) > 1.5 * min(starts):
+            short |= early
+    return [
+        replace(x, objections=[*x.objections, ends_early(x.steps[-1])]) if id(x) in short else x
+        for x in logs
+    ]

@@ -100,12 +100,18 @@ def test_rows_without_steps_are_numbered(diagnose):
     assert diagnose("log.csv", text, "--step-column", "") == [("diverged", 60)]
 
 
-def test_a_run_that_goes_blank_in_an_export_is_unclear_unless_lengths_just_differ(diagnose):
-    runs = {"a - loss": DYING, "b - loss": HEALTHY}
-    assert diagnose(*csv(**runs)) == [UNCLEAR, STABLE]
-    assert (
-        diagnose(*csv(**runs, **{"c - loss": np.where(STEPS < 400, HEALTHY, None)})) == [STABLE] * 3
-    )
+@pytest.mark.parametrize("dead", [1, 3, 4])
+def test_a_run_that_goes_blank_in_an_export_is_unclear_however_many_do(diagnose, dead):
+    runs = {f"lr{at} - loss": DYING if at < dead else HEALTHY for at in range(5)}
+    assert diagnose(*csv(**runs)) == [UNCLEAR] * dead + [STABLE] * (5 - dead)
+    assert diagnose(*csv(**runs), "--alone") == [STABLE] * 5
+    long = frame(**runs).melt("step", var_name="run", value_name="loss").dropna()
+    assert diagnose("log.csv", long.to_csv(index=False)).count(UNCLEAR) == dead
+
+
+def test_runs_of_different_models_need_not_be_equally_long(diagnose):
+    runs = {"step": STEPS - 5, "bytes - loss": DYING, "words - loss": 2 * HEALTHY}
+    assert diagnose("log.csv", pd.DataFrame(runs).to_csv(index=False)) == [STABLE] * 2
 
 
 @pytest.mark.parametrize("second", ["gpt - loss", "gpt - loss.1"])
@@ -158,7 +164,7 @@ def test_the_advice_for_other_lines_works(diagnose):
     for pattern, error in (("(", "not a regular"), ("x", "no group"), ("(?P<loss>x)", "no line")):
         assert error in diagnose(name, text, "--pattern", pattern)
     printed = "\n".join(str({"loss": loss, "epoch": 0.5}) for loss in DYING.tolist())
-    assert "--step-column ''" in diagnose(name, printed)
+    assert diagnose(name, printed) == [("diverged", 60)]
     assert diagnose(name, printed, "--step-column", "") == [("diverged", 60)]
 
 

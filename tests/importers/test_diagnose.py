@@ -8,7 +8,7 @@ import pytest
 from helpers import ROOT, write_run
 
 from repro.cli import main as cli
-from repro.importers import loss_logs
+from repro.importers import log_tables, loss_logs
 from repro.importers.log_columns import LogOptions
 from repro.importers.log_verdicts import judge_log
 from studies.peers import slices
@@ -54,6 +54,9 @@ HISTORY = [{"step": step, "loss": loss, "epoch": step / 700} for step, loss in P
 FORMS = {
     "plain.csv": rows("step,loss\n", "{},{}"),
     "excel.csv": rows("My run\n\nStep;Train Loss\n", "{};{}").replace(".", ",").encode("utf-16"),
+    "cp1252.csv": rows("step,loss,note\n", "{},{},é").encode("cp1252"),
+    "no_mark.csv": rows("step,loss\n", "{},{}").encode("utf-16-le"),
+    "damaged.log": rows("", "step {} \0\0loss {} █").encode().replace(b"\x88", b"", 3),
     "thousands.csv": rows("step,loss\n", '"{:,}",{}'),
     "newest_first.tsv": rows("iter\ttrain/loss\n", "{}\t{}", POINTS[::-1]),
     "parts.csv": rows("epoch,step,z_loss,loss,loss_scale,val_loss\n", "0,{},9,{},1024,"),
@@ -93,15 +96,20 @@ def test_several_runs_in_a_file_come_in_its_order(diagnose):
         (rows("step,mlm_loss,nsp_loss\n", "{},{},1"), "--loss-column", "mlm_loss"),
         (rows("step,error\n", "{},{}"), "--loss-column", "error"),
         (rows("tokens,loss\n", "{},{}"), "--step-column", "tokens"),
-        (rows("arm,step,loss\n", "a,{0},{1}\nb,{0},1"), "--run-column", "arm"),
-        (rows("arm,step,loss\n", "a,{},{}") + rows("", "b,{},{}"), "--run-column", "arm"),
-        (rows("step,loss,note\n", "{},{},é").encode("cp1252"), "--encoding", "cp1252"),
     ],
-    ids=["two losses", "no loss", "no step", "interleaved", "one after another", "encoding"],
+    ids=["two losses", "no loss", "no step"],
 )
 def test_a_refusal_names_the_option_that_settles_it(diagnose, text, option, value):
     assert option in diagnose({"log.csv": text})
     assert verdicts(diagnose({"log.csv": text}, option, value))[0] == SPIKED
+
+
+def test_runs_that_only_an_unknown_column_tells_apart(diagnose):
+    mixed = {"log.csv": rows("arm,step,loss\n", "a,{0},{1}\nb,{0},1")}
+    assert "--run-column" in diagnose(mixed)[0]["reason"]
+    assert verdicts(diagnose(mixed, "--run-column", "arm"))[0] == SPIKED
+    in_turn = rows("arm,step,loss\n", "a,{},{}") + rows("", "b,{},{}")
+    assert verdicts(diagnose({"log.csv": in_turn})) == [SPIKED] * 2
 
 
 @pytest.mark.parametrize(
@@ -110,21 +118,20 @@ def test_a_refusal_names_the_option_that_settles_it(diagnose, text, option, valu
         ("a.csv", "", "is empty"),
         ("a.csv", "step,loss\n", "no records"),
         ("a.csv", "step,loss\n1,2\n2,oops\n", "line 3"),
-        ("a.csv", "step,loss\n1,2\n,3\n", "line 3"),
         ("a.csv", "norm,lr,final_loss\nnone,0.1,3\n", "repro report"),
         ("a.jsonl", '{"step": 1, "loss": 2}\n{\n', "line 2"),
         ("a.jsonl", '{"step": 1, "loss": [2, 3]}\n', "not a number"),
         ("a.json", '{\n"loss": 2}', "no list of records"),
         ("a.json", "[" * 200_000, "too deeply"),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_bad_logs_get_a_message(diagnose, name, text, message):
     assert message in diagnose({name: text})
 
 
 def test_a_log_past_the_limit_is_refused(diagnose, monkeypatch):
-    monkeypatch.setattr(loss_logs, "MAX_VALUES", 100)
+    monkeypatch.setattr(log_tables, "MAX_VALUES", 100)
     assert "the limit" in diagnose({"a.csv": FORMS["plain.csv"]})
 
 
