@@ -53,7 +53,8 @@ class Run(Outcome):
     def from_header(cls, folder: RunFolder, header: Header, source: str = "") -> "Run":
         """Returns the run without its outcome, which is enough to tell its curve."""
         settings = curve_settings(header.settings)
-        if header.facts.final_loss_is == "training":  # it must not compete with validations
+        # A training loss must not compete with validations. `read_runs` sees to a command's.
+        if header.facts.final_loss_is == "training" and header.origin != "command":
             settings["train.eval_tokens"] = 0
         return cls(
             folder.path.name, source, settings, grid_lr(header.lr),

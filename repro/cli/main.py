@@ -8,6 +8,7 @@ import signal
 import sys
 from typing import Any, TextIO
 
+from repro.cli.own_command import TAKE_A_COMMAND, as_overrides
 from repro.errors import Interrupted, RunsFailed, UserError
 from repro.terminal import begin_command
 from repro.text import paragraphs
@@ -49,7 +50,9 @@ def run(arguments: list[str]) -> int:
     try:
         if arguments[0] not in COMMANDS:
             raise UserError(f"There is no command {arguments[0]!r}.\n\n{usage()}")
-        importlib.import_module(f"repro.cli.{arguments[0]}").main(arguments[1:])
+        name, *rest = arguments
+        rest = as_overrides(rest) if name in TAKE_A_COMMAND else rest
+        importlib.import_module(f"repro.cli.{name}").main(rest)
     except (UserError, RunsFailed) as error:
         print(f"error: {error}", file=sys.stderr)
         return EXIT_BAD_INPUT if isinstance(error, UserError) else EXIT_RUNS_FAILED

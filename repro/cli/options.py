@@ -4,6 +4,7 @@ import argparse
 import math
 from collections.abc import Callable, Sequence
 
+from repro.cli import own_command
 from repro.config.compose import clear_errors, compose, expand, make_loader
 from repro.config.grid import count_cells
 from repro.config.overrides import quote_path
@@ -42,7 +43,7 @@ def read_sweep(
 
 
 def add_sweep(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    add, parser.epilog = parser.add_argument, own_command.HELP
     add(
         "overrides",
         nargs="*",

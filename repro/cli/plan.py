@@ -1,26 +1,39 @@
 """Checks every run of a sweep, and estimates its time, memory and disk. Trains nothing."""
 
+import shlex
 from collections.abc import Callable
 
 from repro.cli.options import read_sweep
 from repro.config.schema import Config
 from repro.sweep import costs
 from repro.sweep.cells import make_cells
+from repro.sweep.command_runner import CommandRunner
 from repro.sweep.machine import this_machine
+from repro.sweep.runner import unfinished, unfinished_stacks
 from repro.sweep.stacking import form_stacks, lease_workers
 from repro.terminal import notes_last
-from repro.text import counted, duration
+from repro.text import counted, duration, listed, printable
 
 
 def main(arguments: list[str]) -> None:
     configs = read_sweep("plan", __doc__, arguments, lambda n: print(f"cells    {n}", flush=True))
     with notes_last():
-        _print_plan(configs)
+        (_print_commands if configs[0].command.argv else _print_plan)(configs)
+
+
+def _print_commands(configs: list[Config]) -> None:
+    runner = CommandRunner()
+    cells = list({cell.folder: cell for cell in runner.plan(configs)}.values())
+    left = unfinished(cells)
+    print(f"runs     {len(cells)}, of which {len(cells) - len(left)} are finished")
+    print(f"trials   {len(runner.slots(configs[0].run))} at once")
+    print(f"files    {printable(listed([str(path) for path in cells[0].files])) or 'none'}")
+    for cell in left[:1]:
+        print(f"first    {printable(shlex.join(cell.argv))}")
 
 
 def _print_plan(configs: list[Config]) -> None:
     from repro.sweep.estimate import estimate_seconds
-    from repro.sweep.runner import unfinished_stacks
 
     machine = this_machine()
     stacks = form_stacks(make_cells(configs, machine), machine)

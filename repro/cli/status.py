@@ -114,6 +114,8 @@ def _what_to_do(run: RunStatus) -> str:
         return ""
     if run.header and run.header.origin == "recorder":
         return "To resume a recorded run, start its loop again with the same Recorder arguments."
+    if run.header and run.header.origin == "command":
+        return "To resume, repeat the command that began the sweep. An unfinished trial runs again."
     return (
         "To resume, repeat the command that began the sweep. Each run goes on from its checkpoint."
     )

@@ -19,6 +19,8 @@ SOURCE_KEYS = ("arch.source", "optim.source", "optim.schedule_source", "norm.sou
 REVISION_KEYS = ("arch.revision", "norm.revision", "optim.revision")
 ALL_MATRICES = "arch.all_matrices"
 DERIVED_KEYS = (*SOURCE_KEYS, *REVISION_KEYS, ALL_MATRICES, "corpus", "recipe")
+# A command's template, and digests of the files that it names: through {size}, and otherwise.
+COMMAND, SIZE_FILES, COMMAND_FILES = "command", "command.size_files", "command.files"
 
 # These are hashed even at their defaults. A change to this list would rename every run.
 _ALWAYS_HASHED = frozenset({
@@ -41,7 +43,8 @@ def keys_with(*roles: Role) -> tuple[str, ...]:
 
 def panel_keys() -> tuple[str, ...]:
     """Losses under different values of these do not compete with each other."""
-    return (*keys_with(Role.SIZE), "corpus", "recipe", *keys_with(Role.PANEL))
+    budget = *keys_with(Role.PANEL), "args.tokens", "args.batch"
+    return (*keys_with(Role.SIZE), "corpus", "recipe", *budget)
 
 
 def _roles(section: Any, prefix: str = "", *inherited: Role) -> Iterator[tuple[str, list[Role]]]:

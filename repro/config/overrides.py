@@ -30,6 +30,9 @@ UNPARSED_KEYS = ("data.path", "data.val_path", "run.cache_dir")
 def quote_path(argument: str) -> str:
     """Spares users Hydra's quoting, for paths with spaces, brackets or accents."""
     key, _, value = argument.partition("=")
+    if key.lstrip("+").startswith("args.") and re.fullmatch(r"[\w.,-]+", value):
+        # Hydra would turn `true` into `True`, and a command gets the word as it was typed.
+        return f"{key}=" + re.sub(r"(?i)(?<![^,])(true|false|null)(?![^,])", r"'\1'", value)
     if key not in PATH_KEYS or value.startswith(("'", '"')) or "${" in value:
         return argument
     is_sweep = "," in value and not Path(value).exists()
@@ -40,8 +43,23 @@ def quote_path(argument: str) -> str:
 def quote(text: str) -> str:
     if re.fullmatch(r"[A-Za-z_/][A-Za-z0-9_./-]*", text):
         return text
+    return _quoted(text)
+
+
+def literal(text: str) -> str:
+    """Quotes text so that neither Hydra nor OmegaConf reads anything into it."""
+    return _quoted(re.sub(r"(\\*)\$\{", lambda m: m[1] * 2 + r"\${", text))
+
+
+def command_overrides(argv: Sequence[str], **options: str | None) -> list[str]:
+    """Returns the overrides that name a user's command, and say how to read its output."""
+    given = [f"command.{k}={literal(text)}" for k, text in options.items() if text is not None]
+    return [f"command.argv=[{','.join(map(literal, argv))}]", *given] if argv else given
+
+
+def _quoted(text: str) -> str:
     # Hydra reads backslashes literally, except before a quote.
-    return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + (m[2] and "\\'"), text) + "'"
+    return "'" + re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + (m[2] and "\\'"), text) + "'"
 
 
 def with_overrides(config: Config, overrides: Sequence[str]) -> Config:

@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from functools import cache
 from typing import Any
 
+from repro.config.command import command_problems
 from repro.config.identity import flatten
 from repro.config.lengths import TOKENS, with_lengths
 from repro.config.schema import OPTIMIZERS, SCHEDULES, Config, Count, DataConfig, ModelConfig
@@ -86,7 +87,7 @@ def _refuse_guesses(given: Any, parsed: Any, key: str) -> None:
 
 def check_combinations(config: Config) -> None:
     of_model = _of_users_model(config) if config.arch.factory else _of_design(config)
-    for problem in (*of_model, *_of_training(config)):
+    for problem in (*command_problems(config), *of_model, *_of_training(config)):
         raise UserError(problem)
     check_data(config.data)
 

@@ -194,6 +194,18 @@ class RunConfig:
     keep_snapshot: bool = True
     snapshot_steps: tuple[Count, ...] = ()
     cuda_graph: bool = True
+    gpus: Count = 1
+    """For each trial of a command."""
+
+
+@dataclass(frozen=True)
+class CommandConfig:
+    """A program of the user's that trains in place of our trainer, and how to read its loss."""
+
+    argv: tuple[Annotated[str, Field(min_length=0)], ...] = ()
+    pattern: str | None = None
+    loss_column: str | None = None
+    step_column: Annotated[str, Field(min_length=0)] | None = None
 
 
 @dataclass(frozen=True)
@@ -236,6 +248,10 @@ class Config:
     seed: Annotated[int, Field(ge=0, lt=2**32), Role.PER_RUN] = 0
     out_dir: Annotated[str, Role.UNHASHED] = "outputs/default"
     arch: ArchConfig = field(default_factory=ArchConfig)
+    # A command's run has settings of its own, from `command_settings`.
+    command: Annotated[CommandConfig, Role.UNHASHED] = CommandConfig()
+    args: dict[str, Any] = field(default_factory=dict)
+    """The values of the command's placeholders."""
     lr_ties: dict[str, str] | None = field(default=None, compare=False)
     """How settings follow the LR, as Hydra's interpolations showed."""
     job: HydraJob = field(default=HydraJob(), compare=False)

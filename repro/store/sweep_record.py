@@ -1,6 +1,6 @@
 """The record of a sweep: each command that asked for runs in its folder. See docs/formats.md."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -57,7 +57,21 @@ def add_command(out_dir: Path, command: Command) -> None:
         alike = group([*before, command], lambda own: (*own.overrides, own.is_search))
         after = [_joined(same[0], same[-1]) for same in alike]
         if after != before:
-            write_json(out_dir / SWEEP, {"format": SWEEP_FORMAT, "commands": [*map(asdict, after)]})
+            _write(out_dir, after)
+
+
+def forget_runs(out_dir: Path, names: Container[str]) -> None:
+    """Takes runs off the record, and any command that is left with none."""
+    with FileLock(out_dir / SWEEP_LOCK):
+        commands = [
+            replace(own, runs={name: run for name, run in own.runs.items() if name not in names})
+            for own in read_commands(out_dir)
+        ]
+        _write(out_dir, [command for command in commands if command.runs])
+
+
+def _write(out_dir: Path, commands: Iterable[Command]) -> None:
+    write_json(out_dir / SWEEP, {"format": SWEEP_FORMAT, "commands": [*map(asdict, commands)]})
 
 
 def _joined(first: Command, last: Command) -> Command:

@@ -1,5 +1,6 @@
 """Gives each config of a sweep its corpus and its folder. Together they are a cell."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -12,7 +13,10 @@ from repro.config.user_code import load
 from repro.custom.optimizer_check import check_optimizer
 from repro.custom.summary import summarise
 from repro.data.corpus import Corpus
+from repro.errors import UserError
 from repro.model.build import variant_class
+from repro.store.checkpoint import has_checkpoint, remove_checkpoints
+from repro.store.fingerprints import read_fingerprint, write_fingerprint
 from repro.store.records import Facts, Header, Record
 from repro.store.run_folder import RunFolder
 from repro.store.upgrades.runs import hashed_default_arguments
@@ -20,16 +24,17 @@ from repro.sweep.checks import check_corpus, check_decays, check_model, resolve
 from repro.sweep.corpora import corpus_of
 from repro.sweep.machine import Machine
 from repro.sweep.near_matches import explain_new_runs
+from repro.sweep.planned import PlannedRun, runs_folder
 from repro.sweep.revisions import Revision, Revisions
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Cell:
-    """One run of a sweep. Its config has no `auto` left."""
+class Cell(PlannedRun):
+    """One run for our trainer. Its config has no `auto` left."""
 
-    config: Config
     corpus: Corpus
-    folder: RunFolder
     stack_width: int = 1
     """Of the stack that it was planned in, however many of that stack's runs have finished."""
     revision: Revision = field(default_factory=Revision)
@@ -46,12 +51,7 @@ class Cell:
     def program_key(self) -> str:
         return program_key(self.config, self.corpus.fingerprint)
 
-    @property
-    def out_dir(self) -> Path:
-        return self.folder.path.parents[1]
-
     def header(self) -> Header:
-        """Returns the contents of its run.json, before training."""
         config, corpus, data = self.config, self.corpus, self.config.data
         model = summarise(config, corpus.vocab_size)
         facts = Facts(
@@ -71,12 +71,46 @@ class Cell:
         ties = None if config.lr_ties is None else [config.lr_ties]
         return Header("trainer", self.settings, facts, None, ties, config.run.in_search)
 
+    def open_folder(self) -> None:
+        folder, fresh = self.folder, self.header()
+        _repair_header(folder, fresh)
+        stored, known = folder.header(), read_fingerprint(folder) or {}
+        folder.path.mkdir(parents=True, exist_ok=True)
+        if stored is None:
+            folder.write_config(self.config.sections)
+            folder.write_header(fresh)
+        if missing := {k: v for k, v in self.revision.fingerprint.items() if k not in known}:
+            if stored and stored.facts.size != fresh.facts.size:  # its revision has vouched for it
+                stored.facts = replace(stored.facts, size=fresh.facts.size)
+                folder.write_header(stored)
+            write_fingerprint(folder, known | missing)
+
+
+def _repair_header(folder: RunFolder, fresh: Header) -> None:
+    """Restores a lost run.json. Its initial loss comes from result.json, or from training again."""
+    # The header is read last, because another command may be training this run.
+    result, resumable = folder.result(), has_checkpoint(folder)
+    if not (resumable or result.is_finished):
+        return
+    stored = folder.header()
+    if stored and stored.init_loss is not None:
+        return
+    if result.init_loss is not None:
+        folder.write_header(replace(stored or fresh, init_loss=result.init_loss))
+        log.warning("%s had lost its run.json, which is now repaired.", folder.path.name)
+    elif not (stored and result.is_finished):  # else even its initial loss was not finite
+        remove_checkpoints(folder)
+        folder.rewind({})
+        log.warning("%s has lost its run.json and initial loss: it trains again.", folder.path.name)
+
 
 def make_cells(configs: Sequence[Config], machine: Machine) -> list[Cell]:
     """Checks each config, and makes its cell.
 
     Tokenises what is not yet cached, and writes nothing else.
     """
+    if any(config.command.argv for config in configs):
+        raise UserError("This needs repro's own trainer, so it cannot take a command.")
     configs = [resolve(config, machine) for config in configs]
     for config in configs:
         # Before hours of tokenising. A user's model may need its real vocabulary.
@@ -95,7 +129,7 @@ def make_cells(configs: Sequence[Config], machine: Machine) -> list[Cell]:
     # Only now has the user's code read all its files.
     cells, stored, revisions = [], {}, cache(Revisions)
     for config in configs:
-        corpus, runs = corpora[config.data], Path(config.out_dir).expanduser().absolute() / "runs"
+        corpus, runs = corpora[config.data], runs_folder(config)
         plain = _without_default_arguments(config)
         if plain is config or not hashed_default_arguments(
             runs, settings(config, corpus.fingerprint)
@@ -105,7 +139,7 @@ def make_cells(configs: Sequence[Config], machine: Machine) -> list[Cell]:
         values = settings(config, corpus.fingerprint) | revision.settings
         path = runs / folder_name(values)
         stored[path] = values
-        cells.append(Cell(config, corpus, RunFolder(path), revision=revision))
+        cells.append(Cell(config, RunFolder(path), corpus, revision=revision))
     explain_new_runs(stored)
     return cells
 

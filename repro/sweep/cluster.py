@@ -20,9 +20,9 @@ from repro.store.job_records import (
     remove_submission,
     write_submission,
 )
-from repro.sweep.cells import Cell
 from repro.sweep.in_job import COMMANDS_GPUS
 from repro.sweep.machine import this_machine
+from repro.sweep.planned import PlannedRun
 from repro.sweep.signals import stop_signals
 from repro.sweep.waiting import Queue, States, wait_for
 from repro.text import listed
@@ -43,7 +43,7 @@ def _clusters(launcher: DictConfig) -> str | None:
     return os.environ.get("SBATCH_CLUSTERS") or extra.get("clusters") or extra.get("cluster")
 
 
-def await_earlier_jobs(launcher: DictConfig, cells: Sequence[Cell]) -> None:
+def await_earlier_jobs(launcher: DictConfig, cells: Sequence[PlannedRun]) -> None:
     """Waits for the jobs that an earlier command left in the queue for any of these runs."""
     if not is_slurm(launcher):
         return
@@ -69,7 +69,9 @@ def await_earlier_jobs(launcher: DictConfig, cells: Sequence[Cell]) -> None:
 
 
 @contextmanager
-def awaiting_every_job(launcher: DictConfig, by_job: Sequence[Sequence[Cell]]) -> Iterator[None]:
+def awaiting_every_job(
+    launcher: DictConfig, by_job: Sequence[Sequence[PlannedRun]]
+) -> Iterator[None]:
     """Takes over the wait for the jobs that Hydra's submitit launcher submits in this block.
 
     That launcher waits in silence, raises at the first dead job, and waits for ever on a Slurm
@@ -107,7 +109,7 @@ def awaiting_every_job(launcher: DictConfig, by_job: Sequence[Sequence[Cell]]) -
 
 
 def _run_on_slurm(
-    submit: Callable[[], list[Any]], by_job: Sequence[Sequence[Cell]], clusters: str | None
+    submit: Callable[[], list[Any]], by_job: Sequence[Sequence[PlannedRun]], clusters: str | None
 ) -> list[Any]:
     """Submits the jobs, notes them in the sweep's folder, and returns them once all have ended."""
     from submitit.core.utils import FailedJobError

@@ -15,7 +15,7 @@ from repro.curves.study import DEFAULT_MARGIN, Study, load_study
 from repro.errors import RunsFailed, UserError
 from repro.report.build import publish
 from repro.store.run_folder import RunFolder
-from repro.sweep.cells import Cell
+from repro.sweep.planned import PlannedRun
 from repro.text import counted, printable, short_path
 from repro.tracking.launch import Tracked, enabled, send
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def conclude(
-    cells: Sequence[Cell],
+    cells: Sequence[PlannedRun],
     out_dirs: Iterable[Path],
     show: Callable[[Study, Path], None] = publish,
     margin: float = DEFAULT_MARGIN,
@@ -44,11 +44,11 @@ def conclude(
     raise_failures(cells)
 
 
-def tracked(cells: Iterable[Cell]) -> list[Tracked]:
+def tracked(cells: Iterable[PlannedRun]) -> list[Tracked]:
     return list({cell.folder: cell.config.wandb for cell in cells}.items())
 
 
-def _tell_wandb(out_dir: Path, cells: Sequence[Cell], changed: Sequence[RunFolder]) -> None:
+def _tell_wandb(out_dir: Path, cells: Sequence[PlannedRun], changed: Sequence[RunFolder]) -> None:
     """Sends the report, the verdicts that changed, and any finished run that has not arrived."""
     if not (ours := enabled(tracked(cells))):
         return
@@ -62,7 +62,7 @@ def _tell_wandb(out_dir: Path, cells: Sequence[Cell], changed: Sequence[RunFolde
     send(out_dir, finished, config, answers_agent=True, final_loss=final_loss)
 
 
-def objective(cell: Cell) -> float:
+def objective(cell: PlannedRun) -> float:
     """Returns the final loss, or the initial one in place of a NaN, which would end a search."""
     result = cell.folder.result()
     loss = number(result.final_loss)
@@ -96,7 +96,7 @@ def log_trouble(study: Study) -> None:
         log.info("\n%s", "\n".join([heading, *lines]))
 
 
-def raise_failures(cells: Sequence[Cell]) -> None:
+def raise_failures(cells: Sequence[PlannedRun]) -> None:
     """Raises RunsFailed, with each run that did not finish, and where to look."""
     results = {cell.folder: cell.folder.result() for cell in cells}
     if not (failed := {f: result for f, result in results.items() if not result.is_finished}):

@@ -13,7 +13,7 @@ from repro.store.activity import (
     take_over,
     write_activity,
 )
-from repro.sweep.cells import Cell
+from repro.sweep.planned import PlannedRun
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def heartbeat(
             leave(out_dir, activity)
 
 
-def in_charge_of(cells: Sequence[Cell]) -> AbstractContextManager[None]:
+def in_charge_of(cells: Sequence[PlannedRun]) -> AbstractContextManager[None]:
     """Says that these runs will be trained, though by other processes or in later jobs."""
     runs = [cell.folder.path.name for cell in cells]
     return heartbeat({cell.out_dir for cell in cells}, Activity("command", runs))

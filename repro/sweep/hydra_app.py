@@ -1,12 +1,15 @@
 """Runs training as a Hydra app, with our checks before it and the report after it."""
 
 import importlib
+import os
 import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 
-import hydra
-from hydra._internal.utils import get_args_parser
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import _run_hydra
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
@@ -15,7 +18,8 @@ from omegaconf import DictConfig, OmegaConf, read_write
 
 from hydra_plugins.repro_stack import StackLauncher, UncheckedBasicSweeper
 from repro.config import compose
-from repro.config.grid import count_cells, is_grid, is_search, is_stacking
+from repro.config.command import check_distinct
+from repro.config.grid import count_cells, grid_jobs, is_grid, is_search, is_stacking
 from repro.config.overrides import quote
 from repro.errors import Interrupted, RunsFailed
 from repro.files.writing import ensure_writable
@@ -45,11 +49,12 @@ def run_job(composed: DictConfig) -> float:
 
 def run_one(loader: ConfigLoader, overrides: list[str]) -> None:
     """Checks a single run before Hydra starts it, so that a mistake gets our message."""
-    from repro.sweep.local import LocalRunner
+    from repro.sweep.launcher import local_runner
     from repro.sweep.registration import register
 
-    register(LocalRunner().plan([compose.to_config(compose.compose(loader, overrides))]))
-    run_hydra()
+    config = compose.to_config(compose.compose(loader, overrides))
+    register(local_runner(bool(config.command.argv)).plan([config]))
+    run_hydra(loader, overrides, RunMode.RUN)
 
 
 def run_sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) -> list[Answer]:
@@ -69,16 +74,23 @@ def run_sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) ->
 
     if is_search(master):
         check_options(master.hydra.sweeper)
+        with compose.clear_errors():  # a round may not show every seed and argument
+            jobs = grid_jobs(loader, master, without="optim.lr") if master.command.argv else []
+        check_distinct(compose.job_configs(loader, master, jobs))
     out_dir, sweep_dir, pinned = _folders(master)
+
+    def launch(*last: str) -> None:
+        run_hydra(loader, [*overrides, *pinned, *last], RunMode.MULTIRUN)
+
     LAUNCHED.runners, LAUNCHED.answers = [], []
     if is_grid(master) and is_stacking(master):
-        run_hydra(*pinned, f"hydra.sweeper._target_={UNCHECKED_SWEEPER}")
+        launch(f"hydra.sweeper._target_={UNCHECKED_SWEEPER}")
         return []
     if is_grid(master):
-        runner = JobPerRun(master.hydra.launcher, lambda *_: run_hydra(*pinned))
+        runner = JobPerRun(master.hydra.launcher, lambda *_: launch())
         cells = runner.run(compose.expand(loader, overrides), command_of(master))
     else:
-        _run_sweeper(master, out_dir, pinned)
+        _run_sweeper(master, out_dir, launch)
         cells = [cell for each in LAUNCHED.runners for cell in each.cells]
         log_speeds({cell.folder for each in LAUNCHED.runners for cell in each.trained})
     out_dirs = {cell.out_dir for cell in cells} or {out_dir}
@@ -111,7 +123,7 @@ def _folders(master: DictConfig) -> tuple[Path, Path, list[str]]:
     return out_dir, sweep_dir, pinned
 
 
-def _run_sweeper(master: DictConfig, out_dir: Path, pinned: list[str]) -> None:
+def _run_sweeper(master: DictConfig, out_dir: Path, launch: Callable[..., None]) -> None:
     """Runs a sweeper that chooses its runs as it goes: our search, or another such as Optuna's."""
     from repro.sweep.cluster import awaiting_every_job
     from repro.sweep.heartbeat import searching
@@ -122,17 +134,31 @@ def _run_sweeper(master: DictConfig, out_dir: Path, pinned: list[str]) -> None:
     waiting = nullcontext() if is_search(master) else awaiting_every_job(master.hydra.launcher, [])
     try:
         with searching(out_dir), waiting:
-            run_hydra(*pinned, *resume_search(master.hydra.sweeper))
+            launch(*resume_search(master.hydra.sweeper))
     except RunsFailed:
         if not LAUNCHED.runners:  # else the report comes first, and then the failed runs
             raise
 
 
-def run_hydra(*last_overrides: str) -> None:
-    """Starts Hydra on the command line's arguments, followed by these overrides."""
-    overrides = get_args_parser().parse_args().overrides
-    after = 1 + len(overrides)
-    sys.argv[after:after] = last_overrides
+def run_hydra(loader: ConfigLoader, overrides: list[str], mode: RunMode) -> None:
+    """Starts Hydra without its command line, which would print errors and exit."""
+    _register_plugins()
+    app = Hydra("repro", loader)
+    with compose.clear_errors():
+        start = app.run if mode == RunMode.RUN else app.multirun
+        start(compose.CONFIG_NAME, run_job, [*overrides, f"hydra.mode={mode.name}"])
+
+
+def show_only(args: Namespace, parser: ArgumentParser) -> None:
+    """Lets Hydra answer a flag that trains nothing, such as --cfg."""
+    _register_plugins()
+    # Hydra would print its own tracebacks, where the command prints one message.
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    with compose.clear_errors():
+        _run_hydra(args, parser, run_job, compose.CONFIG_PATH, compose.CONFIG_NAME)
+
+
+def _register_plugins() -> None:
     # Hydra's own scan cannot see into an editable install.
     plugins = Plugins.instance()
     # That scan also reloads Hydra's modules, so ours must be reloaded to inherit from the new ones.
@@ -140,5 +166,3 @@ def run_hydra(*last_overrides: str) -> None:
     plugins.register(ours.StackLauncher)
     plugins.register(ours.UncheckedBasicSweeper)
     plugins.register(ours.SearchSweeper)
-    with compose.clear_errors():
-        hydra.main(compose.CONFIG_PATH, compose.CONFIG_NAME, version_base="1.3")(run_job)()

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
@@ -26,10 +27,11 @@ from repro.errors import RunsFailed
 from repro.search.setting import Answer
 from repro.store.stack_files import read_stack_file
 from repro.store.sweep_record import Command
-from repro.sweep.cells import Cell
+from repro.sweep.command_runner import CommandRunner, OneTrialRunner
 from repro.sweep.conclusion import conclude, objective, raise_failures
 from repro.sweep.jobs import JobPerRun, JobPerStack
 from repro.sweep.local import LocalRunner, OneStackRunner
+from repro.sweep.planned import PlannedRun
 from repro.sweep.runner import Runner
 from repro.sweep.speeds import log_speeds
 
@@ -81,7 +83,7 @@ def launch(
     return [_filled(JobReturn(), cell) for cell in cells]
 
 
-def _filled(job: JobReturn, cell: Cell) -> JobReturn:
+def _filled(job: JobReturn, cell: PlannedRun) -> JobReturn:
     job.overrides = list(cell.config.job.overrides)
     try:
         raise_failures([cell])
@@ -91,21 +93,29 @@ def _filled(job: JobReturn, cell: Cell) -> JobReturn:
     return job
 
 
-class WithCallbacks(LocalRunner):
-    """Calls Hydra's callbacks, as other launchers do: every job's start first, and its end last."""
+def local_runner(has_command: bool) -> Runner[Any]:
+    return CommandRunner() if has_command else LocalRunner()
+
+
+class WithCallbacks(Runner[Any]):
+    """Trains here, and calls Hydra's callbacks: every job's start first, and its end last."""
 
     def __init__(self, context: HydraContext, task: TaskFunction, master: DictConfig) -> None:
         super().__init__()
         self.context, self.task, self.master = context, task, master
+        self._local = local_runner(bool(master.command.argv))
 
-    def train(self, cells: Sequence[Cell]) -> None:
+    def plan(self, configs: Sequence[Config]) -> list[Any]:
+        return self._local.plan(configs)
+
+    def train(self, cells: Sequence[PlannedRun]) -> None:
         started = [self._start(cell) for cell in cells] if self.master.hydra.callbacks else []
-        super().train(cells)
+        self._local.train(cells)
         for (config, job), cell in zip(started, cells, strict=False):
             make_current(config)
             self.context.callbacks.on_job_end(config=config, job_return=_filled(job, cell))
 
-    def _start(self, cell: Cell) -> tuple[DictConfig, JobReturn]:
+    def _start(self, cell: PlannedRun) -> tuple[DictConfig, JobReturn]:
         overrides, job_number = cell.config.job
         (config,) = compose_jobs(self.context.config_loader, self.master, [overrides], job_number)
         make_current(config := copy.deepcopy(config))
@@ -121,7 +131,10 @@ class WithCallbacks(LocalRunner):
 
 def train_job(config: Config, is_whole_command: bool = False) -> float:
     """Trains one config, or the stack in its `run.stack_file`."""
-    stack_file, runner = config.run.stack_file, OneStackRunner()
+    stack_file = config.run.stack_file
+    runner: Runner[Any] = OneStackRunner()
+    if config.command.argv:
+        runner = CommandRunner() if is_whole_command else OneTrialRunner()
     runner.is_whole_command = is_whole_command
     if stack_file is None:
         # A sweep's command has recorded its jobs already.

@@ -1,28 +1,25 @@
 """The Runner that trains in stacks on this machine."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
 from repro.analysis.names import names_in_sweep
-from repro.sweep.cells import Cell
+from repro.config.schema import Config
+from repro.sweep.cells import Cell, make_cells
 from repro.sweep.compile_ahead import compiling_ahead, plan_helpers
 from repro.sweep.pool import run_in_pool
-from repro.sweep.progress import Progress
-from repro.sweep.runner import Runner, unfinished_stacks
+from repro.sweep.progress import StackProgress
+from repro.sweep.runner import Runner, announce, unfinished_stacks
 from repro.sweep.signals import stop_signals
 from repro.sweep.stack_training import run_stack
 from repro.sweep.stacking import as_stack, form_stacks, lease_workers
 from repro.sweep.worker import Worker
-from repro.text import counted
 from repro.tracking.launch import mirrored
 
-log = logging.getLogger(__name__)
 
-
-class LocalRunner(Runner):
-    is_whole_command = False
-    """Whether its one run is all that the command trains, and so answers a `wandb agent`."""
+class LocalRunner(Runner[Cell]):
+    def plan(self, configs: Sequence[Config]) -> list[Cell]:
+        return make_cells(configs, self.machine)
 
     def stacks(self, cells: Sequence[Cell]) -> list[list[Cell]]:
         return form_stacks(cells, self.machine)
@@ -36,12 +33,10 @@ class LocalRunner(Runner):
         cells = [cell for stack in stacks for cell in stack]
         names = names_in_sweep(cell.folder for cell in cells)
         queue = [[replace(c, name=names[c.folder]) for c in s] for s in unfinished_stacks(stacks)]
-        if not any(cell.config.run.in_search for cell in cells):  # a search announces its rounds
-            finished = len(cells) - sum(map(len, queue))
-            log.info("%s, %d already finished.", counted(len(cells), "run"), finished)
+        announce(cells)
         workers = self.workers(stacks)[: len(queue)]
         helpers = plan_helpers(queue, workers, self.machine) if queue else []
-        progress = Progress(cells, queue, len(workers))
+        progress = StackProgress(cells, queue, len(workers))
 
         with (
             stop_signals() as stop,

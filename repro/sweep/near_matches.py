@@ -28,6 +28,8 @@ UNSEEN_CHANGES = {
     "optim.revision": "a file that the optimiser or the schedule imports or reads has changed",
     "optim.source": "the source of the optimiser has changed",
     "optim.schedule_source": "the source of the schedule has changed",
+    "command.files": "a file that the command names or imports has changed",
+    "command.size_files": "a file that the command names has changed",
     "recipe": "this version of repro trains differently (recipe {new}, not {old})",
 }
 

@@ -108,7 +108,7 @@ def time_left(stacks: Sequence[StackPace], workers: int, now: float) -> tuple[fl
         high.append((steps or 0.0) + max(0.0, most - waited))
         is_bound |= steps is None
         seen.add(stack.program)
-    soonest, latest = _span(low, workers), _span(high, workers)
+    soonest, latest = span(low, workers), span(high, workers)
     if is_bound or latest > MAX_DOUBT * soonest:
         return soonest, True
     return (soonest + latest) / 2, False
@@ -133,7 +133,7 @@ def _startup_range(
     return 0.0, max(other.startup or 0.0 for other in timed)
 
 
-def _span(seconds: Sequence[float], workers: int) -> float:
+def span(seconds: Sequence[float], workers: int) -> float:
     """Returns when the last stack ends, if each goes to the worker that is free first."""
     free_at = [0.0] * max(1, workers)
     for each in seconds:

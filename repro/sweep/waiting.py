@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
 from repro.analysis.status import headline, read_status
-from repro.sweep.cells import Cell
+from repro.sweep.planned import PlannedRun
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Queue:
         return {job: found[job].lower() for job in jobs if job in found}
 
 
-def wait_for(states: Callable[[], States], cells: Sequence[Cell]) -> None:
+def wait_for(states: Callable[[], States], cells: Sequence[PlannedRun]) -> None:
     """Returns once `states` is empty. Until then, logs a line whenever there is news."""
     began = time.monotonic()
     shown, shown_at = ("", ""), began
