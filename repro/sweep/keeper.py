@@ -15,7 +15,7 @@ from contextlib import suppress
 
 import psutil
 
-GRACE_SECONDS, POLL_SECONDS = 10.0, 0.02
+GRACE_SECONDS, POLL_SECONDS = 5.0, 0.02
 PR_SET_CHILD_SUBREAPER = 36
 CANNOT_RUN = 127
 

@@ -34,7 +34,7 @@ BAD_INPUT = {
     "+optim.lrr=1": r"no setting optim.lrr. Did you mean optim.lr\?",
     "norm=l2 norm.gian=false": r"Did you mean norm.gain\?",
     "norm=layernorm norm.gain=no": "norm.gain must be true or false",
-    "train.precision=fp16": "one of auto, fp32, bf16",
+    "train.precision=fp8": "one of auto, fp32, bf16",
     "train.batch_size=1e9": "GB.*train.accumulation",
     "data=files": "needs data.path",
     "data.path=a.txt": "Add data=files",
