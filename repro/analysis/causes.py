@@ -1,20 +1,14 @@
-"""The causes of instability. Each is one class, with its sign, its words and its cure.
-
-docs/diagnosis.md explains each threshold.
-"""
+"""The causes that build up over many steps, and the list of all. events.py has the others."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from itertools import takewhile
-from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
+from repro.analysis.cause import Cause, Cure, last_of
+from repro.analysis.events import BadBatch, LrJump, Numerics, OptimizerSpike
 from repro.analysis.series import series
 from repro.store.outcome import CauseName, Evidence
-from repro.store.records import Header, Logs, Record
+from repro.store.records import Logs
 from repro.text import readable
 
 LOGIT_FACTOR = 4.0
@@ -24,104 +18,27 @@ BEYOND_CAP = 4.0
 HARMFUL_NORMED_LOGIT = 1e3
 # QK-Clip acts after a step, so a probe can find a logit this many times its tau.
 CLIP_OVERSHOOT = 3.0
+# The stream's growth for each layer. A decade less is ordinary, and a decade more is a risk.
+RESIDUAL_FACTOR, RESIDUAL_DECADE = 250.0, 10.0
 LOG_Z_FACTOR = 3.0
 # A signal that a pretrained checkpoint came with is a sign only once it has grown this many times.
 INHERITED_GROWTH = 2.0
 STARVED_SHARE_OF_PROBES = 0.5
-UPDATE_JUMP = 1.75
-STALE_RATIO = 1.5
-# In logged steps. One rare token makes a matrix look stale for a single step.
-STALE_WINDOW = 10
-# The least and the most history in which the updates' lull is sought.
-UPDATE_HISTORY, LULL_REACH = 20, 50
-# Momentum carries a spike on, so the loss can take this many steps to show it.
-SPIKE_REACH = 100
-LOWEST_BETA2 = 0.8
-
-
-class Cure(NamedTuple):
-    """What to change against a cause, leaving out whatever the run has already."""
-
-    words: str
-    overrides: str
-    """For `repro train`. Empty if the run has everything that would help."""
-    otherwise: str = ""
-    """Overrides for a model that cannot take the first ones."""
-
-
-class Cause(ABC):
-    """One reason why training fails. Defining a subclass adds it to CAUSES."""
-
-    name: ClassVar[CauseName]
-    words: ClassVar[str]
-    letter: ClassVar[str]
-    """Marks the cause in the page's grid of runs."""
-    shows_in_one_probe: ClassVar[bool] = False
-    """If so, the trainer looks for the sign as it goes, and keeps a snapshot when it shows."""
-    is_event: ClassVar[bool] = False
-    """An event is sought only just before the loss turned, and only in a model that was sound."""
-    allows_recovery: ClassVar[bool] = False
-    """Whether the loss can come back while the sign lasts."""
-    lr_group: ClassVar[str | None] = None
-    """The weights whose LR `repro cure` lowers, if the model cannot take the cure."""
-
-    def __init_subclass__(cls) -> None:
-        CAUSES[cls.name] = cls()
-
-    @abstractmethod
-    def sign(self, logs: Logs, loss_step: int | None = None) -> Evidence | None:
-        """Finds the first sign of this cause. `loss_step` is where the loss turned, if it did."""
-
-    @abstractmethod
-    def cure(self, logs: Logs) -> Cure: ...
-
-    def doubt(self, logs: Logs, has_failed: bool) -> str:
-        """Says why the sign is harmless in this run. Empty if it is not."""
-        return ""
-
-    def risk(self, logs: Logs, evidence: Evidence) -> str:
-        """Sums up a sign that lasts."""
-        return f"{self.words} by step {evidence.step:,}"
-
-    def _evidence(
-        self, logs: Logs, signal: str, step: float, value: float, threshold: float, **more: Any
-    ) -> Evidence:
-        cure = self.cure(logs)
-        fits = logs.header.has_our_model and _reach_the_optimizer(cure.overrides, logs.header)
-        advice = cure.overrides if cure.overrides and fits else cure.words
-        return Evidence(self.name, signal, int(step), float(value), threshold, advice, **more)
-
-
-CAUSES: dict[CauseName, Cause] = {}
-
-
-def _reach_the_optimizer(overrides: str, header: Header) -> bool:
-    """Tells whether they work, since a user's optimiser may have its own betas and eps."""
-    takes = header.facts.optimizer.takes if header.facts.optimizer else None
-    keys = {"betas": "optim.beta", "eps": "optim.eps"}
-    return takes is None or all(name in takes or key not in overrides for name, key in keys.items())
-
-
-def cause_words(name: str) -> str:
-    return CAUSES[CauseName(name)].words if name in CAUSES else "cause unknown"
-
-
-def inherited(header: Header, probes: Iterable[Record]) -> list[Record]:
-    """Returns the probes of the model as someone's loop began with it, which may be pretrained."""
-    is_foreign = header.origin == "recorder"
-    return [*takewhile(lambda probe: is_foreign and probe["step"] <= 1, probes)]
 
 
 def _outgrows_its_start(logs: Logs, signal: str, values: np.ndarray) -> np.ndarray:
-    _, start = series(inherited(logs.header, logs.probes), signal)
-    return ~(values <= INHERITED_GROWTH * start[0]) if len(start) else np.full(values.shape, True)
+    """A model that is not ours may come trained. Some loops probe only after their first step."""
+    steps, start = series(logs.probes[:1], signal)
+    if logs.header.has_our_model or not (len(steps) and steps[0] <= 1):
+        return np.full(values.shape, True)
+    return ~(values <= INHERITED_GROWTH * start[0])
 
 
 class AttentionLogitGrowth(Cause):
     """Attention logits grow until the softmax saturates, and heads stop learning."""
 
     name, words, letter = CauseName.ATTENTION_LOGIT_GROWTH, "attention logit growth", "A"
-    shows_in_one_probe, allows_recovery, lr_group = True, True, "qk"
+    shows_in_one_probe, allows_recovery, lr_groups = True, True, ("qk",)
 
     def sign(self, logs: Logs, loss_step: int | None = None) -> Evidence | None:
         """Finds the first head that is both saturated and beyond the threshold.
@@ -144,7 +61,7 @@ class AttentionLogitGrowth(Cause):
         ordinary = (steps < step) & ~(logit[:, layer, head] > threshold / LOGIT_FACTOR)
         return self._evidence(
             logs, "max_logit", step, value, threshold, layer=layer, head=head,
-            lasts=bool(shows[-1].any()), calm_step=_last(steps[ordinary]),
+            lasts=bool(shows[-1].any()), calm_step=last_of(steps[ordinary]),
         )  # fmt: skip
 
     @staticmethod
@@ -158,8 +75,8 @@ class AttentionLogitGrowth(Cause):
             # A unit-gain norm bounds a logit by sqrt(D). Picking one of T keys takes a gap of ln T.
             threshold = LOGIT_FACTOR * math.sqrt(facts.head_dim) * math.log(facts.seq_len)
         shows = _has_collapsed(logit, capped, saturated, threshold)
-        # A pretrained model can come with a few such heads, but not with half of them.
-        if len(steps) and shows[0].mean() < 0.5:
+        # If half of the heads have collapsed after one step, that step is likelier to blame.
+        if len(steps) and (steps[0] == 0 or shows[0].mean() < 0.5):
             shows &= _outgrows_its_start(logs, "max_logit", logit)
         return steps, logit, shows, threshold
 
@@ -190,54 +107,53 @@ class AttentionLogitGrowth(Cause):
         is_clipped = logs.header.settings.get("norm.name") == "qk_clip"
         if is_clipped and not has_failed and not (logit[-1] > held).any():
             return "QK-Clip holds the logits near its tau"
-        if logs.header.settings.get("norm.gain") and not (logit > HARMFUL_NORMED_LOGIT).any():
+        is_normed = logs.header.settings.get("norm.gain") or logs.header.facts.qk_normed
+        if is_normed and not (logit > HARMFUL_NORMED_LOGIT).any():
             return "under a QK-norm, removing logits of this size leaves most of the failure"
         return ""
 
 
-class OptimizerSpike(Cause):
-    """Adam's second moment lags behind a rising gradient, so the updates swell."""
+class ResidualGrowth(Cause):
+    """Branches write so much to the residual stream that the tokens' embeddings are lost in it."""
 
-    name, words, letter = CauseName.OPTIMIZER_SPIKE, "optimiser spike", "S"
-    is_event = True
+    name, words, letter = CauseName.RESIDUAL_GROWTH, "residual growth", "R"
+    shows_in_one_probe, lr_groups = True, ("vo", "mlp")
 
     def sign(self, logs: Logs, loss_step: int | None = None) -> Evidence | None:
-        # The whole model's mean hides a single stale matrix, but is all that some logs hold.
-        by_matrix = any("max_grad_over_v" in row for row in logs.metrics)
-        signal = "max_grad_over_v" if by_matrix else "grad_over_v"
-        rows = [row for row in logs.metrics if signal in row and "update_rms" in row]
-        if loss_step is None or len(rows) <= UPDATE_HISTORY:
+        steps, size, threshold = self._sizes(logs)
+        if not (shows := (size > threshold).any(axis=-1)).any():
             return None
-        steps, update, ratio = series(rows, "update_rms", signal)
-        staleness = _trailing(ratio, STALE_WINDOW, 0.0).mean(axis=1)
-        usual = np.median(_trailing(update, STALE_WINDOW, np.inf), axis=1)
-        lull = np.fmin.reduce(_trailing(usual, LULL_REACH, np.inf), axis=1)
-        shows = (staleness > STALE_RATIO) & (update > UPDATE_JUMP * lull)
-        shows &= (loss_step - SPIKE_REACH <= steps) & (steps <= loss_step)
-        shows[:UPDATE_HISTORY] = False
-        if not shows.any():
-            return None
-        at = int(shows.argmax())
-        worst = max(range(at - STALE_WINDOW + 1, at + 1), key=ratio.__getitem__)
+        onset = int(shows.argmax())
+        layer = int(np.nanargmax(size[onset]))
+        is_ordinary = (size[:onset] <= threshold / RESIDUAL_DECADE).all(axis=1)
         return self._evidence(
-            logs, signal, steps[at], staleness[at], STALE_RATIO, lasts=False,
-            tensor=rows[worst].get("stalest"),
+            logs, "activation_rms", steps[onset], size[onset, layer], threshold, layer=layer,
+            lasts=bool(shows[-1]), calm_step=last_of(steps[:onset][is_ordinary]),
         )  # fmt: skip
 
+    @staticmethod
+    def _sizes(logs: Logs) -> tuple[np.ndarray, np.ndarray, float]:
+        steps, size = series(logs.probes, "activation_rms")
+        if not len(steps):
+            return steps, size, math.inf
+        # A branch reads a normed input, so each layer may add about 1, however small the start.
+        return steps, size, RESIDUAL_FACTOR * size.shape[1] * float(np.fmax.reduce([1, *size[0]]))
+
+    def doubt(self, logs: Logs, has_failed: bool) -> str:
+        attention = AttentionLogitGrowth()
+        collapse = attention.sign(logs)
+        if collapse and collapse.lasts and not attention.doubt(logs, has_failed):
+            return "the stream also grows where heads collapse, so cure that first"
+        _, size, threshold = self._sizes(logs)
+        if not has_failed and not (size[-1] > RESIDUAL_DECADE * threshold).any():
+            return "a stream of this size often costs less than the margin"
+        return ""
+
     def cure(self, logs: Logs) -> Cure:
-        beta2 = logs.header.number("optim.beta2", math.nan)
-        words_by_override = {}
-        if not logs.header.number("optim.clip", 0.0) > 0:
-            words_by_override["optim.clip=1"] = "clip the gradient norm if the loop does not"
-        if math.isnan(beta2):
-            words_by_override["optim.beta2=0.95"] = "lower Adam's beta2"
-        elif beta2 > LOWEST_BETA2:
-            lower = max(min(0.95, 2 * beta2 - 1), LOWEST_BETA2)
-            words_by_override[f"optim.beta2={lower:g}"] = f"lower Adam's beta2 to {lower:g}"
-        if not words_by_override:
-            eps = 100 * logs.header.number("optim.eps", 1e-8)
-            words_by_override[f"optim.eps={eps:g}"] = f"raise Adam's eps to {eps:g}"
-        return Cure(", and ".join(words_by_override.values()), " ".join(words_by_override))
+        lower = "lower the LR of the matrices that write to the stream: v, out and the MLPs"
+        if logs.header.settings.get("arch.norm_place") == "both":
+            return Cure(lower, "")
+        return Cure(f"{lower}; or put a norm on each branch's output", "arch.norm_place=both")
 
 
 class OutputLogitDrift(Cause):
@@ -260,7 +176,7 @@ class OutputLogitDrift(Cause):
         onset = int(shows.argmax())
         return self._evidence(
             logs, "log_z_rms", steps[onset], size[onset], threshold, lasts=bool(shows[-1]),
-            calm_step=_last(steps[:onset]),
+            calm_step=last_of(steps[:onset]),
         )  # fmt: skip
 
     def cure(self, logs: Logs) -> Cure:
@@ -281,7 +197,7 @@ class AdamEpsilon(Cause):
         (onset, layer), (steps, over_eps, _) = starved, self._signals(logs)
         return self._evidence(
             logs, "grad_over_eps", steps[onset], over_eps[onset, layer], 1.0, layer=layer,
-            calm_step=_last(steps[:onset]),
+            calm_step=last_of(steps[:onset]),
         )  # fmt: skip
 
     def cure(self, logs: Logs) -> Cure:
@@ -305,6 +221,7 @@ class AdamEpsilon(Cause):
         # Adam's update has this RMS on pure noise, and half of it once the gradient is down to eps.
         beta1 = logs.header.number("optim.beta1", 0.9)
         shows = (over_eps < 1) & (update < math.sqrt((1 - beta1) / (1 + beta1)) / 2)
+        shows &= over_eps > 0  # no eps is small enough for a gradient of 0
         shows &= shows.mean(axis=0) >= STARVED_SHARE_OF_PROBES
         if not shows.any():
             return None
@@ -329,10 +246,15 @@ def _first_collapse(
     return int(steps[at]), int(layer), int(head), float(logit[at, layer, head])
 
 
-def _trailing(values: np.ndarray, size: int, filler: float) -> np.ndarray:
-    """Returns a row for each value, holding the `size` values that end with it."""
-    return sliding_window_view(np.concatenate([np.full(size - 1, filler), values]), size)
+# Of two signs that begin at the same step, the one that comes first here led to the other.
+CAUSES: dict[CauseName, Cause] = {
+    cause.name: cause
+    for cause in (
+        Numerics(), BadBatch(), LrJump(), OptimizerSpike(), AttentionLogitGrowth(),
+        ResidualGrowth(), OutputLogitDrift(), AdamEpsilon(),
+    )
+}  # fmt: skip
 
 
-def _last(steps: np.ndarray) -> int | None:
-    return int(steps[-1]) if len(steps) else None
+def cause_words(name: str) -> str:
+    return CAUSES[CauseName(name)].words if name in CAUSES else "cause unknown"

@@ -5,6 +5,7 @@ import math
 from repro.analysis.causes import cause_words
 from repro.analysis.diagnosis import describe_risk
 from repro.analysis.series import number
+from repro.analysis.symptoms import idle_experts
 from repro.store.outcome import DEGRADED, DIVERGED, SPIKED, STABLE, Outcome
 from repro.store.records import Logs
 from repro.text import readable
@@ -31,7 +32,8 @@ def trouble(outcome: Outcome, logs: Logs) -> str:
     if outcome.is_unstable:
         return statement(outcome)
     bigram_loss = logs.header.facts.bigram_loss or math.inf
-    return "no better than a bigram model" if number(outcome.final_loss) >= bigram_loss else ""
+    is_poor = number(outcome.final_loss) >= bigram_loss
+    return idle_experts(logs) or ("no better than a bigram model" if is_poor else "")
 
 
 def ending(final_loss: float | None, said: str) -> str:

@@ -115,6 +115,18 @@ class LossMonitor:
     def open_jump(self) -> Jump | None:
         return self._finder.open_jump
 
+    @property
+    def history(self) -> list[tuple[int, float]]:
+        """Returns the latest finite points, oldest first."""
+        return self._finder.history
+
+    @property
+    def new_trouble(self) -> int | None:
+        """Returns where a jump or a non-finite stretch began, if the last step first showed it."""
+        if self.non_finite_step == self.step:
+            return self.step
+        return self.jumps[-1].start if self.jumps and self.jumps[-1].seen == self.step else None
+
     def feed(self, steps_and_losses: Iterable[tuple[int, float]]) -> "LossMonitor":
         for step, loss in steps_and_losses:
             if math.isfinite(loss):

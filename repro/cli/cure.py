@@ -6,11 +6,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from repro.analysis.causes import CAUSES, cause_words
 from repro.analysis.statements import ending, statement
 from repro.cli.json_output import print_json, stdout_to_stderr
 from repro.cli.options import add_margin
-from repro.report.cures import cure_view
+from repro.report.cures import cure_view, in_words
 from repro.store.cure_results import write_cure_result
 from repro.store.records import Record
 from repro.sweep.cells import Cell
@@ -100,7 +99,7 @@ def _cure(case: "Case", args: argparse.Namespace) -> tuple[Record, list[Cell]]:
     chosen = budget.choose_trials(plan, args.budget, args.max_runs)
     if args.dry_run:
         rows = [
-            (trial.from_step, _in_words(trial.remedy.purpose), " ".join(trial.remedy.overrides))
+            (trial.from_step, in_words(trial.remedy.purpose), " ".join(trial.remedy.overrides))
             for trial in chosen
         ]
         print(table([("from step", "tries", "overrides"), *rows]) if rows else "All are trained.")
@@ -114,16 +113,9 @@ def _cure(case: "Case", args: argparse.Namespace) -> tuple[Record, list[Cell]]:
 
 def describe(result: Record, case: "Case") -> str:
     """Lays out the run, its trials and the conclusion, and then the notes."""
-    run, best = case.run, result.get("best")
-    said = statement(run, run.risk)
-    heading = f"{case.name_of(case.folder)}: {ending(run.final_loss, said)}"
-    best = best and best | {"name": best["label"]}
-    trials = [trial | {"purpose": _in_words(trial["purpose"])} for trial in result["trials"]]
-    view = cure_view(result | {"best": best, "trials": trials})
-    stored = ["`repro report` on the sweep shows these trials on the run's page."] * bool(trials)
+    run, view = case.run, cure_view(result)
+    heading = f"{case.name_of(case.folder)}: {ending(run.final_loss, statement(run, run.risk))}"
+    stored = ["`repro report` on the sweep shows these trials on the run's page."]
+    stored *= bool(result["trials"])
     notes = as_notes([*view["notes"], *stored])
     return paragraphs(heading, table(view["table"]), view["conclusion"], notes)
-
-
-def _in_words(purpose: str) -> str:
-    return re.sub("|".join(CAUSES), lambda name: cause_words(name[0]), purpose)

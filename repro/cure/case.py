@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from repro.analysis.names import run_names
+from repro.analysis.next_step import next_step
 from repro.analysis.runs import Run
 from repro.analysis.series import number
 from repro.config.identity import (
@@ -116,8 +117,8 @@ def read_case(
     index = CurveIndex(siblings)
     run = index.judge(folder, margin, [])
     if logs.header.origin != "trainer":
-        cures = [item.cure for item in run.evidence if not item.doubt]
-        advice = f"In your loop, try this: {cures[0]}." if cures else "It shows no sign to cure."
+        step = next_step(run, run.origin, folder.path)
+        advice = f"In your loop, try this: {step.change}." if step else "It shows no sign to cure."
         raise UserError(
             f"{path} was recorded from another training loop, so repro cannot train it again. "
             f"{advice} To test remedies here, train the model with arch=custom."

@@ -69,7 +69,7 @@ def in_mid_run(case: Case, batches_to_skip: int) -> list[Remedy]:
     """
     # A QK-norm cannot be added in mid-run. QK-clip and a cap stand in for it below.
     config, shown = case.config, {e.cause for e in case.run.evidence} - {AttentionLogitGrowth.name}
-    remedies = [remedy for remedy in _of_causes(case) if remedy.cause in shown]
+    remedies = [remedy for remedy in _of_causes(case, in_mid_run=True) if remedy.cause in shown]
     remedies.append(Remedy("a lower LR", (f"optim.lr={config.optim.lr * _lr_factor(case):.3g}",)))
     if not config.arch.factory:
         # A quarter of the logit that counts as a sign.
@@ -92,15 +92,17 @@ def in_mid_run(case: Case, batches_to_skip: int) -> list[Remedy]:
     return _applicable(case, remedies)
 
 
-def _of_causes(case: Case) -> list[Remedy]:
+def _of_causes(case: Case, in_mid_run: bool = False) -> list[Remedy]:
     """Lists every cause's cure: the named cause's, those of its other signs, then the controls."""
     shown, remedies = {item.cause for item in case.run.evidence}, []
     for name in sorted(CAUSES, key=lambda name: (name != case.run.cause, name not in shown)):
         cause = CAUSES[name]
         cure = cause.cure(case.logs)
-        lower_lr = _lower_group(case, cause.lr_group) if cause.lr_group else ""
+        lower_lr = " ".join(_lower_group(case, group) for group in cause.lr_groups)
         options = (tuple(text.split()) for text in (cure.overrides, cure.otherwise or lower_lr))
-        overrides = next((option for option in options if _changed_config(case, option)), ())
+        # A part of the model cannot be added in mid-run.
+        usable = (x for x in options if x and not (in_mid_run and x[0].startswith("arch.")))
+        overrides = next((option for option in usable if _changed_config(case, option)), ())
         remedies.append(
             Remedy(f"{'cure' if name in shown else 'control'}: {name}", overrides, name)
         )

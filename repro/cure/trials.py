@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from repro.analysis.causes import SPIKE_REACH
+from repro.analysis.events import SPIKE_REACH
 from repro.config.overrides import with_overrides
 from repro.cure.case import Case
 from repro.cure.remedies import Remedy, from_the_start, in_mid_run

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
@@ -15,10 +15,11 @@ from repro.custom.extras import Extras, SameExtras, field_of, read_extras
 from repro.custom.mixtures import Balancing
 from repro.model.attention import Kernel, eager
 from repro.model.interface import EachRun, Model, ModelParts, call_with, one_run, vector_gains
-from repro.numerics import Tensors, soft_cap, upcast
-from repro.probes.activations import measure_output, measure_residual
+from repro.numerics import Tensors, soft_cap
+from repro.probes.activations import measure_output
 from repro.probes.attention import MAX_LOGITS_AT_ONCE, count_dead
 from repro.probes.routers import measure_routers
+from repro.tracer.modules import find_blocks
 from repro.tracer.watcher import Observed, Watcher
 from repro.training.precision import FP32, Precision
 
@@ -98,25 +99,15 @@ class UserModel(Model):
     @torch.no_grad()
     def _probe_run(self, tokens_BT: Tensor, output_cap: float | None) -> Tensors:
         """Layers with fewer heads are filled up with NaN."""
-        seen, residuals = Observed(), []
-
-        def observe_block(block: object, inputs: object, outputs: Any) -> None:
-            x = outputs[0] if isinstance(outputs, tuple | list) else outputs
-            if isinstance(x, Tensor) and x.ndim == 3:
-                residuals.append(measure_residual(upcast(x)))
-
-        with ExitStack() as hooks:
-            for block in (block for block in self.block_modules() if block is not self.user):
-                hooks.enter_context(block.register_forward_hook(observe_block))
-            with (watcher := Watcher(self.user, seen)).watching():
-                logits_BTV, given = self._run(self.user, tokens_BT, FP32)
+        seen = Observed()
+        with (watcher := Watcher(self.user, seen)).watching():
+            logits_BTV, given = self._run(self.user, tokens_BT, FP32)
 
         chunks = logits_BTV.flatten(0, 1).split(max(1, MAX_LOGITS_AT_ONCE // logits_BTV.shape[-1]))
         signals = measure_output(soft_cap(chunk, output_cap) for chunk in chunks)
         router_logits = read_extras(given, logits_BTV).router_logits
         signals |= measure_routers(watcher.choices.match(router_logits))
-        for name in residuals[0] if residuals else ():
-            signals[name] = torch.stack([layer[name] for layer in residuals])
+        signals |= seen.stream
         for name in seen.layers[0] if seen.layers else ():
             layers = [layer[name] for layer in seen.layers]
             signals[name] = nn.utils.rnn.pad_sequence(layers, True, torch.nan)
@@ -147,18 +138,7 @@ class UserModel(Model):
         return ModelParts(blocks, embeddings, head, qk, vo, vector_gains(self))
 
     def block_modules(self) -> list[nn.Module]:
-        """Returns the members of its largest list of modules with matrices, or else all of it."""
-        lists = [m for m in self.modules() if isinstance(m, nn.ModuleList | nn.Sequential)]
-        ends = {id(weight) for weight in (*self._embeddings(), self._head())}
-
-        def size(module: nn.Module) -> int:
-            return sum(w.numel() for w in module.parameters() if w.ndim > 1 and id(w) not in ends)
-
-        largest = max(lists, key=size, default=None)
-        # The layers of one MLP are no list of blocks.
-        if largest is None or size(largest) < 0.8 * size(self):
-            return [self.user]
-        return [member for member in largest.children() if size(member)]
+        return find_blocks(self, [*self._embeddings(), self._head()]) or [self.user]
 
     def _embeddings(self) -> list[Tensor]:
         return [module.weight for module in self.modules() if isinstance(module, nn.Embedding)]

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from repro.custom.run_optimizer import steps_as_adam
-from repro.probes.weights import adam_step, relative_step
+from repro.probes.weights import adam_step, lost_to_rounding, relative_step
 from repro.store.records import OptimizerFacts, Record
 
 Optimizers = Optimizer | Sequence[Optimizer]
@@ -37,11 +38,12 @@ def read_optimizers(given: Optimizers, names: Mapping[int, str], per_matrix: boo
     """
     optimizers = [unwrapped(o) for o in (given if isinstance(given, Sequence) else [given])]
     about: Record = {"names": [type(optimizer).__name__ for optimizer in optimizers]}
+    row: Record = {"lr": max(float(g.get("lr") or 0) for o in optimizers for g in o.param_groups)}
     tensors, sums = [], []
     for name, parameter, group, state in _with_gradients(optimizers, names):
         grad = _local(parameter.grad)
         is_adam = bool(state)
-        values = [_square_sum(grad), *grad.new_zeros(3)]
+        values = [_square_sum(grad), *grad.new_zeros(5)]
         if is_adam:
             (beta1, beta2), step = group["betas"], state["step"]
             second_moment = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]
@@ -51,22 +53,33 @@ def read_optimizers(given: Optimizers, names: Mapping[int, str], per_matrix: boo
                 1 - beta1**step, 1 - beta2**step, group["eps"],
             )  # fmt: skip
             values[1:3] = _square_sum(update), ratio.sum()
+            if parameter.dtype.itemsize < 4:
+                change = -group["lr"] * update
+                lost = lost_to_rounding(_local(parameter), change, parameter.dtype)
+                values[4:] = lost.sum(), change.abs().sum()
+            if parameter.dtype == torch.float16:
+                row["eps_in_dtype"] = float(np.float16(group["eps"]))
             if per_matrix and grad.ndim == 2:
                 values[3] = group["lr"] * relative_step(update, _local(parameter))
         tensors.append((name, grad.numel(), grad.ndim == 2, group["eps"] if is_adam else None))
         sums.append(torch.stack(values))
     if not sums:
-        return Signals(lacks="it has no gradients. Pass it after step() and before zero_grad()")
+        return Signals(
+            row, lacks="it has no gradients. Pass it after step() and before zero_grad()"
+        )
 
     rows = torch.stack([values.to(sums[0].device) for values in sums]).tolist()
-    grad_rms = math.sqrt(sum(row[0] for row in rows) / sum(size for _, size, *_ in tensors))
+    grad_rms = math.sqrt(sum(values[0] for values in rows) / sum(size for _, size, *_ in tensors))
     if not math.isfinite(grad_rms):
         # GradScaler skips such a step, and the state is that of an earlier one.
-        return Signals()
-    signals = Signals({"grad_rms": grad_rms}, {"grad_rms": [grad_rms]}, OptimizerFacts(**about))
+        return Signals(row)
+    row["grad_rms"] = grad_rms
+    if intended := sum(values[5] for values in rows):
+        row["lost_updates"] = sum(values[4] for values in rows) / intended
+    signals = Signals(row, {"grad_rms": [grad_rms]}, OptimizerFacts(**about))
     count = updates = ratios = over_eps = 0.0
     stale, steps = {}, {}
-    for (name, size, is_matrix, eps), (grads, update_sum, ratio_sum, moved) in zip(
+    for (name, size, is_matrix, eps), (grads, update_sum, ratio_sum, moved, *_) in zip(
         tensors, rows, strict=True
     ):
         if eps is not None:

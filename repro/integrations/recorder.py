@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, SupportsFloat
@@ -15,15 +16,17 @@ from torch import Tensor, nn
 
 from repro.analysis.alerts import Alarm, Alert
 from repro.analysis.runs import make_result
+from repro.analysis.verdict import LossMonitor
 from repro.config.identity import folder_name
 from repro.errors import UserError
 from repro.files.writing import ensure_writable, write_text
+from repro.integrations.batches import KeptBatches
 from repro.integrations.optimizers import Optimizers, Signals, read_optimizers
 from repro.integrations.settings import plain, run_settings
 from repro.integrations.watch import Seen
 from repro.probes.activations import measure_output
 from repro.probes.attention import MAX_LOGITS_AT_ONCE
-from repro.probes.routers import measure_routers
+from repro.store.command_files import recorder_out_dir
 from repro.store.provenance import provenance
 from repro.store.records import Facts, Header, Record, Ties
 from repro.store.run_folder import LOGS, METRICS, PROBES, RunFolder
@@ -40,6 +43,9 @@ class Recorder:
     stands in. `unigram_loss` and `bigram_loss` let the verdict tell a real recovery from a fall to
     counting tokens. `model` gives its matrices their names. An unfinished run's log is continued,
     and with `reopen` a finished one's. What a run replaces moves to a subfolder at its first step.
+
+    `loss_fn(batch)` gives the loss of a batch that `step` was given, as training computes it. It is
+    called only at a jump, to tell whether the data, the number format or the weights are to blame.
 
     An alert is warned of, returned, passed to `on_alert`, and sent to `wandb_run` or `wandb.run`.
     """
@@ -63,7 +69,9 @@ class Recorder:
         wandb_run: Any = None,
         reopen: bool = False,
         tied_to_lr: Mapping[str, str] | None = None,
+        loss_fn: Callable[[Any], SupportsFloat] | None = None,
     ) -> None:
+        out_dir = recorder_out_dir(out_dir)
         if not 0 < lr < math.inf:
             raise UserError(f"lr must be a number above 0, but is {lr!r}.")
         values = run_settings(norm, lr, seed, size, settings)
@@ -74,6 +82,7 @@ class Recorder:
         self.result: Record | None = None
         self._on_alert, self._wandb_run, self._overwrite = on_alert, wandb_run, overwrite
         self._names = {} if model is None else {id(p): n for n, p in model.named_parameters()}
+        self._batches = None if loss_fn is None else KeptBatches(loss_fn)
         self._warned: set[str] = set()
         self._given_init_loss = None if init_loss is None else _number(init_loss)
         given = {"unigram_loss": unigram_loss, "bigram_loss": bigram_loss, "qk_normed": qk_normed}
@@ -105,7 +114,7 @@ class Recorder:
             self._begin(-math.inf)
 
     def step(
-        self, step: int, loss: SupportsFloat, optimizer: Optimizers | None = None
+        self, step: int, loss: SupportsFloat, optimizer: Optimizers | None = None, batch: Any = None
     ) -> Alert | None:
         """Records a step. Call it after `optimizer.step()`, with one optimiser or a list."""
         if step <= self._step:
@@ -113,6 +122,9 @@ class Recorder:
                 f"Steps must rise, but {step} came after {self._step}. To go back to a checkpoint, "
                 "open a new Recorder with the same arguments."
             )
+        if (batch is None) != (self._batches is None) and "batch" not in self._warned:
+            self._warned.add("batch")
+            self._warn("examines a jump only if it has loss_fn=, and step() is given batch=")
         self._writer.lock()
         row: Record = {"step": int(step), "loss": _number(loss)}
         self._step = int(step)
@@ -122,12 +134,21 @@ class Recorder:
         if self._header.init_loss is None and math.isfinite(row["loss"]):
             self._header.init_loss = row["loss"]
             self._writer.set_header(self._header)
-        self._writer.add(METRICS, [row])
-        self._save()
         alert = None
         with self._surviving("look for trouble"):
-            alert = self._alarm.on_step(row)
+            if self._batches and batch is not None:
+                self._batches.add(self._step, batch)
+            alert = self._alarm.on_step(row, partial(self._examine, batch))
+        self._writer.add(METRICS, [row])
+        self._save()
         return self._announce(alert)
+
+    def _examine(self, batch: Any, monitor: LossMonitor) -> Record | None:
+        exam = None
+        if self._batches and batch is not None:
+            with self._surviving("examine a jump"):
+                exam = self._batches.examine(batch, monitor)
+        return exam
 
     def probe(
         self,
@@ -143,8 +164,8 @@ class Recorder:
             with self._surviving("record the attention"):
                 record |= seen.record()
                 self.note(**seen.facts.known())
-            with self._surviving("measure the routers"):
-                record |= {k: x.tolist() for k, x in measure_routers(seen.routers).items()}
+            with self._surviving("record the stream and the routers"):
+                record |= seen.beside_attention()
         if logits is not None:
             with self._surviving("measure the logits"):
                 vocab_size = logits.shape[-1]

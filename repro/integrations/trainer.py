@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook
 
 from repro.analysis.alerts import NON_FINITE_IN_A_ROW
 from repro.analysis.series import losses
@@ -32,9 +31,11 @@ from repro.integrations.trainer_settings import (
     trainer_settings,
 )
 from repro.integrations.watch import Seen
+from repro.store.command_files import recorder_out_dir
 from repro.store.records import Record
 from repro.store.run_folder import METRICS, RunFolder
 from repro.store.upgrades.runs import bookmarked_run
+from repro.tracer.modules import on_outputs
 from repro.tracer.watcher import Watcher
 
 try:
@@ -51,7 +52,7 @@ BOOKMARK, BOOKMARK_FORMAT = "repro", 1
 
 
 class TrainerCallback(Base):
-    """Records the run in `out_dir`, and warns of trouble. It only reads the Trainer's own passes.
+    """Records the run in `out_dir`, and warns of trouble. It runs passes only at a jump.
 
     `options` go to the Recorder, and take precedence over what is read from the Trainer.
     """
@@ -61,7 +62,7 @@ class TrainerCallback(Base):
     ) -> None:
         if probe_every is not None and probe_every < 1:
             raise UserError(f"probe_every must be 1 or more, but is {probe_every}.")
-        self.out_dir, self.probe_every = out_dir, probe_every
+        self.out_dir, self.probe_every = recorder_out_dir(out_dir), probe_every
         self.options = {"norm": norm, **options}
         self.recorder: Recorder | None = None
         self._intercepting = ExitStack()
@@ -76,6 +77,7 @@ class TrainerCallback(Base):
         self._seen = Seen()
         self._logits: Tensor | None = None
         self._losses: list[Tensor] = []
+        self._micro_batches: list[Any] = []
         self._eval_losses: dict[int, float] = {}
         self._recent: deque[float] = deque(maxlen=FINAL_LOSS_STEPS)
         self._doubts: set[str] = set()
@@ -94,7 +96,7 @@ class TrainerCallback(Base):
     def on_step_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         if self._trainer is None:
             return
-        self._losses.clear()
+        self._losses, self._micro_batches = [], []
         if state.is_world_process_zero:
             every = self.probe_every or min(MAX_STEPS_BETWEEN_PROBES, state.max_steps // MIN_PROBES)
             step = state.global_step + 1
@@ -124,6 +126,7 @@ class TrainerCallback(Base):
         self, original: Callable[..., Tensor], model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Tensor:
         self._intercepting.close()
+        self._micro_batches.append(_shallow_copy(inputs))
         try:
             with ExitStack() as stack:
                 if self._watcher is not None:
@@ -149,7 +152,7 @@ class TrainerCallback(Base):
         has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
         watcher.padding_mask = mask if isinstance(mask, Tensor) and not has_encoder else None
 
-        def keep_logits(module: nn.Module, _: Any, output: Any) -> None:
+        def keep_logits(module: nn.Module, output: Any) -> None:
             if module is model:
                 if isinstance(output, tuple):
                     output = dict(zip(("loss", "logits"), output, strict=False))
@@ -160,11 +163,15 @@ class TrainerCallback(Base):
                     with suppress(UserError):
                         self._keep_routers(watcher, routers_of(output, logits[..., 0].numel()))
 
-        # A hook on the model itself would be copied and pickled with it.
-        with register_module_forward_hook(keep_logits), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*when there are global hooks on modules")
-            with watcher.watching():
-                yield
+        with on_outputs(keep_logits), watcher.watching():
+            yield
+
+    def _loss_of(self, micro_batches: list[Any]) -> float:
+        """Runs the model without its wrapper for several ranks, which do not take part."""
+        trainer = self._trainer
+        with trainer.compute_loss_context_manager():
+            prepared = (trainer._prepare_inputs(_shallow_copy(x)) for x in micro_batches)
+            return fmean(float(trainer.compute_loss(trainer.model, x).mean()) for x in prepared)
 
     def _keep_routers(self, watcher: Watcher, router_logits: list[Tensor]) -> None:
         """Adds this micro-batch's real tokens to those of the step."""
@@ -211,7 +218,7 @@ class TrainerCallback(Base):
         loss = by_rank.mean().item() / (self._scale.excess(len(parts)) if self._scale else 1)
         self._recent.append(loss)
         watcher, logits, self._watcher, self._logits = self._watcher, self._logits, None, None
-        self.recorder.step(step, loss, optimizer)
+        self.recorder.step(step, loss, optimizer, self._micro_batches)
         if watcher is not None:
             for doubt in set(self._seen.doubts) - self._doubts:
                 self._doubts.add(doubt)
@@ -244,7 +251,8 @@ class TrainerCallback(Base):
 
     def _open(self, args: Any, state: Any, model: nn.Module) -> Recorder:
         options = {"lr": args.learning_rate, "seed": args.seed, "size": None, "settings": None}
-        options |= {"model": model, "init_loss": self._eval_loss(0), **self.options}
+        options |= {"model": model, "init_loss": self._eval_loss(0), "loss_fn": self._loss_of}
+        options |= self.options
         plain_name = _folder_name(options)
         name = bookmarked_run(state.stateful_callbacks.get(BOOKMARK), plain_name)
         earlier = RunFolder(Path(self.out_dir, "runs", Path(name).name))
@@ -287,6 +295,11 @@ def _calling_trainer() -> Any:
             return owner
         frame = frame.f_back
     raise UserError("TrainerCallback needs a transformers Trainer. Elsewhere, use repro.Recorder.")
+
+
+def _shallow_copy(inputs: Any) -> Any:
+    """A loss may take the labels out of its inputs."""
+    return dict(inputs) if isinstance(inputs, Mapping) else inputs
 
 
 def _folder_name(options: Record) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from repro.errors import UserError
 from repro.integrations.head_ranking import rank_heads
-from repro.probes.routers import Routed
+from repro.probes.routers import Routed, measure_routers
 from repro.store.metric_names import flatten_probe
 from repro.store.records import Facts
 from repro.tracer.watcher import Observed, Watcher
@@ -29,7 +29,6 @@ class Seen(Observed):
     def __init__(self) -> None:
         super().__init__()
         self.routers: list[Routed] = []
-        """Filled by TrainerCallback, for a model that gives `router_logits`."""
 
     def __repr__(self) -> str:
         """Ranks the heads, the worst first, against the thresholds of the diagnosis."""
@@ -67,7 +66,13 @@ class Seen(Observed):
 
     def record(self) -> dict[str, Any]:
         """Returns every statistic as nested lists, in the form of a line of attention.jsonl."""
-        return {name: self.stat(name).tolist() for name in self._measured()[0]}
+        of_heads = {name: self.stat(name).tolist() for name in self._measured()[0]}
+        return of_heads | self.beside_attention()
+
+    def beside_attention(self) -> dict[str, Any]:
+        """Returns what was seen of the residual stream, the routers and any overflow."""
+        found = {k: x.tolist() for k, x in (self.stream | measure_routers(self.routers)).items()}
+        return found | ({"overflow": self.overflow} if self.overflow else {})
 
     def as_dict(self) -> dict[str, float]:
         """Returns the statistics under flat names, for `wandb.log`."""
@@ -78,14 +83,17 @@ class Seen(Observed):
 def watch(
     model: nn.Module, padding_mask: Tensor | None = None, pool: bool = False
 ) -> Iterator[Seen]:
-    """Measures the attention of the forward pass inside the block.
+    """Measures the attention and the residual stream of the forward pass inside the block.
 
     Padded keys are hidden by the model's own mask. To leave padded queries out as well, pass
     `padding_mask`: [batch, tokens], true or 1 for real tokens. If `model` is called several
     times, the last call counts; with `pool`, they count as one batch.
     """
     seen = Seen()
-    with Watcher(model, seen, padding_mask, pool).watching():
+    with (watcher := Watcher(model, seen, padding_mask, pool)).watching():
         yield seen
+    # Other gates go by the same names, but nothing is chosen from them.
+    logits = filter(watcher.choices.were_chosen_from, watcher.outputs.router_logits.values())
+    seen.routers = watcher.choices.match([*logits])
     for doubt in seen.doubts if seen.layers else [*seen.doubts, NOTHING_SEEN]:
         warnings.warn(doubt, stacklevel=3)

@@ -1,7 +1,9 @@
 """The result of `repro cure` in words and a table, for the terminal and the page alike."""
 
 import math
+import re
 
+from repro.analysis.causes import CAUSES, cause_words
 from repro.analysis.series import number
 from repro.store.records import Record
 
@@ -9,7 +11,8 @@ from repro.store.records import Record
 def cure_view(result: Record) -> Record:
     """Lays out a result.
 
-    Its `table` starts with a header, and is empty if no trial has finished.
+    Its `table` starts with a header, and is empty if no trial has finished. `winner` counts the
+    rows under it to the best trial, if that closed any of the gap.
     """
     trials, is_rescue = result["trials"], result["kind"] == "rescue"
     by_spike = result.get("measure") == "spike"
@@ -18,7 +21,7 @@ def cure_view(result: Record) -> Record:
         "final loss": lambda trial: _nats(trial["final_loss"]),
         "spike": lambda trial: _nats(trial["harm"]),
         "gap closed": lambda trial: _share(trial["share"]),
-        "tries": lambda trial: trial["purpose"],
+        "tries": lambda trial: in_words(trial["purpose"]),
         "overrides": lambda trial: " ".join(trial["overrides"]),
     }
     for name, is_shown in (("from step", is_rescue), ("spike", by_spike)):
@@ -31,7 +34,13 @@ def cure_view(result: Record) -> Record:
         "conclusion": result["text"],
         "table": [list(columns), *rows] if rows else [],
         "notes": _notes(result, by_spike),
+        "winner": ordered.index(trials[0]) if trials and (trials[0]["share"] or 0) > 0 else None,
+        "reference": None if by_spike else (result.get("best") or {}).get("name"),
     }
+
+
+def in_words(purpose: str) -> str:
+    return re.sub("|".join(CAUSES), lambda name: cause_words(name[0]), purpose)
 
 
 def _notes(result: Record, by_spike: bool) -> list[str]:
@@ -44,7 +53,7 @@ def _notes(result: Record, by_spike: bool) -> list[str]:
     elif best := result.get("best"):
         notes.append(
             f"The gap runs from {_nats(result['harm'])} to {_nats(best['final_loss'])}, the loss "
-            f"of the best run to compare with, {best['name']}."
+            f"of the best run to compare with, {best.get('label', best['name'])}."
         )
     if (repeat := result.get("repeat")) and repeat["exact"]:
         notes.append("With no change, the run repeated itself bit for bit.")

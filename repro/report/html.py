@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from repro.analysis.causes import CAUSES, cause_words
+from repro.analysis.next_step import next_step
 from repro.analysis.runs import Run
+from repro.analysis.symptoms import collapsed_heads
 from repro.curves import advice
 from repro.curves.curve import Curve
 from repro.curves.grouping import MAX_LRS_OF_A_GRID
@@ -27,7 +29,7 @@ from repro.report.style import (
     line_looks,
     loss_label,
 )
-from repro.report.traces import collapsed_heads, read_expert_load, read_scalars, read_trace
+from repro.report.traces import read_expert_load, read_scalars, read_trace
 from repro.store.cure_results import read_cure_results
 from repro.store.outcome import CauseName
 from repro.text import size_label
@@ -162,6 +164,7 @@ def _curve(curve: Curve, style: Style, addresses: dict[int, str]) -> dict[str, A
 def _run(run: Run) -> dict[str, Any]:
     size = size_label(run.facts.size or 0)
     trace, load, active = read_trace(run), read_expert_load(run), run.facts.active_size
+    step = next_step(run, run.origin, run.folder.path if run.folder else run.source)
     return {
         "name": run.name,
         "lr": run.lr,
@@ -178,15 +181,16 @@ def _run(run: Run) -> dict[str, Any]:
             {
                 "cause": item.cause,
                 "text": str(item),
-                "cure": None if item.doubt else item.cure,
+                "isBlamed": not item.doubt,
                 "step": item.step,
             }
             for item in run.evidence
         ],
+        "next": step._asdict() if step else None,
         "cures": [*map(cure_view, read_cure_results(run.folder))] if run.folder else [],
         "error": run.folder.result().error if run.folder and run.status == "failed" else None,
         "inTable": run.origin == "table",
-        "collapsed": collapsed_heads(run),
+        "collapsed": collapsed_heads(logs) if (logs := run.logs) else "",
         "trace": trace and {name: _rounded(array) for name, array in vars(trace).items()},
         "scalars": {name: [*map(_rounded, pair)] for name, pair in read_scalars(run).items()},
         "expertLoad": load and [*map(_rounded, load)],

@@ -5,11 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from repro.analysis.causes import SATURATED_SHARE
 from repro.analysis.runs import Run
 from repro.analysis.series import series
 from repro.store.metric_names import EXPERT_LOAD, ROUTER_SIGNALS, is_extra
-from repro.text import listed
 
 MAX_LOSS_POINTS = 200
 MAX_PROBES = 50
@@ -103,19 +101,3 @@ def _extremes(columns: Sequence[np.ndarray], most: int) -> tuple[np.ndarray, ...
         np.fmax.reduceat(logit, starts),
         np.fmin.reduceat(entropy, starts),
     )
-
-
-def collapsed_heads(run: Run) -> str:
-    """Says which heads had collapsed where most had, and when the first did. Empty if none did."""
-    steps, saturated = series(logs.probes if (logs := run.logs) else [], "saturated")
-    collapsed = saturated > SATURATED_SHARE
-    if not collapsed.any():
-        return ""
-    counts = collapsed.sum(axis=(1, 2))
-    at, first = int(counts.argmax()), int((counts > 0).argmax())
-    earlier = f" The collapse had begun by step {steps[first]}." if first < at else ""
-    heads = [f"L{layer} H{head}" for layer, head in np.argwhere(collapsed[at])]
-    count = collapsed[at].size
-    which = f"All {count}" if len(heads) == count else f"{len(heads)} of {count}"
-    names = "" if len(heads) == count else f": {listed(heads)}"
-    return f"{which} heads had collapsed at step {steps[at]}{names}.{earlier}"

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 PER_HEAD = ("max_logit", "entropy")
+EXAM = "exam"
+"""In the row of the step at which a jump was examined. It can hold training text."""
 EXPERT_LOAD = "expert_load"
 ROUTER_SIGNALS = (EXPERT_LOAD, "idle_experts", "router_entropy", "max_router_logit")
 
@@ -23,6 +25,8 @@ def flatten_probe(record: dict[str, Any]) -> dict[str, float]:
     """
     flat: dict[str, float] = {}
     for name, value in record.items():
+        if isinstance(value, str):
+            continue
         if isinstance(value, dict):
             flat |= {f"{name}/{key}": math.nan if x is None else x for key, x in value.items()}
             continue

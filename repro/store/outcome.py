@@ -32,6 +32,10 @@ class CauseName(_Name):
     OPTIMIZER_SPIKE = "optimizer_spike"
     OUTPUT_LOGIT_DRIFT = "output_logit_drift"
     ADAM_EPSILON = "adam_epsilon"
+    RESIDUAL_GROWTH = "residual_growth"
+    BAD_BATCH = "bad_batch"
+    NUMERICS = "numerics"
+    LR_JUMP = "lr_jump"
 
     @classmethod
     def _missing_(cls, value: object) -> "CauseName":
@@ -53,6 +57,7 @@ SIGNAL_WORDS = {
     "max_logit": "the max logit",
     "max_grad_over_v": "the stalest matrix's squared gradient over Adam's second moment",
     "grad_over_v": "the squared gradient over Adam's second moment",
+    "activation_rms": "the residual stream's RMS",
     "log_z_rms": "the RMS of log Z",
     "grad_over_eps": "the gradient over Adam's epsilon",
 }
@@ -80,6 +85,8 @@ class Evidence:
     """The last step before the onset at which the signal was seen to be ordinary."""
     doubt: str = ""
     """Why this sign is not blamed, if it is not."""
+    detail: str = ""
+    """What was found, where a signal and its threshold do not tell it."""
 
     def __str__(self) -> str:
         where = "".join(
@@ -92,6 +99,8 @@ class Evidence:
             order = "before" if self.lead >= 0 else "after"
             lead = f", {abs(self.lead)} steps {order} the loss showed it"
         doubt = self.doubt and f" (not blamed: {self.doubt})"
+        if self.detail:
+            return f"from step {self.step}, {self.detail}{doubt}"
         return (
             f"{SIGNAL_WORDS.get(self.signal, self.signal)} was {readable(self.value)} "
             f"(threshold {readable(self.threshold)}){where}, from step {self.step}{lead}{doubt}"

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import time
-from collections import ChainMap
+from collections import ChainMap, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +13,7 @@ from repro.analysis.causes import CAUSES, AttentionLogitGrowth
 from repro.analysis.runs import make_result
 from repro.analysis.series import losses
 from repro.analysis.statements import ending, trouble
+from repro.analysis.symptoms import IDLE_PROBES, idle_experts
 from repro.analysis.verdict import LossMonitor
 from repro.config.schema import Config
 from repro.files.writing import write_text
@@ -87,7 +88,10 @@ class FolderLog:
         logs = self.folder.logs()
         self.header = logs.header
         self.monitor = LossMonitor(self.header.init_loss).feed(losses(logs.metrics))
-        self._warned = False
+        self.has_ended = self._warned = self._warned_of_experts = False
+        # Each sign is judged against the run's start.
+        self._first_probe = [*logs.probes[:1]]
+        self._probes = deque(logs.probes, maxlen=IDLE_PROBES)
         self._awaits_trouble = cell.config.run.keep_snapshot and not (
             self.monitor.jumps or saved_steps(self.folder, SNAPSHOT) or _shows_a_sign(logs)
         )
@@ -104,14 +108,20 @@ class FolderLog:
             self.folder.append_head_maps(head_maps([row["step"] for row in rows], heads))
             _add_extreme_heads(rows, heads)
         self.folder.append(METRICS, rows)
-        self.monitor.feed(losses(rows))
+        self.monitor.feed(losses([row for row in rows if row["step"] > self.monitor.step]))
         if self.monitor.jumps:
             self._keep_snapshot(before=self.monitor.jumps[0].start)
         self.on_progress(self.folder.path.name, self.monitor.step)
 
     def log_probe(self, record: dict[str, Any]) -> None:
         self.folder.append(PROBES, [record])
-        logs = Logs(self.header, [], [record])
+        logs = Logs(self.header, [], [*self._first_probe, record])
+        self._first_probe = self._first_probe or [record]
+        self._probes.append(record)
+        idle = idle_experts(Logs(self.header, [], [*self._probes]))
+        if idle and not self._warned_of_experts:
+            self._warned_of_experts = True
+            log.warning("%s: %s", self.name, idle)
         if not self._warned and (sign := COLLAPSE.sign(logs)) and not COLLAPSE.doubt(logs, False):
             self._warned = True
             log.warning("%s: %s", self.name, COLLAPSE.risk(logs, sign))
@@ -142,6 +152,7 @@ class FolderLog:
             keep_snapshot(self.folder, step)
 
     def finish(self, final_loss: float, arrays: Callable[[], dict[str, np.ndarray]]) -> None:
+        self.has_ended = True
         if self.cell.config.run.keep_weights:
             save_weights(self.folder, self.monitor.step, arrays())
         keep = self.cell.config.run.keep_checkpoints
@@ -164,6 +175,7 @@ class FolderLog:
 
     def refuse(self, reason: str) -> None:
         """Fails a run whose losses are false, and moves them to where nothing judges them."""
+        self.has_ended = True
         remove_checkpoints(self.folder)
         self.folder.set_aside(from_step=0)
         record_early_end(self.cell, "failed", f"{reason}\n")

@@ -21,6 +21,7 @@ from repro.store.records import Record
 from repro.sweep.assembly import make_stack, width_for
 from repro.sweep.cells import Cell
 from repro.sweep.crashes import Crash, Leftovers, after_crash
+from repro.sweep.examining import Examined
 from repro.sweep.leak_guard import LeakGuard
 from repro.sweep.revisions import check_unedited
 from repro.sweep.run_log import FolderLog, OnProgress, Throughput, record_early_end
@@ -149,13 +150,14 @@ def _train_together(
         if model_targets(config):
             watched = [LeakGuard(log, stack, run) for run, log in enumerate(logs)]
         fewest = next(n for n in range(1, width + 1) if width_for(config, n, width) == width)
-        left = train(stack, watched, stop.requested, fewest)
+        examined: Any = Examined(stack, logs)
+        left = train(examined, watched, stop.requested, fewest)
         if config.run.compile:
             with suppress(OSError):
                 compiled_marker(first, width).touch()
         if not left:
             return
         step, arrays, logs = stack.step, [*map(stack.export, left)], [logs[run] for run in left]
-        del stack, watched  # frees its memory for the next
+        del stack, watched, examined  # frees its memory for the next
         width = width_for(config, len(logs), width)
         stack = make_stack([log.cell.config for log in logs], corpus, width, execution)

@@ -43,6 +43,9 @@ class Choices(TorchFunctionMode):
             if chosen.numel():
                 self._calls.append((name, scores.shape[-1], chosen.reshape(-1, k)))
 
+    def were_chosen_from(self, logits: Tensor) -> bool:
+        return any((len(x), options) == logits.shape for _, options, x in self._calls)
+
     def match(self, router_logits: Sequence[Tensor]) -> list[Routed]:
         """Pairs each router with its choices, and forgets the calls.
 

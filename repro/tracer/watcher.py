@@ -13,10 +13,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.module_tracker import ModuleTracker
 
 from repro.errors import UserError
+from repro.numerics import Tensors
 from repro.tracer.calls import Call, flex_call, is_flex, run_flex, sdpa_call
 from repro.tracer.choices import Choices
 from repro.tracer.eager import PRODUCTS, SOFTMAXES, Trails, over_last_axis
 from repro.tracer.layers import Layers, Place
+from repro.tracer.modules import Outputs, on_outputs
+from repro.tracer.overflow import Overflows
 from repro.tracer.recompute import keep_checkpoints_eager
 
 QK_NORM_NAMES = ("q_norm", "k_norm", "qk_norm", "q_layernorm", "k_layernorm", "query_norm")
@@ -35,6 +38,10 @@ class Observed:
         self.attention_cap: float | None = None
         self.qk_normed: bool | None = None
         """True if a module's name shows a QK-norm. One can also hide under any other name."""
+        self.stream: Tensors = {}
+        """The size of the residual stream after each block."""
+        self.overflow = ""
+        """Where float16 first overflowed, if it did."""
 
 
 class Watcher(TorchFunctionMode):
@@ -53,6 +60,7 @@ class Watcher(TorchFunctionMode):
         self._layers, self._trails = Layers(model, pool), Trails()
         self._unknown_softmax: Place | None = None
         self._tracker, self.choices = ModuleTracker(), Choices()
+        self.outputs, self._overflows = Outputs(model), Overflows()
         modules = model.named_modules() if isinstance(model, nn.Module) else ()
         if any(n.endswith(QK_NORM_NAMES) and type(m) is not nn.Identity for n, m in modules):
             self.seen.qk_normed = True
@@ -65,12 +73,19 @@ class Watcher(TorchFunctionMode):
                 # Compiled code would hide its calls, or be compiled again with the probes in it.
                 if "torch._dynamo" in sys.modules:
                     stack.enter_context(torch.compiler.set_stance("force_eager"))
+                stack.enter_context(on_outputs(self._take_output))
                 stack.enter_context(self)
                 yield
         finally:
             self._trails, self._unknown_softmax = Trails(), None
             self._layers.release()
             self.seen.doubts = self._layers.doubts()
+            self.seen.stream, self.seen.overflow = self.outputs.stream(), self._overflows.first
+
+    def _take_output(self, module: nn.Module, output: Any) -> None:
+        if not self._tracker.is_bw:
+            with torch._C.DisableTorchFunction(), _hidden_from_dispatch_modes():
+                self.outputs.take(module, output, self.padding_mask)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -92,6 +107,7 @@ class Watcher(TorchFunctionMode):
     def _observe(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         name = getattr(func, "__name__", "").strip("_")
         self.choices.note(name, args, kwargs, result)
+        self._overflows.note(name, args, kwargs, result)
         if func is F.scaled_dot_product_attention:
             self._measure(sdpa_call(*args, **kwargs))
         elif is_flex(func):

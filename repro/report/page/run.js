@@ -14,14 +14,16 @@ function outcome(run) {
   const when = run.step === null ? "" : ` at step ${run.step}`;
   const cure = (text) => (/^\S+=/.test(text) ? element("code", {}, text) : text);
   const signs = run.evidence.map((item) => element("li", {},
-    element("strong", {}, data.causes[item.cause]), `. First sign: ${item.text}.`, item.cure && [" Try: ", cure(item.cure)]));
-  const isUnexplained = !run.evidence.some((item) => item.cure) && (run.cause || run.verdict !== "stable");
+    element("strong", {}, data.causes[item.cause]), `. First sign: ${item.text}.`));
+  const isUnexplained = !run.evidence.some((item) => item.isBlamed) && (run.cause || run.verdict !== "stable");
   return [
     element("p", {}, element("strong", {}, run.verdict), `${when}: ${run.reason}. Final loss: ${loss}.`),
     run.risk && element("p", {}, element("strong", {}, "At risk"), `: ${run.risk}.`),
     run.notes.map((note) => element("p", {}, `Note: ${note}.`)),
     signs.length > 0 && element("ol", {}, signs),
     isUnexplained && element("p", {}, `Diagnosis: ${causeOf(run)}.`),
+    run.next && element("p", { className: "next" }, element("strong", {}, "Try: "), cure(run.next.change), ". ",
+      element("strong", {}, "Test it: "), element("code", {}, run.next.command)),
   ];
 }
 
@@ -32,13 +34,16 @@ function missingLogs(run) {
   return isProbed(run) || hasEachStep(run) ? "" : "This run has no attention logs: its probes were off, or their file is missing.";
 }
 
-function cureTrials({ title, conclusion, table: rows, notes }) {
+function cureTrials({ title, conclusion, table: rows, notes, winner, reference }) {
   // A remedy's overrides and purpose come first here, since only the first columns wrap.
   const turned = rows.map((cells, row) => [row ? element("code", {}, cells.at(-1)) : cells.at(-1), cells.at(-2), ...cells.slice(0, -2)]);
+  if (winner !== null) turned[winner + 1][1] = [element("strong", {}, "Best: "), turned[winner + 1][1]];
+  const compared = reference && runs.get(reference);
   return element("div", { className: "cures" },
     element("p", {}, element("strong", {}, `${title}. `), conclusion),
     rows.length > 0 && element("details", { open: true }, element("summary", {}, `${rows.length - 1} trial(s)`), table(turned, "", 2)),
-    notes.map((note) => quiet(note)));
+    notes.map((note) => quiet(note)),
+    compared && quiet("The run to compare with: ", link(address(compared), runTitle(compared))));
 }
 
 function story(run) {

@@ -1,0 +1,49 @@
+"""Says what to try on a run in trouble, and gives the command that tests it."""
+
+import shlex
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from repro.store.outcome import Outcome
+from repro.store.records import Origin
+from repro.text import short_path
+
+WITHOUT_A_CAUSE = "a third of the learning rate, or a longer warm-up"
+# What would let the next run's cause be found.
+MORE_SIGNS = {
+    "trainer": "",
+    "command": ". To find the cause, give the program a repro.Recorder, with probes and loss_fn",
+    "recorder": ". To find the cause, give the Recorder probes, the optimiser and loss_fn",
+    "table": ". To find the cause, record the run with repro.Recorder",
+    "log": ". To find the cause, record the run with repro.Recorder",
+}
+
+
+class NextStep(NamedTuple):
+    change: str
+    command: str
+
+    def lines(self) -> list[str]:
+        return [f"try: {self.change}", f"test: {self.command}"]
+
+
+def next_step(
+    outcome: Outcome, origin: Origin | Literal["log"], path: Path | str | None
+) -> NextStep | None:
+    """Returns None if nothing is wrong. `path` is the run's folder, its table or its log."""
+    if not (outcome.is_unstable or outcome.at_risk):
+        return None
+    cures = (e.cure for e in outcome.evidence if e.cause == outcome.cause and not e.doubt)
+    change = next(cures, WITHOUT_A_CAUSE + MORE_SIGNS[origin])
+    if origin == "trainer":
+        return NextStep(change, f"repro cure {_quoted(path)}")
+    if origin in ("recorder", "command"):
+        sweep = _quoted(path and Path(path).parent.parent)
+        return NextStep(change, f"repro report {sweep}  # after a run with that change")
+    if origin == "table":
+        return NextStep(change, f"repro report {_quoted(path)}  # with a row for that run")
+    return NextStep(change, f"repro diagnose {_quoted(path)} NEW_LOG --compare")
+
+
+def _quoted(path: Path | str | None) -> str:
+    return shlex.quote(str(short_path(Path(path)))) if path else "PATH"
