@@ -28,11 +28,15 @@ def rms(x: Tensor) -> Tensor:
 
 
 def measure_residual(x_BTC: Tensor) -> dict[str, Tensor]:
-    power_C = x_BTC.square().mean((0, 1))
+    return residual_signals(x_BTC.square().mean((0, 1)), x_BTC.abs().max())
+
+
+def residual_signals(power_C: Tensor, largest: Tensor) -> dict[str, Tensor]:
+    """Takes each channel's mean square, and the largest magnitude."""
     power = power_C.mean()
     return {
         "activation_rms": power.sqrt(),
-        "activation_max": x_BTC.abs().max(),
+        "activation_max": largest,
         # 1 if all channels are alike, and the width if one holds everything.
         "activation_kurtosis": (power_C / power).square().mean(),
     }

@@ -60,7 +60,7 @@ class Watcher(TorchFunctionMode):
         self._layers, self._trails = Layers(model, pool), Trails()
         self._unknown_softmax: Place | None = None
         self._tracker, self.choices = ModuleTracker(), Choices()
-        self.outputs, self._overflows = Outputs(model), Overflows()
+        self.outputs, self._overflows = Outputs(model, pool), Overflows()
         modules = model.named_modules() if isinstance(model, nn.Module) else ()
         if any(n.endswith(QK_NORM_NAMES) and type(m) is not nn.Identity for n, m in modules):
             self.seen.qk_normed = True

@@ -171,7 +171,7 @@ def test_steps_that_a_grad_scaler_skips_have_only_their_loss(tmp_path):
     skipped, *taken = record(tmp_path, model, [torch.optim.AdamW(model.parameters())], scaler).read(
         METRICS
     )
-    assert set(skipped) == {"step", "loss"}
+    assert set(skipped) == {"step", "loss", "lr"}
     assert taken[0]["update_rms"] == pytest.approx(1, rel=1e-3)
 
 
