@@ -121,8 +121,9 @@ class ResidualGrowth(Cause):
 
     def sign(self, logs: Logs, loss_step: int | None = None) -> Evidence | None:
         steps, size, threshold = self._sizes(logs)
-        if not (shows := (size > threshold).any(axis=-1)).any():
+        if not (size > threshold).any():
             return None
+        shows = np.fmax.reduce(size, axis=1) > threshold
         onset = int(shows.argmax())
         layer = int(np.nanargmax(size[onset]))
         is_ordinary = (size[:onset] <= threshold / RESIDUAL_DECADE).all(axis=1)

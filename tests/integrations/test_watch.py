@@ -282,7 +282,9 @@ def test_micro_batches_pool_to_the_whole_batch_or_the_last_counts(method):
             getattr(model, method)(part)
 
     pooled = watched(causal, causal, run=in_parts, pool=True)
-    torch.testing.assert_close(pooled.record(), watched(causal, causal).record())
+    torch.testing.assert_close(
+        pooled.record(), watched(causal, causal).record(), rtol=1e-6, atol=1e-7
+    )
     with pytest.warns(UserWarning, match="dropped 1 earlier.*pool=True"):
         last = watched(causal, causal, run=in_parts)
     assert last.record() == watched(causal, causal, run=lambda model, x: model(x[1:])).record()
