@@ -39,7 +39,7 @@ class Cell(PlannedRun):
     """Of the stack that it was planned in, however many of that stack's runs have finished."""
     revision: Revision = field(default_factory=Revision)
     name: str = ""
-    """What the terminal calls it. That depends on the whole sweep, so a Runner fills it in."""
+    """What the terminal calls it, if it trains alone. Only then is its trouble told at once."""
     fallbacks: tuple[str, ...] = ()
     """A note for each crash that changed how it trains."""
 

@@ -13,6 +13,7 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
 from repro.analysis.series import number
+from repro.analysis.statements import trouble
 from repro.config.compose import job_configs
 from repro.config.grid import (
     compose_jobs,
@@ -144,6 +145,9 @@ def train_job(config: Config, is_whole_command: bool = False) -> float:
         cells = runner.run(read_stack_file(Path(stack_file)))
     raise_failures(cells)
     for cell in cells:
-        print(f"{cell.folder.path}: final loss {number(cell.folder.result().final_loss):.4f}")
+        result = cell.folder.result()
+        print(f"{cell.folder.path}: final loss {number(result.final_loss):.4f}")
+        if said := trouble(result, cell.folder.logs()):
+            print(f"  {said}")
     log_speeds(cell.folder for cell in runner.trained)
     return objective(cells[0])

@@ -31,8 +31,11 @@ class LocalRunner(Runner[Cell]):
         if not (stacks := self.stacks(cells)):
             return
         cells = [cell for stack in stacks for cell in stack]
-        names = names_in_sweep(cell.folder for cell in cells)
-        queue = [[replace(c, name=names[c.folder]) for c in s] for s in unfinished_stacks(stacks)]
+        names = names_in_sweep([cells[0].folder]) if self.is_whole_command else {}
+        queue = [
+            [replace(cell, name=names.get(cell.folder, "")) for cell in stack]
+            for stack in unfinished_stacks(stacks)
+        ]
         announce(cells)
         workers = self.workers(stacks)[: len(queue)]
         helpers = plan_helpers(queue, workers, self.machine) if queue else []

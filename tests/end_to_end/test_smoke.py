@@ -49,7 +49,6 @@ def test_the_smoke_sweep_shows_the_effect_and_mirrors_it_to_wandb(tmp_path):
     assert none["labels"] == {"norm": "none"}
     assert layernorm["sensitivity"] < none["sensitivity"]
     assert f"{none['sensitivity']:.3f}" in done.stdout
-    assert "warning: norm=none lr=0.3: 4 of 4 heads collapsed by step 20" in done.stderr
     assert "\r" not in done.stderr
     with (out_dir / "report/runs.csv").open() as stream:
         assert [row["verdict"] for row in csv.DictReader(stream)][:2] == ["stable", "degraded"]

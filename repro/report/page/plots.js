@@ -4,12 +4,14 @@ const MAX_LINES = 40;
 const MAX_TICKS = 12;
 const PRINT_WIDTH = 660;
 const RING = 16;
+const LABEL_HEIGHT = 16;
+const DIGIT_WIDTH = 8;
 const DASHES = { solid: "", dash: "7 4", dot: "2 3", dashdot: "7 3 2 3" };
 const GLYPHS = { circle: "●", square: "■", "triangle-up": "▲", diamond: "◆", "triangle-down": "▼" };
 
 // Plotly reads a few tags in its labels.
 const plain = (text) => shortened(String(text), 40).replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
-const axis = (text, more) => ({ title: { text, standoff: 6 }, automargin: true, zeroline: false, ...more });
+const axis = (text, more) => ({ title: { text, standoff: 6 }, automargin: true, zeroline: false, ticklabelstandoff: 4, ...more });
 const logAxis = (text, tickvals, ticktext) => axis(text, { type: "log", ...(tickvals.length <= MAX_TICKS && { tickvals, ticktext }) });
 const heading = (text) => ({ text, font: { size: 14 } });
 const lineLook = (curve) => ({
@@ -20,6 +22,20 @@ const lineLook = (curve) => ({
   marker: { symbol: curve.marker, size: 7 },
   hoverlabel: { namelength: -1 },
 });
+
+// A search's LRs crowd at the edge. A label that would touch the one before it is left out.
+function withSpacedTicks(xaxis, plotWidth) {
+  if (!xaxis.tickvals) return xaxis;
+  const ticks = xaxis.tickvals.map((value, at) => ({ value, text: xaxis.ticktext[at] })).sort((a, b) => a.value - b.value);
+  const pixels = (0.7 * plotWidth) / Math.log(ticks.at(-1)?.value / ticks[0]?.value);
+  const kept = [];
+  for (const tick of ticks) {
+    const last = kept.at(-1);
+    const needed = last && (DIGIT_WIDTH * (last.text.length + tick.text.length + 1)) / 2;
+    if (!last || pixels * Math.log(tick.value / last.value) >= needed) kept.push(tick);
+  }
+  return { ...xaxis, tickvals: pick(kept, "value"), ticktext: pick(kept, "text") };
+}
 
 // Plots are drawn as they come into view, so that a page of many panels opens at once.
 const whenVisible = new IntersectionObserver((entries) => {
@@ -40,13 +56,14 @@ function plot(content, className = "", onClick = null) {
     const columns = node.parentNode.matches(".row") ? node.parentNode.children.length : 1;
     const width = isPrinting ? { width: PRINT_WIDTH / columns } : {};
     Plotly.react(node, traces, {
-      margin: { t: layout.title ? 36 : 14, r: 12, b: 40, l: 48 },
+      margin: { t: (layout.title ? 36 : 14) + LABEL_HEIGHT * (layout.annotations?.length ?? 0), r: 12, b: 40, l: 48 },
       font: { family: "system-ui, sans-serif" },
       showlegend: false,
       hovermode: "closest",
       dragmode: canZoom && "zoom",
       ...width,
       ...layout,
+      xaxis: withSpacedTicks(layout.xaxis, width.width ?? node.clientWidth),
     }, { responsive: !isPrinting, displaylogo: false, displayModeBar: canZoom && "hover", modeBarButtons: [["resetScale2d"]] });
     if (isNew && onClick) node.on("plotly_click", onClick);
   };
