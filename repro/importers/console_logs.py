@@ -10,9 +10,7 @@ from repro.importers.log_columns import LOSSES, PATTERN_HINT, REPORTED, UNREAD, 
 
 _regex = partial(re.compile, flags=re.IGNORECASE)
 COLOUR = _regex(r"\x1b\[[0-9;]*[a-z]")
-NUMBER = _regex(
-    r"[-+\u2212]?(?:(?:\d+(?:,\d+)*(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?|(?:nan|inf|infinity)\b)"
-)
+NUMBER = _regex(r"[-+]?(?:(?:\d+(?:,\d+)*(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?|(?:nan|inf|infinity)\b)")
 # A look-ahead, so that both numbers of `loss at step 10: 2.3` are found.
 NAMED_NUMBER = _regex(
     r"(?<![a-z_/])(?=(?P<name>[a-z_][\w/.-]{0,60}+(?: ?\([a-z ]{1,20}\))?)['\"]?"
@@ -30,7 +28,8 @@ NAMES_LOSS = _regex(r"(?<![a-z])loss(?:es)?(?![a-z]|.?scal)")
 # Words for a loss that died. An fp16 trainer gives up with an error about its loss scale.
 NAN = _regex(r"(?<!no )\b(?:nans?|inf|infinite|non-?finite|not finite)\b(?!\W{0,3}\w*[:=] *\d)")
 ERROR = _regex(r"(?:error|exception): .*(?:\bnans?\b|loss.scal)")
-ZEROS = str.maketrans("123456789\ufffd", "000000000 ")
+# Any other character, such as a torn one or a no-break space, counts as a space.
+ZEROS = bytes.maketrans(b"123456789?", b"000000000 ")
 
 Fields = dict[str, str]
 Layout = tuple[list[tuple[str, slice, slice]], Fields]
@@ -47,10 +46,9 @@ def read_console(lines: Iterable[str], options: LogOptions) -> Iterator[tuple[in
     layout = lru_cache(2**16)(partial(_layout, options=options))
     for number, line in enumerate(lines, 1):
         line = COLOUR.sub("", line) if "\x1b" in line else line
-        if pattern:
-            fields = _match(pattern, line.rstrip("\n")) or _in_words(line.translate(ZEROS))
-        else:
-            places, fields = layout(line.translate(ZEROS))
+        fields = _match(pattern, line.rstrip("\n")) if pattern else {}
+        if not fields:
+            places, fields = layout(line.encode("ascii", "replace").translate(ZEROS))
             fields = {prefix + line[name]: line[value] for prefix, name, value in places} | fields
         if fields:
             yield number, fields
@@ -59,9 +57,11 @@ def read_console(lines: Iterable[str], options: LogOptions) -> Iterator[tuple[in
 _role = cache(LogOptions.role)
 
 
-def _layout(line: str, options: LogOptions) -> Layout:
+def _layout(shape: bytes, options: LogOptions) -> Layout:
     # A progress bar without a loss of its own is only in front of the line by chance.
-    line = FINISHED_BAR.sub(lambda bar: " " * len(bar[0]), line)
+    line = FINISHED_BAR.sub(lambda bar: " " * len(bar[0]), shape.decode())
+    if options.pattern is not None:
+        return [], _in_words(line)
     places, roles, taken = list[tuple[str, slice, slice]](), set[str](), set[int]()
     seen = set[str]()
     for found in NAMED_NUMBER.finditer(line):

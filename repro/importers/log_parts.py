@@ -76,7 +76,7 @@ def stages_of(table: Table, losses: pd.Series, count: pd.Series, is_step: bool) 
         points = points.sort_values("step").set_index(points.index)
     ranks = table.rows.loc[losses.index, table.having("rank")[:1]].max(axis=1).fillna(0)
     # Ranks are numbered from 0 or 1, and go through the same steps.
-    if 1 < ranks.nunique() == ranks.max() + (ranks.min() == 0):
+    if is_step and 1 < ranks.nunique() == ranks.max() + (ranks.min() == 0):
         each = [_cut(own, is_step) for _, own in points.groupby(ranks)]
         if len({(len(own), own[0].points["step"].iloc[0]) for own in each}) == 1:
             return [_mean_over(same) for same in zip(*each, strict=True)]

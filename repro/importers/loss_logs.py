@@ -49,8 +49,7 @@ class LossLog:
     def ending(self) -> float:
         """Returns the final validation loss, or else the median of the last training losses."""
         tail = self.losses[-max(SHORT_WINDOW, len(self.losses) // 20) :]
-        finite = tail[np.isfinite(tail)]
-        return self.final_loss or (float(np.median(finite)) if len(finite) else np.nan)
+        return self.final_loss or float(np.nanmedian(tail) if np.isfinite(tail[-1]) else np.nan)
 
     def points(self) -> "zip[tuple[int, float]]":
         return zip(self.steps.tolist(), self.losses.tolist(), strict=True)

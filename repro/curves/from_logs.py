@@ -1,0 +1,142 @@
+"""Turns loss logs into the runs of a sweep, for the report."""
+
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from repro.analysis.runs import Run, grid_lr
+from repro.errors import UserError
+from repro.files.reading import format_suffix
+from repro.files.tables import read_table
+from repro.importers.log_columns import LogOptions
+from repro.importers.log_files import find_logs
+from repro.importers.log_verdicts import ask_for_lrs, judge_log, peak_lrs, with_peers
+from repro.importers.loss_logs import LossLog, read_log_source
+from repro.importers.results_table import REQUIRED, TableOptions
+from repro.iterables import group
+from repro.store.outcome import DIVERGED, UNCLEAR, Verdict
+from repro.store.run_folder import find_runs
+
+SEED = re.compile(r"(?i)(?<![a-z])seed[-_=]?(\d+)")
+NUMBER = re.compile(r"(?i)((?<![a-z])lr[-_=]?)?(\d+(?:\.\d+)?(?:e-?\d+)?)")
+# Logs whose last steps are within this share of each other had the same budget.
+SAME_LENGTH = 0.02
+
+
+class _Logged(NamedTuple):
+    curve: str
+    lr: float
+    log: LossLog
+    verdict: Verdict
+
+
+def read_log_sweep(
+    sources: Sequence[Path], table: TableOptions, options: LogOptions
+) -> tuple[list[Run], list[str], list[Path]]:
+    """Returns the runs of those sources that are logs, notes on them, and the other sources."""
+    found = {source: _logs_in(source, table, options) for source in sources}
+    logs = with_peers([log for own in found.values() for log in own])
+    if len(logs) == len(sources) == 1:
+        raise UserError(
+            f"{sources[0]} reads as the log of one run, and a report needs several LRs. If it is a "
+            "table of results, name its --lr-column and --final-loss-column."
+        )
+    lrs = peak_lrs(logs, options.lrs)
+    if not all(lrs):
+        raise UserError(f"{logs[lrs.index(0)].name} has no LR. {ask_for_lrs(logs)}.")
+    runs, notes = [], list[str]()
+    verdicts = [judge_log(log) for log in logs]
+    ended = {
+        log.final_loss is None
+        for log, v in zip(logs, verdicts, strict=True)
+        if v.name not in (DIVERGED, UNCLEAR)
+    }
+    if len(ended) > 1:
+        notes.append("Only some logs end in a validation, so their training losses are compared.")
+        logs = [replace(log, final_loss=None) for log in logs]
+    curves = group(map(_Logged, _curve_names(logs, lrs), lrs, logs, verdicts), lambda x: x.curve)
+    lengths = [max(int(each.log.steps[-1]) for each in curve) for curve in curves]
+    for curve, length in zip(curves, lengths, strict=True):
+        # Losses after different numbers of steps do not compete.
+        panel = (
+            {"panel": f"{length:,} steps"}
+            if max(lengths) > (1 + SAME_LENGTH) * min(lengths)
+            else {}
+        )
+        runs += _runs(curve, length, panel, table, notes)
+    return runs, notes, [source for source in sources if not found[source]]
+
+
+def _logs_in(source: Path, table: TableOptions, options: LogOptions) -> list[LossLog]:
+    """Returns nothing for a sweep's folder or a table of results."""
+    if source.is_dir():
+        is_logs = not find_runs(source) and find_logs(source)
+        return read_log_source(source, options) if is_logs else []
+    if table.columns:
+        return []
+    with suppress(UserError):
+        columns = {name: name for name in REQUIRED}
+        next(read_table(source, columns, REQUIRED, table.encoding, "", "", is_log=True), None)
+        return []
+    try:
+        return read_log_source(source, options)
+    except UserError:
+        if format_suffix(source) in (".csv", ".tsv") and options == LogOptions(
+            encoding=table.encoding
+        ):
+            return []  # the table's reader says which columns it needs
+        raise
+
+
+def _curve_names(logs: Sequence[LossLog], lrs: Sequence[float]) -> list[str]:
+    """Logs are on one curve if their names differ only in the LR and the seed."""
+
+    def without(lr: float, name: str) -> str:
+        name = NUMBER.sub(lambda n: "" if n[1] or math.isclose(float(n[2]), lr) else n[0], name)
+        return SEED.sub("", name)
+
+    names = [without(lr, log.name) for log, lr in zip(logs, lrs, strict=True)]
+    if len(set(zip(names, lrs, strict=True))) == len(set(names)):  # no name has two LRs
+        return ["logs"] * len(logs)
+    words = [re.findall(r"[^\W_]+(?:\.\d+)?", name) for name in names]
+    start = len(os.path.commonprefix(words))
+    end = len(os.path.commonprefix([own[start:][::-1] for own in words]))
+    return [" ".join(own[start : len(own) - end]) or "logs" for own in words]
+
+
+def _runs(
+    curve: list[_Logged], length: int, panel: dict[str, str], table: TableOptions, notes: list[str]
+) -> list[Run]:
+    # The first loss is logged after some steps, in which the lowest LR has moved it least.
+    first = float(min(curve, key=lambda each: each.lr).log.losses[0])
+    init_loss = table.init_loss or (first if math.isfinite(first) else None)
+    runs, seen = [], Counter[tuple[float, str]]()
+    for name, lr, log, verdict in curve:
+        seed = "".join(SEED.findall(log.name)[-1:])
+        if (repeat := seen[lr, seed]) and not table.repeats:
+            raise UserError(
+                f"{log.name} has the same LR as another log of its curve. Put `seed1` and so on, "
+                "or the setting, in their names, or pass --repeats if they are repeats."
+            )
+        seen[lr, seed] += 1
+        seed += f" repeat {repeat + 1}" * bool(repeat)
+        run = Run(
+            log.name, str(log.path), {"norm.name": name, **panel}, grid_lr(lr),
+            int(seed) if seed.isdecimal() else seed.strip(), init_loss=init_loss, lr_ties=[{}],
+        )  # fmt: skip
+        if verdict.name != DIVERGED and log.steps[-1] < (1 - SAME_LENGTH) * length:
+            notes.append(
+                f"{log.name} counts as missing: it ends at step {log.steps[-1]} of {length}."
+            )
+        elif verdict.name == UNCLEAR:
+            notes.append(f"{log.name} counts as missing: {verdict.reason}.")
+        else:
+            run.status, run.verdict, run.final_loss = "finished", verdict, log.ending
+        runs.append(run)
+    return runs
