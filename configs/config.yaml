@@ -23,4 +23,4 @@ hydra:
     dir: ${out_dir}/hydra
     subdir: .
   help:
-    app_name: repro train
+    template: $CONFIG

@@ -1,25 +1,30 @@
 """Reads runs from their folders, and judges each afresh from its logs."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from repro.analysis.diagnosis import describe_risk, diagnose
 from repro.analysis.series import losses
+from repro.analysis.symptoms import idle_experts
 from repro.analysis.verdict import decide
 from repro.config.identity import curve_settings
 from repro.errors import UserError
 from repro.store.outcome import STABLE, CauseName, Outcome, Verdict
-from repro.store.records import Facts, Header, Logs, Origin, Result, Ties
+from repro.store.records import Facts, Header, Logs, Origin, Record, Result, Ties
 from repro.store.run_folder import PROBES, RunFolder, find_runs
 from repro.store.sweep_record import read_headers
 from repro.store.upgrades.runs import has_lost_probes
 
 # Parsed logs take several times their size. Past this, they are read again where they are needed.
 MAX_KEPT_LOG_BYTES = 2**26
+# A training loss ends in the last of this many equal parts of its log.
+ENDING_PARTS = 20
 
 
 @dataclass
@@ -147,13 +152,23 @@ def _restore_diagnosis(run: Run, result: Result) -> None:
 
 def judge(logs: Logs, final_loss: float | None) -> Verdict:
     facts = logs.header.facts
-    return decide(
+    verdict = decide(
         losses(logs.metrics),
         init_loss=logs.header.init_loss,
         final_loss=final_loss,
         unigram_loss=facts.unigram_loss,
         bigram_loss=facts.bigram_loss,
     )
+    return replace(verdict, notes=(*verdict.notes, *filter(None, [idle_experts(logs)])))
+
+
+def training_ending(metrics: Sequence[Record]) -> float:
+    """Stands in for a final validation: the mean of the last training losses.
+
+    NaN if the very last is not finite.
+    """
+    tail = [loss for _, loss in losses(metrics[-max(1, len(metrics) // ENDING_PARTS) :])]
+    return fmean(filter(math.isfinite, tail)) if math.isfinite(tail[-1]) else math.nan
 
 
 def last_probe_extremes(logs: Logs) -> tuple[float | None, float | None]:

@@ -1,6 +1,9 @@
 """`repro train`: a Hydra app, with checks before it and the report after it."""
 
+import re
+
 from hydra._internal.utils import get_args_parser
+from hydra.core.config_loader import ConfigLoader
 from hydra.types import RunMode
 
 from repro.cli import own_command
@@ -35,15 +38,24 @@ def main(arguments: list[str]) -> list[Answer]:
     args = parser.parse_intermixed_args(arguments)
     if args.config_name or args.config_path or args.experimental_rerun:
         raise UserError("Name your own config with --config-dir DIR and experiment=NAME.")
+    loader = compose.make_loader(args.config_dir)
     if args.help:
-        print(HELP)
+        print(f"{HELP}\n{_choices(loader)}\n")
     if args.help or args.hydra_help or args.cfg or args.info or args.shell_completion:
         show_only(args, parser)
         return []
 
-    loader = compose.make_loader(args.config_dir)
     master = compose.compose(loader, args.overrides, multirun=True)
     if args.multirun or master.hydra.mode == RunMode.MULTIRUN:
         return run_sweep(loader, master, args.overrides)
     run_one(loader, args.overrides)
     return []
+
+
+def _choices(loader: ConfigLoader) -> str:
+    """Leaves out the experiments that only test a published claim."""
+    return "\n".join(
+        f"{group}: "
+        + ", ".join(x for x in loader.get_group_options(group) if not re.match(r"claim\d", x))
+        for group in sorted({*loader.list_groups("")} - {"hydra", "base", "__pycache__"})
+    )

@@ -54,18 +54,16 @@ class CommandCell(PlannedRun):
             header.init_loss = self.folder.result().init_loss  # if only run.json was lost
             self.folder.write_header(header)
 
-    def check_unedited(self) -> None:
-        """Refuses to go on with files other than those that named this run."""
+    def edited_file(self) -> Path | None:
+        """Returns a file that is no longer as it was when it gave this run its name."""
         now = file_digests(named_files(self.config))
-        for path, _ in sorted(now.items() ^ self.files.items()):
-            raise UserError(
-                f"{path} changed during the sweep. If the command writes it, put it under {{out}}. "
-                "If you edited it, restore it to resume, or start again to get new runs."
-            )
+        return min((path for path, _ in now.items() ^ self.files.items()), default=None)
 
 
 def make_command_cells(configs: Sequence[Config], machine: Machine) -> list[CommandCell]:
     """Checks the configs, and writes nothing."""
+    if not all(config.command.argv for config in configs):
+        raise UserError("Only some of these runs have a command. Sweep the two kinds apart.")
     check_distinct(configs)
     cells = []
     for config in configs:

@@ -4,10 +4,9 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from statistics import fmean
 
-from repro.analysis.runs import judge, make_result
-from repro.analysis.series import losses
+from repro.analysis.runs import judge, make_result, training_ending
+from repro.analysis.series import losses, number
 from repro.analysis.verdict import SHORT_WINDOW, LossMonitor
 from repro.errors import UserError
 from repro.files.writing import json_safe, write_text
@@ -22,8 +21,6 @@ from repro.store.run_folder import METRICS, PROBES
 from repro.sweep.command_cells import CommandCell
 from repro.text import printable
 
-# Without a closing validation, the final loss is the mean over this share of the steps.
-ENDING_SHARE = 0.05
 LAST_LINES, LAST_BYTES = 20, 2**13
 
 
@@ -55,16 +52,17 @@ class CommandLog:
         try:
             reading, self.problem = self._recorded() or self._printed(has_ended), ""
         except UserError as error:
-            self.problem = str(error)
+            self.problem = str(error).replace(str(self.folder.path / OUTPUT), "Its output")
             return
         if not reading.metrics:
             return
         # A command that resumes from `{out}` continues the log of the attempt before.
         first, earlier = reading.metrics[0]["step"], self._earlier
         metrics = [*(row for row in earlier.metrics if row["step"] < first), *reading.metrics]
-        finite = (loss for _, loss in losses(metrics) if math.isfinite(loss))
+        starts = [reading.init_loss, *(row["loss"] for row in metrics)]
+        starts[:0] = [earlier.header.init_loss] if len(metrics) > len(reading.metrics) else []
         header = self.cell.header()
-        header.init_loss = next(finite, None) if reading.init_loss is None else reading.init_loss
+        header.init_loss = next((loss for loss in starts if math.isfinite(number(loss))), None)
         header.facts = replace(reading.facts, **header.facts.known())
         header.lr_ties, header.in_search = earlier.header.lr_ties, earlier.header.in_search
         if header != self.logs.header:
@@ -92,14 +90,23 @@ class CommandLog:
         options = LogOptions(given.step_column, given.loss_column, pattern=given.pattern)
         log, *others = read_loss_logs(self.folder.path / OUTPUT, options)
         if others:
-            raise UserError("The command printed several runs. Have it train one at a time.")
-        rows = [{"step": step, "loss": loss} for step, loss in log.points()]
-        if log.grad_norms is not None:
-            rows = [row | {"grad_norm": x} for row, x in zip(rows, log.grad_norms, strict=True)]
+            raise UserError(
+                "Its steps start again, as if it trained several runs. If they are one, add "
+                "--step-column ''."
+            )
+        rows: list[Record] = [{"step": step, "loss": loss} for step, loss in log.points()]
+        for name, values in (("lr", log.lrs), ("grad_norm", log.grad_norms)):
+            for row, value in zip(rows, () if values is None else values.tolist(), strict=False):
+                row |= {name: value} if math.isfinite(value) else {}
+        for row in rows:
+            row |= (
+                {"val_loss": log.validations[at]} if (at := row["step"]) in log.validations else {}
+            )
+        reading = Reading(json_safe(rows), init_loss=log.validations.get(0))
         if not has_ended:  # the last line may be half written
-            return Reading(json_safe(rows[:-1]))
+            return replace(reading, metrics=reading.metrics[:-1])
         facts = Facts(final_loss_is="training" if log.final_loss is None else "validation")
-        return Reading(json_safe(rows), [], facts, None, log.final_loss, judge_log(log))
+        return replace(reading, facts=facts, final_loss=log.final_loss, verdict=judge_log(log))
 
     def is_hopeless(self) -> bool:
         """Tells whether the loss is no longer finite, or has been up for half of the run so far."""
@@ -115,7 +122,7 @@ class CommandLog:
         """Writes the result. A `crash` fails the run, unless the loss shows that it diverged."""
         reading = self.reading
         if reading is None or self.problem:
-            self._fail(crash or f"No loss was read. {self.problem}".strip())
+            self._fail(crash or self.problem or "It printed no loss.")
             return
         self.folder.sync_logs()
         logs, printed = self.folder.logs(), reading.verdict
@@ -147,14 +154,5 @@ class CommandLog:
         with (self.folder.path / OUTPUT).open("rb") as stream:
             stream.seek(max(0, stream.seek(0, 2) - LAST_BYTES))
             text = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", stream.read().decode(errors="replace"))
-        return [printable(line.expandtabs()) for line in text.splitlines() if line.strip()][
-            -LAST_LINES:
-        ]
-
-
-def training_ending(metrics: Sequence[Record]) -> float:
-    """Returns the mean of the last training losses, or NaN if the very last is not finite."""
-    points = list(losses(metrics))
-    last_step, last = points[-1]
-    ending = [loss for step, loss in points if step >= (1 - ENDING_SHARE) * last_step] or [last]
-    return fmean(filter(math.isfinite, ending)) if math.isfinite(last) else math.nan
+        lines = [printable(line.expandtabs()) for line in text.splitlines() if line.strip()]
+        return lines[-LAST_LINES:]

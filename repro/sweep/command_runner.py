@@ -33,8 +33,8 @@ QUIET_SECONDS = 120.0
 
 
 class CommandRunner(Runner[CommandCell]):
-    withdraws = True
-    """Whether a refusal takes the runs that have no loss out of the sweep."""
+    tests_first = True
+    """Whether the sweep stops if no loss can be read from its first trial."""
 
     def plan(self, configs: Sequence[Config]) -> list[CommandCell]:
         self.slots(configs[0].run)
@@ -46,25 +46,23 @@ class CommandRunner(Runner[CommandCell]):
     def train(self, cells: Sequence[CommandCell]) -> None:
         cells = list({cell.folder: cell for cell in cells}.values())
         announce(cells)
-        slots = self.slots(cells[0].config.run)
-        trials = _Trials(cells, slots)
-        try:
-            with (
-                stop_signals() as stop,
-                mirrored([(c.folder, c.config.wandb) for c in cells], self.is_whole_command),
-                trials.shown(),
-            ):
-                trials.run(stop)
-        except UserError:
-            # Once the command is mended it has other runs, and these would be missing for ever.
-            withdraw([cell.folder for cell in cells if self.withdraws and _is_blank(cell)])
-            raise
+        trials = _Trials(cells, self.slots(cells[0].config.run), self.tests_first)
+        with (
+            stop_signals() as stop,
+            mirrored([(cell.folder, cell.config.wandb) for cell in cells], self.is_whole_command),
+            trials.shown(),
+        ):
+            trials.run(stop)
+        if trials.refusal:
+            # A mended command has other runs, and these would be missing for ever.
+            withdraw([cell.folder for cell in unfinished(trials.abandoned)])
+            raise trials.refusal
 
 
 class OneTrialRunner(CommandRunner):
     """Runs the one trial of a job, on whatever its launcher has given the job."""
 
-    withdraws = False
+    tests_first = False
 
     def slots(self, run: RunConfig) -> list[str | None]:
         return ["" if run.device == "cpu" else None]
@@ -86,19 +84,20 @@ def gpu_slots(run: RunConfig, machine: Machine) -> list[str | None]:
     return [teams[at % len(teams)] for at in range(run.workers or len(teams))]
 
 
-def _is_blank(cell: CommandCell) -> bool:
-    return not (cell.folder.result().is_finished or cell.folder.read_ends(METRICS, 1))
-
-
 class _Trials(Progress):
     """Keeps each slot busy with a trial, until none is left."""
 
-    def __init__(self, cells: Sequence[CommandCell], slots: Sequence[str | None]) -> None:
+    def __init__(
+        self, cells: Sequence[CommandCell], slots: Sequence[str | None], tests_first: bool
+    ) -> None:
         self._queue, self._slots = unfinished(cells), slots
         self._running: dict[int, CommandTrial] = {}
         self._seconds: dict[str, list[float]] = {}
         # Until some run of this command has printed a loss, the first trial is its test.
-        self._first = None if not self._queue or _has_worked(cells[0]) else self._queue[0]
+        is_untried = tests_first and self._queue and not _has_worked(self._queue[0])
+        self._first = self._queue[0] if is_untried else None
+        self.refusal: UserError | None = None
+        self.abandoned: list[CommandCell] = []
         super().__init__(cells, [cell.folder.path.name for cell in self._queue], len(self._queue))
 
     def run(self, stop: StopSignal) -> None:
@@ -113,17 +112,15 @@ class _Trials(Progress):
                             self._running[slot] = trial
                     time.sleep(POLL_SECONDS)
             finally:
-                for trial in self._running.values():
-                    trial.ask_to_stop()
-                for trial in self._running.values():
-                    trial.interrupt()
+                self._stop_running()
         if stop.number is not None:
             raise Interrupted(stop.number)
 
     def _start(self, gpus: str | None) -> CommandTrial | None:
         """Starts the next run, unless another sweep is training it or has finished it."""
+        if self._is_edited(self._queue[0]):
+            return None
         cell = self._queue.pop(0)
-        cell.check_unedited()
         lock = FileLock(cell.folder.lock_path)
         try:
             lock.acquire(blocking=False)
@@ -153,16 +150,32 @@ class _Trials(Progress):
         self.advance(1)
         if (result := trial.cell.folder.result()).is_finished and not trial.is_given_up:
             self._seconds.setdefault(_kind(trial.cell), []).append(time.monotonic() - trial.began)
-        if is_test and _is_blank(trial.cell):
-            lines = "\n".join(f"  {line}" for line in trial.log.last_lines())
-            raise UserError(
-                paragraphs(
-                    f"The first trial printed no loss, so the sweep stops. {result.error}",
-                    lines and f"Its last lines were:\n{lines}",
-                    "Have it print lines such as `step 10 loss 2.31`, or give --pattern.",
-                )
+        # A crash after some steps is that run's own, and says nothing against the command.
+        if is_test and not result.is_finished and not (trial.crash and trial.log.logs.metrics):
+            self._refuse(_no_loss(trial), trial.cell, *(t.cell for t in self._running.values()))
+            self._stop_running()
+        else:
+            self._is_edited(trial.cell)
+
+    def _is_edited(self, cell: CommandCell) -> bool:
+        """Starts no more trials if it is. Those under way have read their files already."""
+        if path := cell.edited_file():
+            self._refuse(
+                f"{path} changed during the sweep. If the command writes it, put it under {{out}}. "
+                "If you edited it, restore it to resume, or start again to get new runs."
             )
-        trial.cell.check_unedited()
+        return bool(path)
+
+    def _refuse(self, reason: str, *begun: CommandCell) -> None:
+        self.refusal = UserError(reason)
+        self.abandoned += [*begun, *(c for c in self._queue if not c.folder.log_state(METRICS))]
+        self._queue.clear()
+
+    def _stop_running(self) -> None:
+        for trial in self._running.values():
+            trial.ask_to_stop()
+        while self._running:
+            self._running.popitem()[1].interrupt()
 
     def estimate(self, now: float) -> None:
         """Expects a trial to take as long as those did that had the same arguments."""
@@ -181,6 +194,15 @@ class _Trials(Progress):
         activity.run_seconds_left = {run: lefts[run] for run in activity.begun if run in lefts}
         activity.seconds_left = span(list(lefts.values()), len(self._slots))
         activity.is_lower_bound = len(lefts) < len(running) + len(self._queue)
+
+
+def _no_loss(trial: CommandTrial) -> str:
+    lines = "\n".join(f"  {line}" for line in trial.log.last_lines())
+    why = f"{trial.crash}." if trial.crash else trial.cell.folder.result().error
+    return paragraphs(
+        f"The first trial printed no loss that can be judged, so the sweep stops. {why}",
+        lines and f"Its last lines were:\n{lines}",
+    )
 
 
 def _kind(cell: CommandCell) -> str:

@@ -56,15 +56,18 @@ class CommandTrial:
     def ask_to_stop(self) -> None:
         self._keeper.terminate()
 
+    @property
+    def crash(self) -> str:
+        """Says how the command ended, if that was by a failure."""
+        if not (code := self._keeper.returncode) or self.is_given_up:
+            return ""
+        with suppress(ValueError):
+            return f"It was ended by {signal.Signals(code - 128).name}"
+        return f"It exited with code {code}"
+
     def finish(self) -> None:
         self.log.update(has_ended=True)
-        crash = ""
-        if (code := self._keeper.returncode) and not self.is_given_up:
-            how = f"exited with code {code}"
-            with suppress(ValueError):
-                how = f"was ended by {signal.Signals(code - 128).name}"
-            crash = ": ".join([f"The command {how}", *self.log.last_lines()[-1:]])
-        self.log.finish(crash)
+        self.log.finish(self.crash and ": ".join([self.crash, *self.log.last_lines()[-1:]]))
 
     def interrupt(self) -> None:
         """Waits for a command that was asked to stop. Its exit code then says nothing."""

@@ -129,7 +129,7 @@ class Follower:
         row: dict[str, float] = {}
         alerts = []
         if METRICS in records:
-            numbers = {k: v for k, v in records[METRICS].items() if not isinstance(v, str)}
+            numbers = {k: v for k, v in records[METRICS].items() if not isinstance(v, str | dict)}
             row |= {key: number(value) for key, value in numbers.items()}
             alerts.append(self.live and self._alarm.on_step(records[METRICS]))
         if PROBES in records:
