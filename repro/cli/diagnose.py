@@ -1,7 +1,7 @@
 """Says whether a run was stable, spiked, degraded or diverged, and why.
 
 It reads run folders, and loss logs from any trainer: CSV, JSON Lines, wandb exports,
-trainer_state.json, TensorBoard events and console logs. A loss log alone shows no cause.
+trainer_state.json, TensorBoard events and console logs. A loss log shows few causes.
 """
 
 import argparse
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def describe(finding: Finding) -> str:
-    """Gives the run's line. One in trouble also gets its signs, its cure and its folder."""
+    """Gives the run's line. One in trouble also gets its signs, what to try and its folder."""
     if finding.verdict:
         said = statement(finding, finding.risk)
     elif finding.status == UNCLEAR and finding.so_far:
@@ -35,10 +35,8 @@ def describe(finding: Finding) -> str:
         so_far = f" So far, {finding.so_far.reason}." if finding.so_far else ""
         said = f"{finding.status}, so it has no verdict.{so_far}"
     lines = [f"{finding.label}: {said}"]
-    for evidence in finding.evidence:
-        lines.append(f"  sign of {cause_words(evidence.cause)}: {evidence}")
-        if evidence.cause == finding.cause and not evidence.doubt:
-            lines.append(f"  cure: {evidence.cure}")
+    lines += [f"  sign of {cause_words(sign.cause)}: {sign}" for sign in finding.evidence]
+    lines += [f"  {line}" for line in finding.next_step.lines()] if finding.next_step else []
     if finding.folder and (finding.cause or not finding.verdict):
         lines.append(f"  folder: {short_path(finding.folder.path)}")
     return "\n".join(map(printable, lines))
@@ -67,7 +65,8 @@ def _as_json(finding: Finding) -> Record:
     fields = finding.judgement()
     if finding.status == UNCLEAR and finding.so_far:
         fields |= {"reason": finding.so_far.reason, "notes": finding.so_far.notes}
-    return {"name": finding.name, **fields, "status": finding.status}
+    step = finding.next_step and finding.next_step._asdict()
+    return {"name": finding.name, **fields, "status": finding.status, "next_step": step}
 
 
 def add_log_options(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":

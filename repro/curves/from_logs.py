@@ -1,7 +1,6 @@
 """Turns loss logs into the runs of a sweep, for the report."""
 
 import math
-import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from repro.analysis.diagnosis import diagnose_log
 from repro.analysis.runs import Run, grid_lr
 from repro.errors import UserError
 from repro.files.reading import format_suffix
@@ -105,9 +105,8 @@ def _curve_names(logs: Sequence[LossLog], lrs: Sequence[float]) -> list[str]:
     if len(set(zip(names, lrs, strict=True))) == len(set(names)):  # no name has two LRs
         return ["logs"] * len(logs)
     words = [re.findall(r"[^\W_]+(?:\.\d+)?", name) for name in names]
-    start = len(os.path.commonprefix(words))
-    end = len(os.path.commonprefix([own[start:][::-1] for own in words]))
-    return [" ".join(own[start : len(own) - end]) or "logs" for own in words]
+    shared = set(words[0]).intersection(*words)
+    return [" ".join(word for word in own if word not in shared) or "logs" for own in words]
 
 
 def _runs(
@@ -138,5 +137,6 @@ def _runs(
             notes.append(f"{log.name} counts as missing: {verdict.reason}.")
         else:
             run.status, run.verdict, run.final_loss = "finished", verdict, log.ending
+            run.cause, run.evidence = diagnose_log(log.steps, log.losses, log.lrs, verdict)
         runs.append(run)
     return runs

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from repro.analysis.diagnosis import diagnose_log
 from repro.analysis.names import names_in_sweep
+from repro.analysis.next_step import NextStep, next_step
 from repro.analysis.runs import Run, judge
 from repro.curves.grouping import judge_folders
 from repro.curves.study import DEFAULT_MARGIN
@@ -13,7 +15,7 @@ from repro.errors import UserError
 from repro.importers.log_columns import LogOptions
 from repro.importers.log_verdicts import judge_log, judge_together
 from repro.importers.loss_logs import LossLog, read_log_source
-from repro.store.outcome import STABLE, UNCLEAR, CauseName, Outcome, Verdict
+from repro.store.outcome import UNCLEAR, Outcome, Verdict
 from repro.store.run_folder import RunFolder, find_runs
 
 
@@ -30,6 +32,8 @@ class Finding(Outcome):
     """A run's name in the terminal. `name` is that of its folder."""
     log: LossLog | None = field(default=None, repr=False, compare=False)
     """The steps and losses that were read from someone's log."""
+    next_step: NextStep | None = None
+    """What to try on a run in trouble, and the command that tests it."""
 
 
 def diagnose(
@@ -73,10 +77,9 @@ def explain(
 def _of_log(log: LossLog, verdict: Verdict) -> Finding:
     if verdict.name == UNCLEAR:
         return Finding(log.name, verdict, log=log, status=UNCLEAR.value)
-    cause = CauseName.NONE if verdict.name == STABLE else CauseName.UNKNOWN
-    return Finding(
-        log.name, log=log, status="finished", verdict=verdict, cause=cause, final_loss=log.ending
-    )
+    found = Finding(log.name, log=log, status="finished", verdict=verdict, final_loss=log.ending)
+    found.cause, found.evidence = diagnose_log(log.steps, log.losses, log.lrs, verdict)
+    return replace(found, next_step=next_step(found, "log", log.path))
 
 
 def _of_runs(folders: list[RunFolder], margin: float, notes: list[str]) -> list[Finding]:
@@ -93,4 +96,5 @@ def _of_run(run: Run) -> Finding:
     return Finding(
         run.name, so_far, run.risk, run.folder, status=run.status, verdict=run.verdict,
         cause=run.cause, evidence=run.evidence, final_loss=run.final_loss,
+        next_step=next_step(run, run.origin, run.folder and run.folder.path),
     )  # fmt: skip

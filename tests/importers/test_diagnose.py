@@ -192,7 +192,9 @@ def test_a_run_folder_gets_the_verdict_that_it_has_in_its_sweep(diagnose, tmp_pa
     assert [run["verdict"] for run in diagnose({}, tmp_path)] == ["degraded", "stable", None]
     assert [run["verdict"] for run in diagnose({}, high.path)] == ["degraded"]
     assert cli.run(["diagnose", str(high.path)]) == 0
-    assert capsys.readouterr().out.splitlines() == [
+    said, change, command, folder = capsys.readouterr().out.splitlines()
+    assert change.startswith("  try: ") and command.startswith("  test: repro ")
+    assert [said, folder] == [
         "norm=none lr=0.3: degraded (cause unknown): it ended at 4.200, against 3.900 at LR 0.01",
         "  folder: runs/0000",
     ]
