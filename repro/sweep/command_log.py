@@ -13,14 +13,16 @@ from repro.files.writing import json_safe, write_text
 from repro.importers.log_columns import LogOptions
 from repro.importers.log_verdicts import judge_log
 from repro.importers.loss_logs import read_loss_logs
+from repro.importers.objections import ends_early
 from repro.store.command_files import OUTPUT, begin_attempt, recorded_runs
-from repro.store.outcome import DIVERGED, UNCLEAR, Verdict
+from repro.store.outcome import DIVERGED
 from repro.store.provenance import provenance
 from repro.store.records import Facts, Logs, Record
 from repro.store.run_folder import METRICS, PROBES
 from repro.sweep.command_cells import CommandCell
-from repro.text import printable
+from repro.text import counted, printable
 
+MIN_LOSSES = 3
 LAST_LINES, LAST_BYTES = 20, 2**13
 
 
@@ -33,8 +35,10 @@ class Reading:
     facts: Facts = field(default_factory=Facts)
     init_loss: float | None = None
     final_loss: float | None = None
-    verdict: Verdict | None = None
-    """That of the printed text, which can show a death that the losses alone do not."""
+    has_diverged: bool = False
+    """The printed text can show that where the losses alone do not, as by a NaN in a traceback."""
+    doubt: str = ""
+    """Why its last losses may not be those of its end."""
 
 
 class CommandLog:
@@ -106,7 +110,12 @@ class CommandLog:
         if not has_ended:  # the last line may be half written
             return replace(reading, metrics=reading.metrics[:-1])
         facts = Facts(final_loss_is="training" if log.final_loss is None else "validation")
-        return replace(reading, facts=facts, final_loss=log.final_loss, verdict=judge_log(log))
+        reading = replace(reading, facts=facts, final_loss=log.final_loss)
+        if len(rows) < MIN_LOSSES:
+            reading.doubt = f"It printed only {counted(len(rows), 'training loss value')}."
+        elif log.final_loss is None and (early := ends_early(log.steps[-1])) in log.objections:
+            reading.doubt = f"It does not show how it ended: {early.reason}."
+        return replace(reading, has_diverged=judge_log(log).name == DIVERGED)
 
     def is_hopeless(self) -> bool:
         """Tells whether the loss is no longer finite, or has been up for half of the run so far."""
@@ -125,15 +134,13 @@ class CommandLog:
             self._fail(crash or self.problem or "It printed no loss.")
             return
         self.folder.sync_logs()
-        logs, printed = self.folder.logs(), reading.verdict
+        logs = self.folder.logs()
         final = training_ending(logs.metrics) if reading.final_loss is None else reading.final_loss
         has_diverged = judge(logs, final).name == DIVERGED
-        if printed and printed.name == DIVERGED and not has_diverged:
+        if reading.has_diverged and not has_diverged:
             final, has_diverged = math.nan, True
-        if crash and not has_diverged:
-            self._fail(crash)
-        elif printed and printed.name == UNCLEAR and not has_diverged:
-            self._fail(f"Its output does not show how it ended: {printed.reason}.")
+        if (error := crash or reading.doubt) and not has_diverged:
+            self._fail(error)
         else:
             self._write("finished", final)
 
