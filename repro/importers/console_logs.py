@@ -14,7 +14,8 @@ NUMBER = _regex(r"[-+]?(?:(?:\d+(?:,\d+)*(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?|(?:nan|
 # A look-ahead, so that both numbers of `loss at step 10: 2.3` are found.
 NAMED_NUMBER = _regex(
     r"(?<![a-z_/])(?=(?P<name>[a-z_][\w/.-]{0,60}+(?: ?\([a-z ]{1,20}\))?)['\"]?"
-    r"(?:(?<=loss) (?:at|after|for|on|@) [\w ]{1,30}(?=[:=])| is| was| of)?(?:\s*+[:=]|\s)\s*+"
+    r"(?:(?<=loss) (?:at|after|for|on|@) [\w ]{1,30}(?=[:=])|(?<=loss)(?! scal)(?: [a-z]+){0,3}? (?:is|was|of))?"
+    r"(?:\s*+[:=]|\s)\s*+"
     rf"(?:[\w.]{{1,20}}\()?[\['\"]*\s*+(?P<value>(?>{NUMBER.pattern}))(?!%))"
 )
 WORD_BEFORE = _regex(r"\b[a-z]+ $")

@@ -39,10 +39,9 @@ def training_loss(table: Table, where: object) -> pd.Series:
     names = plainest(dict.fromkeys(form.name for form in forms if 2 * len(form) > most))
     if len(names) > 1 and not is_plain(names[0]):
         raise UserError(f"{where} has several losses: {names[:20]}. Name one with --loss-column.")
-    usual, *others = sorted(
-        forms, key=lambda f: (f.name not in names, -len(f), len(words_of(f.name)))
-    )
-    for form in others:  # one that takes over from the usual form is no aside
+    forms.sort(key=lambda form: (-len(form), not kinds[form.index[0]], len(words_of(form.name))))
+    usual = next(form for form in forms if form.name in names)
+    for form in forms:  # one that takes over from the usual form is no aside
         is_long = len(form) >= MIN_POINTS and is_plain(form.name) and kinds[form.index[0]]
         if is_long and usual.loc[form.index[0] : form.index[-1]].empty:
             usual = pd.concat([usual, form]).sort_index().rename(usual.name)
@@ -56,6 +55,8 @@ def count_of(table: Table, lines: pd.Index) -> tuple[pd.Series, bool]:
     names = [name for name in table.having("step") if own[name].nunique() != 1 or len(lines) == 1]
     for name in sorted(names, key=lambda name: (-own[name].count(), counter_order(name))):
         count = count.fillna(table.rows[name].where(table.rows[name].abs() < 2**53))
+    if count[lines].isna().all() and count.ffill()[lines].diff().all():  # on the line before
+        count = count.ffill()
     steps, epoch = count[lines].to_numpy(), table.having("epoch")[:1]
     # An epoch is often named on a line of its own.
     epochs = table.rows[epoch].ffill().max(axis=1).replace([np.nan, np.inf], 0)

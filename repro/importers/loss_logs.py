@@ -172,5 +172,5 @@ def _check_the_end(log: LossLog, table: Table, lines: pd.Index, steps: pd.Series
         )
         unread = unread.loc[lines[0] :]
         alike = unread.groupby([lines.searchsorted(unread.index), unread]).size()
-        if alike.max() >= SHORT_WINDOW or len(unread) > 2 * read or read < 3:
+        if alike.max() >= SHORT_WINDOW or len(unread) > 2 * read or len(lines) < 3:
             log.objections.append(unclear(f"too few of its losses could be read. {PATTERN_HINT}"))

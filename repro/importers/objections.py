@@ -85,7 +85,8 @@ def of_rises(other: pd.Series, loss: pd.Series) -> Iterator[Verdict]:
         levels = np.fmin(levels, means)
     # Overfitting raises it slowly, while the training loss falls far.
     if not 2 * loss.iloc[-SHORT_WINDOW:].median() < loss.asof(other.idxmin()):
-        levels.iloc[-1] = min(other.min(), blown_up(means.iloc[-1]))
+        is_a_sum = len(other) > 1 and other.iloc[0] > blown_up(loss.max())
+        levels.iloc[-1] = min(other.min(), np.inf if is_a_sum else blown_up(means.iloc[-1]))
     for step, value in other[other > levels.map(blown_up)].iloc[:1].items():
         rise = f"the {other.name} rose to {readable(value)} at step {step}"
         yield unclear(f"{rise}, unlike the training loss. --loss-column judges one loss alone")
