@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
+from decimal import ROUND_FLOOR, Context
 from pathlib import Path
 
 UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
@@ -23,6 +24,11 @@ def counted(count: int, noun: str) -> str:
 def readable(value: float) -> str:
     """Gives three digits, but writes 2,650 and not 2.65e+03."""
     return f"{value:,.0f}" if 999.5 <= abs(value) < 1e9 else f"{value:.3g}"
+
+
+def rounded_down(value: float) -> float:
+    """Gives two digits, so that a limit that is printed is no higher than the real one."""
+    return float(Context(prec=2, rounding=ROUND_FLOOR).create_decimal(repr(value)))
 
 
 def size_label(size: int) -> str:

@@ -106,14 +106,8 @@ def probes(run: Run) -> list[Record]:
     return list(run.logs.probes)
 
 
-def log_usable_lrs(curve: Curve, ceiling: float) -> list[float]:
-    each = curve.usable_lr_by_seed(ceiling)
-    return [math.log(usable.lr) if usable else math.nan for usable in each]
-
-
-def own_ceiling(curve: Curve, study: Study) -> float:
-    assert curve.best_loss is not None
-    return curve.best_loss.mean + study.margin
+def log_usable_lrs(curve: Curve) -> list[float]:
+    return [math.log(own.edge.lr) if own.edge else math.nan for own in curve.seed_curves.values()]
 
 
 def as_ratio(logs: Estimate) -> str:
@@ -143,7 +137,7 @@ def lower_sensitivity(
 def size(study: Study) -> Finding:
     pairs = [[pick(p.curves, norm=n) for n in ("layernorm", "none")] for p in study.panels]
     small, large = pairs[0][1], pairs[-1][1]
-    fall = paired(*(log_usable_lrs(c, own_ceiling(c, study)) for c in (large, small)))
+    fall = paired(*(log_usable_lrs(c) for c in (large, small)))
     changes = [paired(*(c.sensitivities().values() for c in pair)) for pair in pairs]
     gap = max(abs(fmean(a.points[lr]) - fmean(b.points[lr])) for a, b in pairs for lr in a.lrs[:2])
     outcome = all_of(
@@ -240,7 +234,7 @@ def mup(study: Study) -> Finding:
         return pick(study.curves, width=width, mup_base_width=base, norm=norm)
 
     def log_best_lrs(of: Curve) -> list[float]:
-        return [math.log(best_point(seed).lr) for seed in of.seed_curves.values()]
+        return [best_point(seed).log for seed in of.seed_curves.values()]
 
     plain, scaled = (
         paired(*(log_best_lrs(curve(width, base)) for width in (128, 32))) for base in (None, 32)
@@ -278,10 +272,10 @@ def per_head(study: Study) -> Finding:
 def forecasting(study: Study) -> Finding:
     *smaller, large = sorted(study.curves, key=lambda curve: curve.size or 0)
     try:
-        predicted = forecast(smaller, large.size or 0, study.margin)
+        predicted = forecast(smaller, large.size or 0)
     except UserError as refusal:
         return INCONCLUSIVE, f"the fit was refused: {refusal}"
-    real = log_usable_lrs(large, own_ceiling(large, study))
+    real = log_usable_lrs(large)
     error = Estimate.of([math.log(predicted.safe_lr.value) - each for each in real])
     above = [run for run in study.runs if early_logit(run) > 1e4]
     failed = sum(r.has_verdict(DIVERGED, DEGRADED) for r in above)
@@ -346,7 +340,7 @@ def epsilon(study: Study) -> Finding:
 def usable_range(study: Study) -> Finding:
     (panel,) = study.panels
     normed, bare = (pick(panel.curves, norm=name) for name in ("layernorm", "none"))
-    gain = paired(*(log_usable_lrs(curve, panel.ceiling) for curve in (normed, bare)))
+    gain = paired(*(log_usable_lrs(curve) for curve in (normed, bare)))
     steps = abs(normed.lrs.index(normed.best_lr or 0) - bare.lrs.index(bare.best_lr or 0))
     return all_of(within(gain, math.log(3), math.log(30)), holds(steps <= 1)), (
         f"at {size_label(panel.size or 0)} the usable LR grows {as_ratio(gain)}; the best LR goes "

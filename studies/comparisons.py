@@ -25,7 +25,7 @@ def headline() -> Blocks:
             [
                 size_label(panel.size or 0),
                 str(len(pair[0].whole_seeds)),
-                *(str(curve.usable_lr(panel.ceiling)) for curve in pair),
+                *(str(curve.edge) for curve in pair),
                 *(f"{curve.sensitivity:.3f}" for curve in pair),
             ]
         )

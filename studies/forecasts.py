@@ -73,8 +73,8 @@ def error_table(trials: list[Trial]) -> str:
             scores = ["", ""]
             if (lr := found.lr) and not real.bound:
                 scores = [
-                    f"{lr.value / real.lr:.2f}",
-                    "yes" if lr.low <= real.lr <= lr.high else "no",
+                    f"{lr.value / math.exp(real.log):.2f}",
+                    "yes" if lr.low <= math.exp(real.log) <= lr.high else "no",
                 ]
             name = f"{trial.forecast.name} at {size_label(round(real.at['size']))}"
             rows.append([name, quantity, str(lr or "refused"), str(real), *scores])
@@ -88,8 +88,8 @@ def synthetic_coverage(
     bend: float,
     draws: int = SYNTHETIC_DRAWS,
     reach: int = 10,
-) -> tuple[int, int]:
-    """Counts the draws that are answered, and those covered, at `reach` times the largest size."""
+) -> float:
+    """Returns the share of draws that are covered, at `reach` times the largest size."""
     generator = np.random.default_rng(1)
     sizes = [25_000 * 3**index for index in range(count)]
 
@@ -99,44 +99,26 @@ def synthetic_coverage(
         seeds = generator.normal(centre, seed_noise, 3)
         return Point({"size": size}, math.exp(seeds.mean()), "", seeds.std(ddof=1) / math.sqrt(3))
 
-    answered = covered = 0
+    covered = 0
     for _ in range(draws):
         real = point(reach * sizes[-1])
-        if lr := predict(Trend([point(size) for size in sizes]), real.at, [3e-4, 3e-1]).lr:
-            answered += 1
+        if lr := predict(Trend([point(size) for size in sizes]), real.at).lr:
             covered += lr.low <= real.lr <= lr.high
-    return answered, covered
+    return covered / draws
 
 
 def synthetic_table() -> str:
-    rows = [["law", "3 sizes: answered", "covered", "5 sizes: answered", "covered"]]
-    rows[0] += ["5 sizes, 100 times: answered", "covered"]
+    cases = (3, 10), (5, 10), (5, 100)
+    rows = [["law", *(f"{count} sizes, {reach} times" for count, reach in cases)]]
     for name, law in SYNTHETIC_LAWS.items():
-        rows.append([name])
-        for count, reach in ((3, 10), (5, 10), (5, 100)):
-            answered, covered = synthetic_coverage(count, *law, reach=reach)
-            rows[-1] += [f"{answered / SYNTHETIC_DRAWS:.0%}", f"{covered / answered:.0%}"]
+        shares = (synthetic_coverage(count, *law, reach=reach) for count, reach in cases)
+        rows.append([name, *(f"{share:.0%}" for share in shares)])
     return markdown_table(rows)
-
-
-def score(trials: list[Trial]) -> str:
-    parts = [
-        f"{f'{lr.value / trial.real[0].lr:.2f} times the real one' if lr else 'refused'} for "
-        f"{trial.forecast.name}"
-        for trial in trials
-        for lr in [trial.forecast.usable.lr]
-    ]
-    return f"The largest usable LR that it gave was {', and '.join(parts)}."
 
 
 def measured_blocks() -> dict[str, str]:
     headline = hold_out_largest(load_study([RESULTS / "lr_sensitivity" / "runs.csv"]))
-    new = new_settings()
-    return {
-        "forecast-new": error_table(new),
-        "forecast-score": score(new),
-        "forecast-headline": error_table(headline),
-    }
+    return {"forecast-new": error_table(new_settings()), "forecast-headline": error_table(headline)}
 
 
 def blocks() -> dict[str, str]:

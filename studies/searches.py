@@ -1,75 +1,85 @@
-"""Scores `repro search` against a fine grid, on seeds that it was not designed on."""
+"""Scores `repro search` against the mean of many seeds' fine grids."""
 
 import json
 import subprocess
 import sys
-from dataclasses import replace
-from pathlib import Path
+from statistics import median
 
 from repro.curves.curve import Curve
-from repro.curves.study import DEFAULT_MARGIN, load_study
+from repro.curves.study import load_study
 from repro.store.records import Record
+from repro.sweep.cells import Cell
 from studies.publishing import Blocks, markdown_table, origin_block, write_csv
 from studies.sweeps import RESULTS, RUNS, configs_of, train
 
-NORMS, SEEDS = ("none", "softcap", "layernorm"), (43, 44, 45)
-# The usual grid's range, and on to 0.5 so that it holds every edge.
-GRID = [float(f"{3e-4 * 1.2**power:.3g}") for power in range(42)]
-SETTINGS = "experiment=smoke", "train.steps=300", "probe.enabled=false", "run.keep_weights=false"
-CLOSE = 1.3
+SETTINGS = "experiment=smoke", "probe.enabled=false", "run.keep_weights=false"
+NORMS = ("none", "layernorm")
+GRID, GRID_SEEDS = [float(f"{0.006 * 1.3**power:.3g}") for power in range(20)], "range(200,216)"
+# Each search has three seeds of its own.
+FIRST_SEEDS = range(300, 330, 3)
+TRIALS, FINE_RUNS = RESULTS / "search" / "trials.csv", RESULTS / "search" / "grid.csv"
+
+
+def fine_grids() -> list[Cell]:
+    sweep = f"norm={','.join(NORMS)}", f"seed={GRID_SEEDS}", f"optim.lr={','.join(map(str, GRID))}"
+    return train(configs_of(*SETTINGS, *sweep, f"out_dir={RUNS}-search/fine"))
+
+
+def search(norm: str, first_seed: int) -> Record:
+    """Searches in a folder that holds no other runs."""
+    sweep = f"norm={norm}", f"seed=range({first_seed},{first_seed + 3})"
+    folder = f"out_dir={RUNS}-search/{norm}-{first_seed}"
+    command = [sys.executable, "-m", "repro", "search", *SETTINGS, *sweep, folder, "--json"]
+    (found,) = json.loads(subprocess.check_output(command))
+    keys = "outcome", "runs", "best_lr", "max_usable_lr", "low", "high", "seeds_needed"
+    return {"norm": norm, "first_seed": first_seed} | {key: found[key] for key in keys}
 
 
 def publish() -> Blocks:
-    """Searches each seed alone, in a folder that holds none of the grid's runs."""
-    rows, cells = [], []
-    for seed in SEEDS:
-        sweep = *SETTINGS, f"norm={','.join(NORMS)}", f"seed={seed}"
-        grid, searched = (Path(f"{RUNS}-search/{kind}-{seed}") for kind in ("grid", "runs"))
-        cells += train(
-            configs_of(*sweep, f"optim.lr={','.join(map(str, GRID))}", f"out_dir={grid}")
-        )
-        curves = {curve.name: curve for curve in load_study([grid]).curves}
-        command = [sys.executable, "-m", "repro", "search", *sweep, f"out_dir={searched}", "--json"]
-        for found in json.loads(subprocess.check_output(command)):
-            curve = curves[found["name"]]
-            assert curve.best_loss
-            even, odd = (own_edge(replace(curve, runs=curve.runs[at::2])) for at in (0, 1))
-            rows.append(
-                {
-                    "norm": curve.name, "seed": seed, "grid_edge": own_edge(curve),
-                    "search_edge": found["max_usable_lr"], "runs": found["runs"],
-                    "regret": found["best_loss"] - curve.best_loss.mean,
-                    "halves_ratio": even / odd,
-                }
-            )  # fmt: skip
-    (RESULTS / "search").mkdir(exist_ok=True)
-    write_csv(RESULTS / "search" / "trials.csv", rows)
+    cells = fine_grids()
+    TRIALS.parent.mkdir(exist_ok=True)
+    write_csv(FINE_RUNS, loss_rows(load_study([cells[0].out_dir]).curves))
+    rows = [search(norm, seed) for seed in FIRST_SEEDS for norm in NORMS]
+    write_csv(TRIALS, rows)
     return render(rows) | origin_block("search", cells)
 
 
-def own_edge(curve: Curve) -> float:
-    assert curve.best_loss
-    edge = curve.usable_lr(curve.best_loss.mean + DEFAULT_MARGIN)
-    assert edge and not edge.at_least
-    return edge.lr
+def loss_rows(curves: list[Curve]) -> list[Record]:
+    """Returns a small table that a report reads to the same curves."""
+    return [
+        {
+            "norm": curve.name, "lr": run.lr, "seed": run.seed,
+            "status": "diverged" if run.verdict and run.verdict.name == "diverged" else "finished",
+            "final_loss": f"{run.final_loss:.5f}", "init_loss": f"{run.init_loss:.3f}",
+        }
+        for curve in curves
+        for run in curve.runs
+    ]  # fmt: skip
 
 
 def render(rows: list[Record]) -> Blocks:
-    lines = [["norm", "seed", "grid's edge", "search's edge", "ratio", "runs", "regret"]]
-    close = 0
-    for row in rows:
-        grid, search = float(row["grid_edge"]), float(row["search_edge"])
-        close += 1 / CLOSE <= search / grid <= CLOSE
-        numbers = f"{grid:.3g}", f"{search:.3g}", f"{search / grid:.2f}", str(row["runs"])
-        lines.append([row["norm"], str(row["seed"]), *numbers, f"{float(row['regret']):.3f}"])
-    runs = [int(row["runs"]) for row in rows]
-    score = (
-        f"The search came within {CLOSE}x of the grid's edge in {close} of {len(rows)} cases, with "
-        f"{min(runs)} to {max(runs)} runs against the grid's {len(GRID)}."
-    )
-    agree = sum(1 / CLOSE <= float(row["halves_ratio"]) <= CLOSE for row in rows)
-    noise = (
-        f"The grid's own two halves, of every other LR, agree within {CLOSE}x in {agree} of "
-        f"{len(rows)}."
-    )
-    return {"search-score": score, "search": f"{score} {noise}\n\n{markdown_table(lines)}"}
+    lines = [
+        ["norm", "the grids' edge", "held", "search / grids", "high / low", "runs", "met 1.2x"]
+    ]
+    held = 0
+    for curve in load_study([FINE_RUNS]).curves:
+        edge = curve.edge
+        assert edge and not edge.at_least
+        own = [row for row in rows if row["norm"] == curve.name]
+        spans = [(float(row["low"]), float(row["high"] or "inf")) for row in own]
+        ratios = sorted(float(row["max_usable_lr"]) / edge.lr for row in own)
+        runs, count = (
+            sorted(int(row["runs"]) for row in own),
+            sum(a <= edge.lr <= b for a, b in spans),
+        )
+        held += count
+        lines.append(
+            [
+                curve.name, f"{edge.lr:.3g} ({edge.interval})", f"{count} of {len(own)}",
+                f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})",
+                f"{median(high / low for low, high in spans):.1f}", f"{runs[0]} to {runs[-1]}",
+                f"{sum(row['outcome'] == 'found' for row in own)} of {len(own)}",
+            ]
+        )  # fmt: skip
+    score = f"Its 95% interval held the fine grids' edge in {held} of {len(rows)} searches."
+    return {"search": f"{score}\n\n{markdown_table(lines)}"}

@@ -6,13 +6,14 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from repro.analysis.margin import default_margin
 from repro.analysis.runs import Run
 from repro.analysis.series import series, stays_above
 from repro.iterables import group
 from repro.store.outcome import DEGRADED, DIVERGED, SPIKED, Verdict
 
 
-def with_degraded(curves: Sequence[Sequence[Run]], margin: float) -> list[list[Run]]:
+def with_degraded(curves: Sequence[Sequence[Run]], margin: float | None) -> list[list[Run]]:
     """Marks each run that ends `margin` above the best run of its curve and seed at a lower LR."""
     # A run on two curves has one verdict, from the better of its two rivals.
     rivals: dict[Hashable, list[Run]] = defaultdict(list)
@@ -25,10 +26,10 @@ def with_degraded(curves: Sequence[Sequence[Run]], margin: float) -> list[list[R
         if not found or run.verdict is None or run.final_loss is None:
             return run
         best = min(found, key=_rank)
-        departure, where = partial(_departure_step, run, best, margin), f"at LR {best.lr:g}"
-        verdict = degraded_if_worse(
-            run.verdict, run.final_loss, _rank(best)[0], where, margin, departure
-        )
+        best_loss = _rank(best)[0]
+        gap = margin or default_margin(best.init_loss, best_loss)
+        departure, where = partial(_departure_step, run, best, gap), f"at LR {best.lr:g}"
+        verdict = degraded_if_worse(run.verdict, run.final_loss, best_loss, where, gap, departure)
         if verdict is not run.verdict:
             run = replace(run)
             run.set_verdict(verdict)

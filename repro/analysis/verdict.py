@@ -253,29 +253,36 @@ class LossMonitor:
         if not self._opening:
             if start is None or final is None:
                 return None
-            if final > start:
+            ending, is_trained = final, starts_trained(start, unigram_loss)
+            if final > start * (1 + MIN_PROGRESS_SHARE * is_trained):
                 return Verdict(DIVERGED, None, "the final loss is above the initial one")
-            ending = final
         else:
-            ending = self._ending(final)
-            if start is None or math.isclose(start, self._opening[0][1], rel_tol=1e-7):
-                # Nothing but training losses says where it began. It may have been trained by then.
-                start, noise = median(loss for _, loss in self._opening), self._finder.noise.sigma
-                is_untrained = (
-                    start >= min(UNTRAINED_NATS, unigram_loss or math.inf)
-                    or noise < UNTRAINED_NOISE_SHARE * start
-                )
-                if not is_untrained or self._opening[0][0] > self.step / 10:
-                    return None
+            ending, sigma = self._ending(final), self._finder.noise.sigma
+            is_known = start is not None and not math.isclose(
+                start, self._opening[0][1], rel_tol=1e-7
+            )
+            if start is None or not is_known:
+                start, noise = median(loss for _, loss in self._opening), sigma
+            is_even = sigma < UNTRAINED_NOISE_SHARE * start and unigram_loss is None
+            is_trained = starts_trained(start, unigram_loss) and not is_even
+            # Training losses alone do not say where a trained model, or a late log, began.
+            if not is_known and (is_trained or self._opening[0][0] > self.step / 10):
+                return None
         tolerance = max(MIN_PROGRESS_SHARE * abs(start), 3 * noise)
         is_brief = bool(self._opening) and self.step < PATIENCE_STEPS
         if ending > start + (max(tolerance, least_rise(start)) if is_brief else tolerance):
             step = self.jumps[0].start if self.jumps else None
             reason = f"the loss ended at {readable(ending)}, above its initial {readable(start)}"
             return Verdict(DIVERGED, step, reason)
-        if ending > start - tolerance and not is_brief:
+        # A trained model that an LR leaves as it was has come to no harm.
+        if ending > start - tolerance and not (is_brief or is_trained):
             return Verdict(DEGRADED, None, f"the loss ended where it began, at {readable(ending)}")
         return None
+
+
+def starts_trained(init_loss: float, unigram_loss: float | None) -> bool:
+    """Tells whether a model knew something before its first step, as a checkpoint does."""
+    return init_loss < min(UNTRAINED_NATS, unigram_loss or math.inf)
 
 
 def _after_a_valley(points: list[tuple[int, float]]) -> Verdict | None:

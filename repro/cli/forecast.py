@@ -5,8 +5,8 @@ import json
 import logging
 from pathlib import Path
 
-from repro.cli.options import add_margin, add_table_options, table_options
-from repro.curves.axes import AXES
+from repro.cli.options import add_margin, add_noise, add_table_options, table_options
+from repro.curves.axes import AXES, SHAPE
 from repro.curves.study import load_study
 from repro.errors import UserError
 from repro.files.writing import json_safe
@@ -39,6 +39,8 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("sources", nargs="+", type=Path, metavar="SOURCE", help=meaning)
     meaning = "parameters, such as 2.4m, counted as in SOURCE: a sweep omits embedding and head"
     parser.add_argument("--size", type=count, help=meaning)
+    for axis in SHAPE:
+        parser.add_argument(f"--{axis}", type=count, help=f"the model's {axis}, in place of --size")
     parser.add_argument("--tokens", type=count, help="training tokens, such as 100b")
     meaning = "the batch size, counted as in SOURCE: a sweep counts sequences"
     parser.add_argument("--batch", type=count, help=meaning)
@@ -51,15 +53,16 @@ def main(arguments: list[str]) -> None:
     meaning = "draw the fit in this PNG, PDF or SVG file"
     parser.add_argument("--figure", type=figure_path, metavar="FILE", help=meaning)
     add_margin(parser)
+    add_noise(parser)
     add_table_options(parser)
     args = parser.parse_intermixed_args(arguments)
 
-    asked = {axis: value for axis in AXES if (value := getattr(args, axis))}
+    asked = {axis: value for axis in (*AXES, *SHAPE) if (value := getattr(args, axis))}
     if not asked:
         parser.error("describe the run to forecast, with --size, --tokens or --batch")
     if args.json and args.logit_fit:
         parser.error("the logit fit has no JSON: leave out --json or --logit-fit")
-    study = load_study(args.sources, args.margin, table_options(args))
+    study = load_study(args.sources, args.margin, table_options(args), noise=args.noise)
     forecasts = forecast_settings(study, asked)
     if args.json:
         print(json.dumps(json_safe([tables.record(f) for f in forecasts]), indent=1))
@@ -72,7 +75,7 @@ def main(arguments: list[str]) -> None:
         log.info("Figure: %s", args.figure)
     elif not (args.json or args.detail):
         print("note: --detail prints the fit, and --figure fit.png draws it.")
-    if not any(f.usable.lr for f in forecasts):
+    if not any(f.safe_lr for f in forecasts):
         alike = group(forecasts, lambda f: f.usable.refusal)
         reasons = [
             f"No forecast for {listed([f.name for f in same], 3)}: {same[0].usable.refusal}"

@@ -4,13 +4,14 @@ import argparse
 import math
 from collections.abc import Callable, Sequence
 
+from repro.analysis.margin import DEFAULT_MARGIN
 from repro.cli import own_command
 from repro.config.compose import clear_errors, compose, expand, make_loader
 from repro.config.grid import count_cells
 from repro.config.overrides import quote_path
 from repro.config.schema import Config
-from repro.curves.study import DEFAULT_MARGIN
-from repro.importers.results_table import OPTIONAL, REQUIRED, TableOptions
+from repro.curves.noise import ASSUMED_NOISE
+from repro.importers.results_table import BLANKS, OPTIONAL, REQUIRED, TableOptions
 
 ENCODING_HELP = "the text encoding, such as cp1252, of a file that is not UTF-8"
 COLUMN_WORDS = {
@@ -61,10 +62,19 @@ def positive(text: str) -> float:
 
 
 def add_margin(parser: argparse.ArgumentParser) -> None:
-    meaning = "a final loss this far above the best counts as clearly worse (default %(default)s)"
-    parser.add_argument(
-        "--margin", type=positive, default=DEFAULT_MARGIN, metavar="NATS", help=meaning
+    meaning = (
+        f"a final loss this far above the best counts as clearly worse (default {DEFAULT_MARGIN}, "
+        "or half of what training gains if that is less)"
     )
+    parser.add_argument("--margin", type=positive, metavar="NATS", help=meaning)
+
+
+def add_noise(parser: argparse.ArgumentParser) -> None:
+    meaning = (
+        "for a sweep with one seed: the standard deviation over seeds of the final loss at the "
+        f"best LR (default {ASSUMED_NOISE}, as in small models)"
+    )
+    parser.add_argument("--noise", type=positive, metavar="NATS", help=meaning)
 
 
 def add_table_options(parser: argparse.ArgumentParser) -> None:
@@ -105,6 +115,7 @@ def add_table_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="a column that varies but is not a setting, such as a run's name or its time",
     )
+    csv.add_argument("--blank", choices=BLANKS, help="what became of a run whose loss is empty")
     csv.add_argument("--encoding", metavar="NAME", help=ENCODING_HELP)
 
 
@@ -112,5 +123,12 @@ def table_options(args: argparse.Namespace, panel_by: Sequence[str] = ()) -> Tab
     named = {name: getattr(args, f"{name}_column") for name in (*REQUIRED, *OPTIONAL)}
     columns = {name: column for name, column in named.items() if column is not None}
     return TableOptions(
-        columns, args.by, args.init_loss, args.repeats, args.encoding, panel_by, args.ignore_column
+        columns,
+        args.by,
+        args.init_loss,
+        args.repeats,
+        args.encoding,
+        panel_by,
+        args.ignore_column,
+        args.blank,
     )

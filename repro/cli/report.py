@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from repro.cli.options import add_margin, add_table_options, table_options
+from repro.cli.diagnose import add_log_options, log_options
+from repro.cli.options import add_margin, add_noise, add_table_options, table_options
 from repro.curves.labels import named
 from repro.curves.study import load_study
 from repro.errors import UserError
@@ -19,6 +20,7 @@ def main(arguments: list[str]) -> None:
         "--out", type=Path, help="default: SOURCE/report for one folder, else ./report"
     )
     add_margin(parser)
+    add_noise(parser)
     parser.add_argument(
         "--panel-by",
         action="append",
@@ -33,6 +35,7 @@ def main(arguments: list[str]) -> None:
     paper.add_argument("--only", action="append", default=[], metavar="NAME", help=meaning)
     paper.add_argument("--title", type=printable, help="the figures' title; '' gives none")
     add_table_options(parser)
+    add_log_options(parser)
     args = parser.parse_intermixed_args(arguments)
 
     options = table_options(args, args.panel_by)
@@ -40,5 +43,7 @@ def main(arguments: list[str]) -> None:
     out = args.out or (args.sources[0] if one_folder else Path()) / "report"
     if (out / "runs.csv").resolve() in [source.resolve() for source in args.sources]:
         raise UserError(f"The report would overwrite {out / 'runs.csv'}. Choose another --out.")
-    study = load_study(args.sources, args.margin, options, args.label)
+    study = load_study(
+        args.sources, args.margin, options, args.label, args.noise, log_options(args)
+    )
     publish(study, out, FigureChoice(named(study.curves, args.only), args.title))

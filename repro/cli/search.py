@@ -10,7 +10,7 @@ from dataclasses import asdict
 
 from repro.cli import train
 from repro.cli.json_output import print_json, stdout_to_stderr
-from repro.cli.options import add_sweep, positive
+from repro.cli.options import add_margin, add_noise, add_sweep, positive
 
 
 def main(arguments: list[str]) -> None:
@@ -21,19 +21,15 @@ def main(arguments: list[str]) -> None:
         "--tolerance",
         type=positive,
         metavar="FACTOR",
-        help="how closely to find each LR (default 1.2)",
+        help="the factor within which the interval should hold the largest usable LR (default 1.2)",
     )
-    add(
-        "--margin",
-        type=positive,
-        metavar="NATS",
-        help="how far above the best loss is still usable (default 0.2)",
-    )
+    add_margin(parser)
+    add_noise(parser)
     add("--runs", type=int, metavar="N", help="the most runs to train, over all settings")
     add("--json", action="store_true", help="print a JSON list, with an object for each setting")
     args = parser.parse_intermixed_args(arguments)
 
-    options = {name: getattr(args, name) for name in ("tolerance", "margin", "runs")}
+    options = {name: getattr(args, name) for name in ("tolerance", "margin", "noise", "runs")}
     command = ["-m", "hydra/sweeper=search", *args.overrides]
     command += [
         f"hydra.sweeper.{key}={value}" for key, value in options.items() if value is not None

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from repro.analysis.margin import default_margin
 from repro.analysis.names import run_names
 from repro.analysis.next_step import next_step
 from repro.analysis.runs import Run
@@ -100,7 +101,7 @@ def stored_settings(folder: RunFolder) -> Record:
 
 
 def read_case(
-    path: Path, margin: float, overrides: Sequence[str] = (), config_dir: Path | None = None
+    path: Path, margin: float | None, overrides: Sequence[str] = (), config_dir: Path | None = None
 ) -> Case:
     """Reads a finished run of our trainer.
 
@@ -126,6 +127,8 @@ def read_case(
     on_curve = [other for other in index.neighbours(folder) if other in peers]
     config = read_config(folder, logs.header)
     allow_code(config, config_dir, "--config-dir")
+    best = best_of([folder, *on_curve])
+    margin = margin or default_margin(run.init_loss, final_loss(best) if best else 0.0)
     return Case(run, logs, _cell(folder, logs.header, config, overrides), peers, on_curve, margin)
 
 

@@ -1,18 +1,25 @@
 """Puts the answer in words: which variant, which LR, on what budget, and what went wrong."""
 
+import math
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from repro.analysis.causes import cause_words
 from repro.analysis.runs import Run
-from repro.curves.choice import Choice, Gap, Option, choose, loss_gap, room_gap
-from repro.curves.curve import Curve
+from repro.curves.axes import group_settings, place, setting_labels, setting_name
+from repro.curves.choice import Choice, Option, choose
+from repro.curves.curve import Curve, Estimate, gap_error
 from repro.curves.study import Panel, Study
+from repro.curves.trends import Trend
 from repro.iterables import group
 from repro.text import counted, listed
 
 MAX_NAMED = 4
 MAX_PANELS_ADVISED = 12
+# More seeds than this are not worth asking for.
+MAX_SEEDS = 12
+SAME_LOSS = 1e-6
 
 
 def advice(study: Study) -> list[str]:
@@ -24,6 +31,7 @@ def advice(study: Study) -> list[str]:
     others = [panel for panel in study.panels if panel is not main][-MAX_PANELS_ADVISED:]
     return [
         f"{main.title or 'Untitled panel'}: {headline}",
+        *filter(None, [for_a_larger_model(study)]),
         *grounds,
         *(f"{panel.title or 'Untitled panel'}: {panel_advice(panel)[0]}" for panel in others),
     ]
@@ -31,138 +39,166 @@ def advice(study: Study) -> list[str]:
 
 def advised_panel(study: Study) -> int:
     """Returns the position of the largest size at which something trained."""
-    return max((at for at, panel in enumerate(study.panels) if choose(panel)), default=0)
+    learned = (at for at, p in enumerate(study.panels) if any(c.has_learned for c in p.ranked))
+    return max(learned, default=0)
 
 
 def panel_advice(panel: Panel) -> list[str]:
     """Returns a headline, and then its grounds."""
     if (choice := choose(panel)) is None:
         return [_no_answer(panel.curves)]
-    if winner := choice.winner:
-        name, rate = winner.curve.title, f"a learning rate of {winner.lr:g}"
-        is_alone = len(panel.ranked) == 1
-        use = f"For {name}, use {rate}." if is_alone else f"Use the variant {name} with {rate}."
-        return [f"{use} {_reach(winner)}", *_grounds(choice)]
-    names = listed([f"{o.curve.title} at LR {o.lr:g}" for o in choice.leaders], MAX_NAMED)
-    behind = [option.curve for option in (*choice.tight, *choice.worse, *choice.on_cliffs)]
-    headline = f"Cannot tell yet which is best: {names}. "
-    if out := [*behind, *choice.failed]:
-        headline += f"{_variants_are(out, MAX_NAMED)} ruled out. "
-    return [headline + _next_runs(choice.leaders), *_grounds(choice)]
+    first, *others = choice.tied
+    if others:
+        headline = _tie(choice)
+    else:
+        variant = f"the variant {first.curve.title} with " if len(panel.ranked) > 1 else ""
+        headline = f"Use {variant}a learning rate of {first.lr:g}. {_reach(first)}"
+    return [headline, *_grounds(choice)]
 
 
-def _variants_are(curves: list[Curve], limit: int) -> str:
+def for_a_larger_model(study: Study) -> str:
+    """Says what to use beyond the largest size. Empty unless a leader there has other sizes."""
+    if (choice := choose(study.panels[advised_panel(study)])) is None:
+        return ""
+    sized = [curve for curve in study.curves if curve.is_swept and "size" in place(curve)]
+    families = {curve: same for same in group_settings(sized, ["size"]) for curve in same}
+    trends = {o: Trend.of_best(families.get(o.curve, [])) for o in choice.tied}
+    if not (options := [option for option in choice.tied if "size" in trends[option].axes]):
+        return ""
+
+    def holds(option: Option) -> bool:
+        return bool(trends[option].transfers("size"))
+
+    option = max(options, key=lambda option: (holds(option), option.decades))
+    name = option.curve.user_label or setting_name(setting_labels(families[option.curve], ["size"]))
+    if holds(option):
+        return (
+            f"For a larger model, use {name} with a learning rate of {option.lr:g}: its best LR "
+            "holds at every size."
+        )
+    moves = "may move" if trends[option].transfers("size") is None else "moves"
+    return (
+        f"For a larger model, use {name}. Its best LR {moves} with the size, so take that from "
+        "`repro forecast --size`."
+    )
+
+
+def _tie(choice: Choice) -> str:
+    """Names the leader first. Of curves that tie, that with the widest range is the safest."""
+    tied, names = choice.tied, [option.curve.title for option in choice.tied]
+    if len({option.lr for option in tied}) == 1:
+        use = f"{listed(names, MAX_NAMED)}, with a learning rate of {tied[0].lr:g}"
+    else:
+        use = listed([f"{o.curve.title} at LR {o.lr:g}" for o in tied], MAX_NAMED)
+    widest, loss = max(tied, key=lambda option: round(option.decades, 9)), tied[0].loss
+    if all(o.loss - loss < SAME_LOSS and o.decades == widest.decades for o in tied):
+        return f"Use any of the variants {use}. Their results are the same, so seeds cannot help."
+    leads = f"The variant {names[0]} leads in loss"
+    leads += "" if widest is tied[0] else f", and {widest.curve.title} in usable range"
+    return f"Use any of the variants {use}. {leads}, but within the noise. {_more_seeds(choice)}"
+
+
+def _more_seeds(choice: Choice) -> str:
+    """Says whether more seeds could separate the first and the last of a tie."""
+    first, last = choice.tied[0], choice.tied[-1]
+    if first.curve.noise.level is not None:
+        return "Three seeds would measure that noise, and may separate them."
+    gap = last.loss - first.loss
+    if gap * math.sqrt(MAX_SEEDS) > choice.clear_gap:
+        seeds = max(last.seeds + 1, math.ceil((choice.clear_gap / gap) ** 2))
+        return f"If their gap of {gap:.3f} nats is real, about {seeds} seeds would show it."
+    if first.seeds == 2:  # two seeds say so little of the noise that the clear gap is far too wide
+        return "A third seed would measure that noise better, and may separate them."
+    return (
+        f"They lie within {gap:.3f} nats, so even {MAX_SEEDS} seeds are unlikely to separate them."
+    )
+
+
+def _variants_are(curves: list[Curve]) -> str:
     """Says "variant", since a bare "none" would read as "no variant"."""
-    names = listed([curve.title for curve in curves], limit)
+    names = listed([curve.title for curve in curves])
     return f"The variant {names} is" if len(curves) == 1 else f"The variants {names} are"
 
 
 def _reach(option: Option) -> str:
     """Says how far above the advised LR training still works."""
-    curve, edge = option.curve, option.edge
-    if len(curve.lrs) == 1:
+    curve, edge = option.curve, option.curve.edge
+    if edge is None:
         return "No other LR was tried."
-    if option.next_lr is None:
-        return "That is the highest that was tried, so a higher one may be better still."
-    if option.is_on_a_cliff:
-        text = f"It diverges at {option.next_lr:g}, the next that was tried"
-    elif edge is None or edge.lr == option.lr:
-        text = f"It fails at {option.next_lr:g}, the next that was tried"
-    elif edge.at_least:
+    if option.lr == max(curve.points):
+        return "That is the highest that was tried, so try higher ones."
+    if edge.at_least:
         text = f"It is still usable at {edge.lr:g}, the highest that was tried"
+    elif (above := min(lr for lr in curve.points if lr > edge.lr)) in curve.diverged_lrs:
+        text = f"It is usable up to {edge.lr:g}, and diverges at {above:g}, the next that was tried"
     else:
         text = (
-            f"Its loss stays within {option.margin:g} nats of its best up to an LR of about "
-            f"{edge.lr:.2g}"
+            f"Its loss stays within {curve.margin:.2g} nats of its best up to an LR of about "
+            f"{edge} (95% interval {edge.interval})"
         )
     # The mean over seeds can be usable where some of them fail.
-    if edge and (failed := [lr for lr in curve.worst_verdicts if option.lr < lr <= edge.lr]):
+    if failed := [lr for lr in curve.worst_verdicts if option.lr <= lr <= edge.lr]:
         runs = [run for run in curve.runs if run.lr == min(failed)]
         count = sum(run.is_unstable for run in runs)
         text += f", but {count} of {counted(len(runs), 'seed')} failed at {min(failed):g}"
-    if option.lr == curve.lrs[0]:
-        text += ". No lower LR was tried, and one may be better"
+    if option.best_lr == min(curve.points):
+        text += ". No lower LR was tried, so try some"
     return f"{text}."
 
 
-def _next_runs(leaders: list[Option]) -> str:
-    wanted = []
-    if low := [o.curve.title for o in leaders if o.fall_at_the_end and o.next_lr]:
-        wanted.append(f"lower LRs for {listed(low, MAX_NAMED)}")
-    if high := [o.curve.title for o in leaders if not o.next_lr or (o.edge and o.edge.at_least)]:
-        wanted.append(f"higher LRs for {listed(high, MAX_NAMED)}")
-    seeds = min(len(option.losses) for option in leaders)
-    wanted.append(f"more seeds ({max(3, 2 * seeds)} in all)")
-    return f"Run {', and '.join(wanted)}."
-
-
-def _grounds(choice: Choice) -> list[str]:
-    first, named = choice.leaders[0], choice.worse[:1]
-    lines = []
-    for same in group(choice.leaders[1:MAX_NAMED], lambda other: _why_tied(other, first)):
-        lines += [f"{_beside(other, first)}." for other in same]
-        subject = "That" if len(same) == 1 else "Each of these"
-        lines.append(f"{subject} {_why_tied(same[0], first)}.")
-    if choice.tight:
-        roomiest = max(choice.leaders, key=lambda option: option.room)
-        rival = max(choice.tight, key=lambda option: option.room)
-        named.append(rival)
-        at_least = "at least " if roomiest.edge and roomiest.edge.at_least else ""
-        lines.append(
-            f"{_beside(rival, roomiest)}, but its LR can rise only {_fold(rival)} "
-            f"before the loss is {rival.margin:g} nats worse, against {at_least}"
-            f"{_fold(roomiest)} (the difference in factors of 10 is "
-            f"{_with_interval(room_gap(roomiest, rival), '.2f')})."
-        )
-    if choice.worse:
-        lines.append(f"{_beside(choice.worse[0], first)}, which is clearly worse.")
-    if rest := [o.curve for o in (*choice.tight, *choice.worse) if o not in named]:
-        lines.append(f"{_variants_are(rest, 10)} also behind.")
-    lines += [
-        f"{_beside(option, first)}, but it diverges at the next LR tried, {option.next_lr:g}."
-        for option in choice.on_cliffs[:1]
-    ]
-    if choice.failed:
-        names = listed([curve.title for curve in choice.failed], MAX_NAMED)
-        lines.append(f"A run failed at every LR of {names}.")
-    for option in choice.leaders[:MAX_NAMED]:
+def _grounds(choice: Choice) -> Iterator[str]:
+    first = choice.tied[0]
+    for option in choice.tied[:MAX_NAMED]:
+        if option.lr != option.best_lr:
+            cost = option.curve.means[option.lr] - option.loss
+            yield (
+                f"The best LR of {option.curve.title}, {option.best_lr:g}, gains only {cost:.3f} "
+                f"nats more, and lies close to its edge, {option.curve.edge}."
+            )
         if risky := [run for run in option.curve.runs if run.lr == option.lr and run.at_risk]:
             cause = cause_words(risky[0].cause)
-            lines.append(f"At LR {option.lr:g}, {option.curve.title} is at risk: {cause}.")
-    return lines
-
-
-def _fold(option: Option) -> str:
-    return f"{10**option.room:.{int(option.room < 1)}f}-fold"
-
-
-def _why_tied(option: Option, first: Option) -> str:
-    if loss_gap(option, first).is_clear:
-        return "is higher, but still falling at the end of its LR grid"
-    return "is a tie within the noise, and neither side clearly tolerates a larger rise in LR"
+            yield f"At LR {option.lr:g}, {option.curve.title} is at risk: {cause}."
+    for option in choice.unsettled[:MAX_NAMED]:
+        lrs = option.curve.points
+        where = {min(lrs): "below", max(lrs): "above"}.get(option.best_lr, "around")
+        where = "around" if len(lrs) == 1 else where
+        yield f"{_beside(option, first)}, but may do better: try LRs {where} {option.best_lr:g}."
+    widest = max(choice.tied, key=lambda option: round(option.decades, 9))
+    for option in choice.narrow[:1]:
+        yield (
+            f"{_beside(option, widest)}, but it is ruled out by its narrower range: it is usable "
+            f"over {option.curve.usable_span} decades up to LR {option.curve.edge}, against "
+            f"{widest.curve.usable_span} up to {widest.curve.edge}."
+        )
+    for option in choice.worse[:1]:
+        yield f"{_beside(option, first)}, which rules it out."
+    if rest := [option.curve for option in (*choice.narrow[1:], *choice.worse[1:])]:
+        yield f"{_variants_are(rest)} ruled out too."
+    if choice.failed:
+        yield f"{_variants_are(choice.failed)} ruled out: no LR trained on every seed."
+    if (noise := first.curve.noise).is_assumed:
+        yield f"One seed shows no noise, so {noise.level:.2g} nats is assumed. See --noise."
+    elif noise.level:
+        yield f"With one seed, this rests on the noise that you stated, {noise.level:g} nats."
 
 
 def _beside(option: Option, other: Option) -> str:
+    error = gap_error(option.curve, option.best_lr, other.curve, other.best_lr)
     return (
         f"The variant {option.curve.title} has a loss of {option.loss:.3f} against "
         f"{other.loss:.3f} for {other.curve.title} "
-        f"({_with_interval(loss_gap(option, other), '.3f')})"
+        f"({Estimate.within(option.loss - other.loss, error):+.3f})"
     )
-
-
-def _with_interval(gap: Gap, spec: str) -> str:
-    if gap.size.interval is None:
-        return f"{gap.size:+{spec}}, from one seed"
-    seeds = f"{gap.pairs} paired seeds" if gap.pairs else "unpaired seeds"
-    return f"{gap.size:+{spec}} over {seeds}"
 
 
 def _no_answer(curves: list[Curve]) -> str:
     if all(curve.all_diverged for curve in curves):
         return "Nothing is usable: every finished run diverged. Try lower LRs."
+    if any(curve.whole_seeds and curve.best_lr for curve in curves):
+        return "Nothing is usable: no LR lowered the loss. Try other LRs, or train for longer."
     if any(curve.whole_seeds for curve in curves):
-        return "Nothing can be recommended: every LR of the complete curves has a failed run."
-    return "No curve is complete yet."
+        return "Nothing is usable: a seed diverged at every LR. Try lower LRs."
+    return "No curve is complete yet. Repeat the sweep to finish it."
 
 
 def budget(panel: Panel) -> str:

@@ -9,18 +9,23 @@ from repro.curves.curve import Curve
 from repro.curves.keys import SIZE_KEYS, settings_key
 from repro.curves.study import describe
 from repro.iterables import group
-from repro.text import size_label
+from repro.text import parse_size, size_label
 
 Place = Mapping[str, float]
 """A value for each axis that is known."""
 
 AXES = ("size", "tokens", "batch")
-TITLES = {"size": "parameters", "tokens": "training tokens", "batch": "batch size"}
+# These can stand in for the size, since the LR follows the width far more than the depth.
+SHAPE = ("width", "depth")
+TITLES = {
+    "size": "parameters", "width": "width", "depth": "depth", "tokens": "training tokens",
+    "batch": "batch size",
+}  # fmt: skip
 # The settings that a place stands for. Accumulation only splits a batch, and tends to grow with it.
 KEYS = {
-    "size": SIZE_KEYS,
-    "tokens": ("tokens", "train.tokens", "train.steps"),
-    "batch": ("batch", "train.batch_size", "train.accumulation"),
+    "size": (*SIZE_KEYS, *SHAPE),
+    "tokens": ("tokens", "train.tokens", "train.steps", "args.tokens"),
+    "batch": ("batch", "train.batch_size", "train.accumulation", "args.batch"),
 }
 # Values this close are one, as when a budget is rounded to whole steps.
 SAME = 1.05
@@ -38,6 +43,20 @@ def place(curve: Curve) -> dict[str, int]:
     return {axis: value for axis, value in found.items() if value and value > 0}
 
 
+def shape(curve: Curve) -> dict[str, int]:
+    """Returns those of the width and depth that are known."""
+    settings = curve.runs[0].settings
+    found = {
+        axis: parse_size(str(settings.get(f"model.{axis}") or settings.get(axis) or ""))
+        for axis in SHAPE
+    }
+    return {axis: value for axis, value in found.items() if value}
+
+
+def shaped_place(curve: Curve) -> dict[str, int]:
+    return shape(curve) | {axis: value for axis, value in place(curve).items() if axis != "size"}
+
+
 def levels(values: Iterable[float]) -> list[float]:
     """Returns the distinct values in rising order. Of those that count as one, the lowest."""
     found: list[float] = []
@@ -48,7 +67,7 @@ def levels(values: Iterable[float]) -> list[float]:
 
 
 def value_label(axis: str, value: float) -> str:
-    return f"{value:,.0f}" if axis == "batch" else size_label(round(value))
+    return size_label(round(value)) if axis in ("size", "tokens") else f"{value:,.0f}"
 
 
 def span_label(axis: str, values: Collection[float]) -> str:
@@ -56,8 +75,10 @@ def span_label(axis: str, values: Collection[float]) -> str:
 
 
 def place_label(at: Place) -> str:
-    forms = {"size": "{} parameters", "tokens": "{} tokens", "batch": "batch {}"}
-    return ", ".join(forms[a].format(value_label(a, at[a])) for a in AXES if a in at)
+    forms = {"size": "{} parameters", "tokens": "{} tokens"}
+    return ", ".join(
+        forms.get(a, f"{a} {{}}").format(value_label(a, at[a])) for a in TITLES if a in at
+    )
 
 
 def group_settings(curves: Iterable[Curve], free: Collection[str]) -> list[list[Curve]]:

@@ -1,159 +1,131 @@
-"""Chooses among a panel's curves, or finds that the runs cannot tell. See docs/method.md."""
+"""Finds the curves of a panel that its runs do not rule out. See docs/method.md."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from statistics import fmean, stdev
 
-from repro.curves.curve import Curve, Estimate, Seed, UsableLR, paired_seeds
+import numpy as np
+
+from repro.curves.curve import Curve
 from repro.curves.study import Panel
 
-# What one seed cannot tell apart: in nats of loss, and in decades of room (a factor of 1.5).
-SMALL_LOSS, SMALL_ROOM = 0.03, math.log10(1.5)
+# The chance that each test rules out any of a panel's equal curves.
+LOSS_RISK, WIDTH_RISK = 0.03, 0.01
 ROUNDING = 1e-9
+# A lower LR is advised if the best lies within this factor of the edge, and the lower one costs
+# less than this share of the margin.
+NEAR_THE_EDGE, SMALL_COST = 2.0, 0.1
 
 
-@dataclass(eq=False)
 class Option:
-    """A curve at its best LR among those at which no seed failed."""
+    """A curve that has learned, with the numbers by which it is compared."""
 
-    curve: Curve
-    lr: float
-    margin: float
-
-    @cached_property
-    def losses(self) -> dict[Seed, float]:
-        each = self.curve.seed_curves.items()
-        return {seed: own.means[self.lr] for seed, own in each if self.lr in own.means}
-
-    @property
-    def loss(self) -> float:
-        return fmean(self.losses.values())
+    def __init__(self, curve: Curve, is_chancy: bool) -> None:
+        assert curve.valley and curve.best_lr
+        self.curve, self.valley, self.best_lr = curve, curve.valley, curve.best_lr
+        self.loss, self.seeds = curve.means[self.best_lr], len(curve.points[self.best_lr])
+        self.lucky = self.valley.without_bad_luck(is_chancy)
+        self.decades = curve.usable_span.decades if curve.usable_span else 0.0
 
     @cached_property
-    def edge(self) -> UsableLR | None:
-        """Returns the largest LR that stays within the margin of this curve's own loss."""
-        edge = self.curve.usable_lr(self.loss + self.margin)
-        return edge if edge and edge.lr >= self.lr else None
+    def lr(self) -> float:
+        """Returns the LR to use. In a flat valley the best one can lie right at the cliff."""
+        curve, edge = self.curve, self.curve.edge
+        lower = max((lr for lr in curve.points if lr < self.best_lr), default=None)
+        if not (lower and edge) or edge.at_least or edge.lr >= NEAR_THE_EDGE * self.best_lr:
+            return self.best_lr
+        is_cheap = curve.means[lower] - self.loss < SMALL_COST * curve.margin
+        return lower if is_cheap and lower not in curve.diverged_lrs else self.best_lr
 
-    @property
-    def room(self) -> float:
-        """Returns the decades from the LR up to the edge."""
-        return math.log10(self.edge.lr / self.lr) if self.edge else 0.0
+    @cached_property
+    def width_error(self) -> float:
+        """Returns the 95% error of the usable range's width, in log LR."""
+        draws = self.curve.draws()
+        widths = self.valley.edges(draws)[0] + self.valley.mirrored().edges(draws[:, ::-1])[0]
+        return float(np.ptp(np.quantile(widths, [0.025, 0.975]))) / 2
 
-    @property
-    def rooms(self) -> dict[Seed, float]:
-        edges = self.curve.usable_lr_by_seed(self.loss + self.margin)
-        return {
-            seed: math.log10(edge.lr / self.lr) if edge else 0.0
-            for seed, edge in zip(self.curve.seed_curves, edges, strict=True)
-        }
+    def possible_gain(self, rival: "Option") -> float:
+        luck = self.loss - self.lucky.losses[self.lucky.best]
+        return float(luck) + self.lucky.possible_gain(math.log(rival.best_lr))
 
-    @property
-    def next_lr(self) -> float | None:
-        return next((lr for lr in self.curve.lrs if lr > self.lr), None)
+    def reach(self, rival: "Option", is_mirrored: bool) -> tuple[float, float]:
+        """Returns this curve's and a rival's end of the usable range, with the doubt in its favour.
 
-    @property
-    def is_on_a_cliff(self) -> bool:
-        return self.next_lr in self.curve.diverged_lrs
-
-    @property
-    def fall_at_the_end(self) -> float:
-        """Returns how far the loss fell in the last step toward an end of the grid.
-
-        It is 0 unless the LR is at that end, where the loss may go on falling. A neighbour that
-        failed says nothing of the slope.
+        On one grid, both curves are interpolated alike. Otherwise, and beside a blow-up, this
+        one's end lies as far out as it could.
         """
-        lrs = self.curve.lrs
-        if len(lrs) < 2 or self.lr not in (lrs[0], lrs[-1]):
-            return 0.0
-        beside = lrs[1] if self.lr == lrs[0] else lrs[-2]
-        return 0.0 if beside in self.curve.worst_verdicts else self.curve.means[beside] - self.loss
-
-
-@dataclass(frozen=True)
-class Gap:
-    """One option minus another, over seeds."""
-
-    size: Estimate
-    pairs: int
-    """The number of paired seeds, or 0 if the two are compared unpaired."""
-    is_clear: bool
-    """Whether it is above 0 by more than the noise."""
-
-
-def _gap(
-    a: Option, b: Option, of_a: Mapping[Seed, float], of_b: Mapping[Seed, float], small: float
-) -> Gap:
-    seeds = [seed for seed in paired_seeds(a.curve, b.curve) if seed in of_a and seed in of_b]
-    samples = [*of_a.values()], [*of_b.values()]
-    if len(seeds) > 1:
-        size = Estimate.of([of_a[seed] - of_b[seed] for seed in seeds])
-    else:
-        size, seeds = Estimate.unpaired(*samples), []
-    if size.low is not None:
-        return Gap(size, len(seeds), size.low > ROUNDING)
-    noise = max(small, *(2 * stdev(values) if len(values) > 1 else 0 for values in samples))
-    return Gap(size, 0, size.mean > noise + ROUNDING)
-
-
-def loss_gap(option: Option, other: Option) -> Gap:
-    return _gap(option, other, option.losses, other.losses, SMALL_LOSS)
-
-
-def room_gap(option: Option, other: Option) -> Gap:
-    return _gap(option, other, option.rooms, other.rooms, SMALL_ROOM)
-
-
-def has_more_room(option: Option, other: Option) -> bool:
-    if not other.edge or other.edge.at_least or other.fall_at_the_end:
-        return False  # the other's room is only a lower bound
-    # In a flat valley, chance picks the best LR, and so moves the room by a whole step of the grid.
-    spans = [each.curve.usable_span(each.margin) for each in (option, other)]
-    is_wider = bool(spans[0] and spans[1] and spans[0].decades > spans[1].decades + SMALL_ROOM / 2)
-    return is_wider and option.room - other.room > SMALL_ROOM and room_gap(option, other).is_clear
+        own, other = (v.mirrored() if is_mirrored else v for v in (self.lucky, rival.valley))
+        ((end,), (is_open,)), ((theirs,), _) = (v.edges(v.losses[None]) for v in (own, other))
+        if is_open:
+            # Grids mostly start inside the valley, and the LRs below it are never dangerous.
+            return max(end, theirs) if is_mirrored else math.inf, theirs
+        if not np.array_equal(own.logs, other.logs) or own.diverged[own.logs > end][:1].any():
+            end = own.highest_edges(own.losses[None])[0]
+        return end, theirs
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A panel's options, each list by rising loss. The runs decide if there is one leader."""
+    """A panel's curves, by what its runs say of them."""
 
     leaders: list[Option]
-    tight: list[Option] = field(default_factory=list)
-    """Within noise of the lowest loss, but with less room."""
-    worse: list[Option] = field(default_factory=list)
+    """Those that nothing rules out, by rising loss. The runs decide if there is only one."""
+    unsettled: list[Option]
+    """Those of the leaders that trail, but might not at LRs that they did not try."""
+    narrow: list[Option]
+    """Within the noise of the lowest loss, but with a clearly narrower usable range."""
+    worse: list[Option]
     """With a clearly higher loss."""
-    on_cliffs: list[Option] = field(default_factory=list)
-    """Set aside because the next LR diverges, while a rival within the margin's does not."""
-    failed: list[Curve] = field(default_factory=list)
-    """With a failed run at every LR."""
+    failed: list[Curve]
+    """Those that never learned, or of which a seed diverged at every LR."""
+    clear_gap: float
+    """The smallest gap in loss between two single runs that counts."""
 
     @property
     def winner(self) -> Option | None:
         return self.leaders[0] if len(self.leaders) == 1 else None
 
+    @property
+    def tied(self) -> list[Option]:
+        return [option for option in self.leaders if option not in self.unsettled]
+
 
 def choose(panel: Panel) -> Choice | None:
-    """Prefers the lower loss and then, within its noise, more room. None if nothing trained."""
-    lrs = {c: c.best_of(sorted(c.points.keys() - c.worst_verdicts.keys())) for c in panel.ranked}
-    options = [Option(curve, lr, panel.margin) for curve, lr in lrs.items() if lr]
-    if not options:
+    """Rules out a clearly higher loss, and then a narrower range. None if nothing learned."""
+    if not (valleys := {c: c.valley for c in panel.ranked if c.valley and c.has_learned}):
         return None
+    is_chancy = any((valley.diverged & (valley.counts > 0)).any() for valley in valleys.values())
+    options = [Option(curve, is_chancy) for curve in valleys]
     options.sort(key=lambda option: (round(option.loss, 9), option.curve.name))
-    with_room = [option.loss for option in options if not option.is_on_a_cliff]
-    reach = min(with_room, default=math.inf) - panel.margin
-    on_cliffs = [option for option in options if option.is_on_a_cliff and option.loss >= reach]
-    lowest, *others = (option for option in options if option not in on_cliffs)
-    worse = [
-        option
-        for option in others
-        if loss_gap(option, lowest).is_clear and option.loss - option.fall_at_the_end >= lowest.loss
+    lowest, noise = options[0], options[0].curve.noise
+    clear, rare = (noise.clear_gap(len(options), risk) for risk in (LOSS_RISK, WIDTH_RISK))
+    # How many 95% errors a gap in width must have, since any pair could show one by chance.
+    factor = max(1.0, rare / math.sqrt(2) / (noise.of_gap + ROUNDING))
+
+    def trails(option: Option, rival: Option, gain: float = 0.0) -> bool:
+        noisy = clear * math.sqrt((1 / option.seeds + 1 / rival.seeds) / 2)
+        return option.loss - gain - rival.loss > noisy + ROUNDING
+
+    worse = [o for o in options if trails(o, lowest, o.possible_gain(lowest))]
+    unsettled = [o for o in options if o not in worse and trails(o, lowest)]
+    close = [o for o in options if o not in worse and o not in unsettled]
+    # However noisy the runs, a wide range does not make up for a loss that is a margin higher.
+    near = [o for o in close if o.loss <= lowest.loss + panel.margin]
+    widest = max(near, key=lambda option: round(option.decades, 9))
+
+    def is_narrower(option: Option) -> bool:
+        if option is widest or not (option.curve.edge and widest.curve.edge):
+            return False
+        ends = (option.reach(widest, is_mirrored) for is_mirrored in (False, True))
+        gap = sum(theirs - own for own, theirs in ends)
+        return bool(gap > factor * math.hypot(option.width_error, widest.width_error) + ROUNDING)
+
+    narrow = [option for option in close if is_narrower(option)]
+    # A best LR at an end of its grid leaves both the loss and the range open.
+    unsettled += [
+        o for o in narrow if o.curve.best_on_edge and trails(widest, o, -o.possible_gain(widest))
     ]
-    close = [lowest, *(option for option in others if option not in worse)]
-    # Room cannot make up for a loss that is a margin higher, however noisy.
-    near = [option for option in close if option.loss <= lowest.loss + panel.margin]
-    roomiest = max(near, key=lambda option: round(option.room, 9))
-    tight = [option for option in close if has_more_room(roomiest, option)]
-    leaders = [option for option in close if option not in tight]
-    return Choice(leaders, tight, worse, on_cliffs, [c for c, lr in lrs.items() if not lr])
+    narrow = [option for option in narrow if option not in unsettled]
+    leaders = [option for option in options if option not in worse and option not in narrow]
+    failed = [curve for curve in panel.ranked if not curve.has_learned]
+    return Choice(leaders, unsettled, narrow, worse, failed, clear)

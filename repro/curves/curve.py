@@ -1,29 +1,28 @@
 """A curve of final loss against LR, and its summary numbers. docs/method.md defines them."""
 
 import math
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import fmean, geometric_mean, stdev
+from statistics import fmean, stdev
 from typing import Any
 
+import numpy as np
+
 from repro.analysis.degraded import capped_loss
+from repro.analysis.margin import default_margin, has_learned
 from repro.analysis.runs import Run
+from repro.curves.noise import Noise, Runs
+from repro.curves.valley import Valley
 from repro.iterables import group
 from repro.store.outcome import DEGRADED, DIVERGED
 
 Seed = int | str
 
-# A curve with this few LRs is a pilot beside one that has twice as many.
-FEW_LRS = 3
-# So is one that covers half of another's decades. The excess allows for grids such as 1, 3, 10.
-PILOT_SPAN = 0.55
-
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean over seeds, with its 95% t interval where there are at least two."""
+    """A mean over seeds, with its 95% interval where there are at least two."""
 
     mean: float
     low: float | None = None
@@ -31,6 +30,7 @@ class Estimate:
 
     @classmethod
     def of(cls, values: Sequence[float]) -> "Estimate":
+        """Gives Student's interval."""
         mean, count = fmean(values), len(values)
         if count < 2:
             return cls(mean)
@@ -40,19 +40,8 @@ class Estimate:
         return cls(mean, mean - half, mean + half)
 
     @classmethod
-    def unpaired(cls, first: Sequence[float], second: Sequence[float]) -> "Estimate":
-        """Returns the difference of two means, with Welch's interval if each has two values."""
-        mean = fmean(first) - fmean(second)
-        if min(len(first), len(second)) < 2:
-            return cls(mean)
-        if not (stdev(first) or stdev(second)):
-            return cls(mean, mean, mean)
-        from scipy.special import stdtrit
-
-        a, b = (stdev(values) ** 2 / len(values) for values in (first, second))
-        freedom = (a + b) ** 2 / (a**2 / (len(first) - 1) + b**2 / (len(second) - 1))
-        half = float(stdtrit(freedom, 0.975)) * math.sqrt(a + b)
-        return cls(mean, mean - half, mean + half)
+    def within(cls, mean: float, error: float | None) -> "Estimate":
+        return cls(mean) if error is None else cls(mean, mean - error, mean + error)
 
     @property
     def interval(self) -> tuple[float, float] | None:
@@ -64,15 +53,22 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class UsableLR:
-    """The largest LR whose loss stays under a ceiling."""
+class Edge:
+    """The largest LR whose loss is within the margin of its curve's best, with its 95% interval."""
 
     lr: float
     at_least: bool
-    """The curve never rose above the ceiling, so `lr` is just the top of the grid."""
+    """The curve never left the margin, so `lr` is just the top of the grid."""
+    low: float
+    high: float | None
+    """None if the grid may not reach it."""
 
     def __str__(self) -> str:
         return f"{'at least ' if self.at_least else ''}{self.lr:.2g}"
+
+    @property
+    def interval(self) -> str:
+        return f"{self.low:.2g} to {self.high:.2g}" if self.high else f"{self.low:.2g} or more"
 
 
 def lr_sensitivity(capped_losses: Sequence[float]) -> float:
@@ -85,37 +81,6 @@ def sensitivity_sides(capped_losses: Sequence[float]) -> tuple[float, float]:
     best = min(capped_losses)
     at, excess = capped_losses.index(best), [loss - best for loss in capped_losses]
     return math.fsum(excess[:at]) / len(excess), math.fsum(excess[at:]) / len(excess)
-
-
-def largest_usable_lr(
-    lrs: Sequence[float], losses: Sequence[float], ceiling: float, diverged: Collection[float] = ()
-) -> UsableLR | None:
-    """Finds where the curve first crosses `ceiling`, right of its optimum.
-
-    None if it is never below.
-
-    An LR in `diverged` is not usable, whatever its loss.
-    """
-    sound = (index for index, lr in enumerate(lrs) if lr not in diverged)
-    best = min(sound, key=lambda index: losses[index], default=None)
-    if best is None or losses[best] > ceiling:
-        return None
-    for left in range(best, len(lrs) - 1):
-        if losses[left + 1] > ceiling:
-            share = (ceiling - losses[left]) / (losses[left + 1] - losses[left])
-            return UsableLR(lrs[left] * (lrs[left + 1] / lrs[left]) ** share, at_least=False)
-        if lrs[left + 1] in diverged:
-            return UsableLR(lrs[left], at_least=False)
-    return UsableLR(lrs[-1], at_least=True)
-
-
-def valley_floor(lrs: Sequence[float], losses: Sequence[float]) -> float:
-    """Returns the low point of a parabola in log LR through three points, or the middle one."""
-    if not (math.inf > losses[0] > losses[1] <= losses[2] < math.inf):
-        return lrs[1]
-    below, above = math.log(lrs[1] / lrs[0]), math.log(lrs[2] / lrs[1])
-    fall, rise = (losses[0] - losses[1]) / below, (losses[2] - losses[1]) / above
-    return lrs[1] * math.exp((fall * above - rise * below) / (2 * (fall + rise)))
 
 
 @dataclass(frozen=True)
@@ -138,6 +103,9 @@ class Curve:
     labels: dict[str, Any]
     runs: list[Run]
     user_label: str = ""
+    given_margin: float | None = None
+    panel_noise: Noise | None = None
+    """Set by `pool_noise`, before any interval is asked for."""
 
     @property
     def title(self) -> str:
@@ -170,7 +138,7 @@ class Curve:
         return sorted({run.lr for run in self._grid_runs})
 
     @cached_property
-    def all_points(self) -> dict[float, list[float]]:
+    def points(self) -> dict[float, list[float]]:
         """Returns the losses of every finished run, by rising LR."""
         finished = sorted((r for r in self.runs if r.final_loss is not None), key=lambda r: r.lr)
         return {
@@ -202,72 +170,111 @@ class Curve:
         return {seed: [done[lr] for lr in self.lrs] for seed, done in whole.items()}
 
     @cached_property
-    def points(self) -> dict[float, list[float]]:
-        """Returns the losses at each LR: of the whole seeds or, until there is one, of all."""
-        points: dict[float, list[float]] = {lr: [] for lr in self.lrs}
-        for seed in self.whole_seeds or self.by_seed:
-            for lr, loss in self.by_seed[seed].items():
-                points[lr].append(loss)
-        return {lr: losses for lr, losses in points.items() if losses}
-
-    @cached_property
     def torch_versions(self) -> dict[Seed, set[str]]:
         by_seed = group(self.runs, lambda run: run.seed)
         return {runs[0].seed: {run.torch for run in runs if run.torch} for runs in by_seed}
 
     @cached_property
-    def means(self) -> dict[float, float]:
-        return {lr: fmean(losses) for lr, losses in self.points.items()}
-
-    @cached_property
-    def _diverged(self) -> dict[Seed, set[float]]:
-        found: dict[Seed, set[float]] = {run.seed: set() for run in self.runs}
-        for run in self.runs:
-            if run.has_verdict(DIVERGED):
-                found[run.seed].add(run.lr)
-        return found
+    def init_loss(self) -> float | None:
+        return max((run.init_loss for run in self.runs if run.init_loss is not None), default=None)
 
     @cached_property
     def diverged_lrs(self) -> set[float]:
         """Returns the LRs at which any seed diverged."""
-        return set().union(*self._diverged.values())
+        return {run.lr for run in self.runs if _has_diverged(run)}
 
     @cached_property
-    def _lost_lrs(self) -> set[float]:
-        """Returns the LRs at which every seed that counts diverged."""
-        seeds = self.whole_seeds or self.by_seed
-        counts = Counter(lr for seed in seeds for lr in self._diverged[seed])
-        return {lr for lr, losses in self.points.items() if counts[lr] >= len(losses)}
+    def sound(self) -> Runs | None:
+        """Returns the runs that did not diverge. None if some seed did at every LR."""
+        if self.diverged_lrs >= self.points.keys():
+            return None
+        runs = [run for run in self.runs if run.final_loss is not None and not _has_diverged(run)]
+        runs.sort(key=lambda run: (str(run.seed), run.lr))
+        position = {lr: at for at, lr in enumerate(self.points)}
+        lowest = min(fmean(each) for lr, each in self.points.items() if lr not in self.diverged_lrs)
+        return Runs(
+            np.array([position[run.lr] for run in runs]),
+            # Versions of torch draw different weights from one seed.
+            [(run.seed, *sorted(self.torch_versions[run.seed])) for run in runs],
+            np.array([capped_loss(run.final_loss or 0.0, run.init_loss) for run in runs]),
+            len(position),
+            default_margin(self.init_loss, lowest),
+        )
 
     @property
-    def all_diverged(self) -> bool:
-        return bool(self.points) and self._lost_lrs >= self.points.keys()
+    def margin(self) -> float:
+        return self.given_margin or (self.sound.unit if self.sound else default_margin(None, 0))
 
-    def best_of(self, lrs: Iterable[float]) -> float | None:
-        trained = (lr for lr in lrs if lr not in self._lost_lrs and math.isfinite(self.means[lr]))
-        return min(trained, key=lambda lr: self.means[lr], default=None)
+    @cached_property
+    def noise(self) -> Noise:
+        return self.panel_noise or Noise.pooled([self.sound] if self.sound else [])
+
+    @cached_property
+    def valley(self) -> Valley | None:
+        if (sound := self.sound) is None:
+            return None
+        diverged = np.array([lr in self.diverged_lrs for lr in self.points])
+        valley = Valley(np.log([*self.points]), sound.means, sound.counts, diverged, self.margin)
+        # One lucky seed must not make an LR usable at which most seeds fail.
+        skews, is_high = sound.skews(), np.arange(len(diverged)) > valley.best
+        return replace(valley, losses=sound.means + is_high * (skews - skews[valley.best]).clip(0))
+
+    def draws(self) -> np.ndarray:
+        """Returns mean curves that are as plausible as the measured one, as [draw, LR]."""
+        assert self.sound and self.valley
+        return np.asarray(self.valley.losses + self.noise.errors(self.sound))
+
+    @cached_property
+    def means(self) -> dict[float, float]:
+        """Returns the loss at each LR, in which a diverged run counts at its cap."""
+        sound = dict(zip(self.points, self.sound.means.tolist(), strict=True)) if self.sound else {}
+        return {
+            lr: fmean(losses) if lr in self.diverged_lrs else sound[lr]
+            for lr, losses in self.points.items()
+        }
+
+    @cached_property
+    def all_diverged(self) -> bool:
+        finished = [run for run in self.runs if run.final_loss is not None]
+        return bool(finished) and all(map(_has_diverged, finished))
 
     @cached_property
     def best_lr(self) -> float | None:
-        return self.best_of(self.points)
+        """Returns the LR with the lowest mean loss, among those at which no seed diverged."""
+        return [*self.points][self.valley.best] if self.valley else None
 
     @cached_property
     def best_loss(self) -> Estimate | None:
-        return None if self.best_lr is None else Estimate.of(self.points[self.best_lr])
+        if self.best_lr is None:
+            return None
+        seeds = len(self.points[self.best_lr])
+        error = self.noise.of_loss / math.sqrt(seeds) if self.noise.level is None else None
+        return Estimate.within(self.means[self.best_lr], error)
+
+    @cached_property
+    def has_learned(self) -> bool:
+        unigram_loss = self.runs[0].facts.unigram_loss
+        return bool(
+            self.best_lr and has_learned(self.init_loss, self.means[self.best_lr], unigram_loss)
+        )
 
     @property
     def best_on_edge(self) -> bool:
-        return len(self.lrs) > 1 and self.best_lr in (self.lrs[0], self.lrs[-1])
+        return len(self.points) > 1 and self.best_lr in (min(self.points), max(self.points))
+
+    @cached_property
+    def is_ranked(self) -> bool:
+        """Tells whether some seed has finished the whole grid, or a search has filled it in."""
+        return bool(self.whole_seeds) or any(r.in_search and r.is_finished for r in self.runs)
 
     @property
     def is_swept(self) -> bool:
-        """Tells whether some seed has finished the whole grid, and that has several LRs."""
-        return bool(self.whole_seeds) and len(self.lrs) > 1
+        return self.is_ranked and len(self.points) > 1
 
     @property
     def has_sensitivity(self) -> bool:
         """A NaN has no size without an initial loss, and a curve that never trained scores 0."""
-        has_grid = self.is_swept and not self.is_searched
+        has_grid = bool(self.whole_seeds) and len(self.lrs) > 1 and not self.is_searched
         return has_grid and not self.all_diverged and math.inf not in self.means.values()
 
     def losses(self, seed: Seed, lrs: Sequence[float] | None = None) -> list[float]:
@@ -297,71 +304,38 @@ class Curve:
     def sides(self) -> tuple[Estimate, Estimate] | None:
         return self.parts_on(self.lrs)[1:] if self.has_sensitivity else None
 
-    def usable_lr(self, ceiling: float) -> UsableLR | None:
-        if not self.is_swept:
+    @cached_property
+    def edge(self) -> Edge | None:
+        if not (self.is_swept and self.has_learned and (valley := self.valley)):
             return None
-        if self.is_searched and len(self.seed_curves) > 1:
-            return self._usable_lr_of_search(ceiling)
-        return largest_usable_lr(
-            [*self.all_points], self._edge_losses(ceiling), ceiling, self.diverged_lrs
+        (found,), (at_least,) = valley.edges(valley.losses[None])
+        draws = self.draws()
+        # A lower floor between two LRs would lower the edge too.
+        deeper = replace(valley, margin=max(0.0, valley.margin - valley.possible_gain()))
+        low = np.quantile(deeper.edges(draws)[0], 0.025)
+        high = np.quantile(valley.highest_edges(draws), 0.975, method="higher")
+        return Edge(
+            _lr(found),
+            bool(at_least),
+            _lr(min(low, found)),
+            None if at_least or high == math.inf else _lr(max(high, found)),
         )
 
-    def _usable_lr_of_search(self, ceiling: float) -> UsableLR | None:
-        """Averages the seeds' own edges, as the search does, since each seed has its own LRs."""
-        excess = ceiling - self.best_loss.mean if self.best_loss else -math.inf
-        each = (
-            c.usable_lr(c.best_loss.mean + excess) for c in self.seed_curves.values() if c.best_loss
-        )
-        edges = [edge for edge in each if edge]
-        found = [edge.lr for edge in edges if not edge.at_least]
-        return UsableLR(geometric_mean(found), False) if found else next(iter(edges), None)
-
-    def usable_span(self, margin: float) -> UsableSpan | None:
+    @cached_property
+    def usable_span(self) -> UsableSpan | None:
         """Measures how wide the valley is, which a shift of all LRs does not change."""
-        ceiling = self.best_loss.mean + margin if self.best_loss else -math.inf
-        if (top := self.usable_lr(ceiling)) is None:
+        if not (self.edge and (valley := self.valley)):
             return None
-        # The low end is the high end of the mirrored curve.
-        mirrored, failed = (
-            [1 / lr for lr in reversed(self.all_points)],
-            {1 / lr for lr in self.diverged_lrs},
-        )
-        bottom = largest_usable_lr(mirrored, self._edge_losses(ceiling)[::-1], ceiling, failed)
-        if bottom is None:
-            return None
-        return UsableSpan(max(0.0, math.log10(top.lr * bottom.lr)), top.at_least or bottom.at_least)
-
-    def _edge_losses(self, ceiling: float) -> list[float]:
-        """Averages every finished run, since seeds that lack some LRs are often run near the edge.
-
-        Where most runs degraded, a lucky one must not pull the mean under the ceiling.
-        """
-        failed = Counter(r.lr for r in self.runs if r.has_verdict(DEGRADED))
-        return [
-            max(losses)
-            if failed[lr] > len(losses) / 2 and fmean(losses) <= ceiling
-            else fmean(losses)
-            for lr, losses in self.all_points.items()
-        ]
+        mirrored = valley.mirrored()
+        (bottom,), (at_least,) = mirrored.edges(mirrored.losses[None])
+        decades = max(0.0, (math.log(self.edge.lr) + bottom) / math.log(10))
+        return UsableSpan(decades, self.edge.at_least or bool(at_least))
 
     @cached_property
     def seed_curves(self) -> dict[Seed, "Curve"]:
-        """Returns a curve for each seed that counts: the whole ones, or all those of a search."""
+        """Returns a curve for each seed that finished every LR."""
         each = {runs[0].seed: runs for runs in group(self.runs, lambda run: run.seed)}
-        seeds = each if self.is_searched else self.whole_seeds
-        return {seed: replace(self, runs=each[seed]) for seed in seeds}
-
-    def usable_lr_by_seed(self, ceiling: float) -> list[UsableLR | None]:
-        return [curve.usable_lr(ceiling) for curve in self.seed_curves.values()]
-
-    def usable_lr_range(self, ceiling: float) -> tuple[float, float] | None:
-        """Returns the lowest and highest over seeds.
-
-        A t interval would not hold for "at least" values.
-        """
-        each = self.usable_lr_by_seed(ceiling)
-        lrs = [usable.lr for usable in each if usable]
-        return (min(lrs), max(lrs)) if len(lrs) == len(each) > 1 else None
+        return {seed: replace(self, runs=each[seed]) for seed in self.whole_seeds}
 
     @property
     def worst_verdicts(self) -> dict[float, str]:
@@ -370,30 +344,32 @@ class Curve:
             run.lr: name
             for name in (DEGRADED, DIVERGED)
             for run in self.runs
-            if run.has_verdict(name) and run.lr in self.all_points
+            if run.has_verdict(name) and run.lr in self.points
         }
 
 
-def without_pilots(curves: Iterable[Curve]) -> list[Curve]:
-    """Keeps the curves that can be ranked: those with a whole seed, on enough of the grid."""
-    whole = [curve for curve in curves if curve.whole_seeds]
-    extents = {
-        (len(curve.lrs), math.log10(curve.lrs[-1] / curve.lrs[0]))
-        for curve in whole
-        if not curve.is_searched
-    }
+def _has_diverged(run: Run) -> bool:
+    return run.has_verdict(DIVERGED) or not math.isfinite(run.final_loss or 0.0)
 
-    def is_pilot(curve: Curve) -> bool:
-        count, span = len(curve.lrs), math.log10(curve.lrs[-1] / curve.lrs[0])
-        return any(
-            count < FEW_LRS
-            or (count == FEW_LRS and most >= 2 * count)
-            or span < PILOT_SPAN * widest
-            for most, widest in extents
-            if most > count
-        )
 
-    return [curve for curve in whole if curve.is_searched or not is_pilot(curve)]
+def _lr(log: float) -> float:
+    """Rounds, so that an LR of the grid comes back from its log as it was."""
+    return float(f"{math.exp(log):.12g}")
+
+
+def pool_noise(curves: Sequence[Curve], stated: float | None = None) -> Noise:
+    """Gives curves whose losses compete one noise. `stated` counts if no run was repeated."""
+    noise = Noise.pooled([c.sound for c in curves if c.sound and c.has_learned], stated)
+    for curve in curves:
+        curve.panel_noise = noise
+    return noise
+
+
+def gap_error(curve: Curve, lr: float, other: Curve, other_lr: float) -> float:
+    """Returns the 95% error of the gap between two curves of a panel, near their best LRs."""
+    return curve.noise.of_gap * math.sqrt(
+        1 / len(curve.points[lr]) + 1 / len(other.points[other_lr])
+    )
 
 
 def paired_seeds(curve: Curve, other: Curve) -> list[Seed]:
@@ -404,8 +380,8 @@ def paired_seeds(curve: Curve, other: Curve) -> list[Seed]:
     ours, theirs = curve.torch_versions, other.torch_versions
     return [
         seed
-        for seed in curve.seed_curves
-        if seed in other.seed_curves
+        for seed in curve.whole_seeds
+        if seed in other.whole_seeds
         if ours[seed] == theirs[seed] or not (ours[seed] and theirs[seed])
     ]
 
@@ -433,7 +409,7 @@ class Difference:
 
 
 def paired_difference(curve: Curve, baseline: Curve) -> Difference | None:
-    seeds, lrs = paired_seeds(curve, baseline), [lr for lr in curve.lrs if lr in baseline.points]
+    seeds, lrs = paired_seeds(curve, baseline), sorted({*curve.lrs} & {*baseline.lrs})
     is_odd = (of.is_searched or math.inf in of.means.values() for of in (curve, baseline))
     if not seeds or not lrs or any(is_odd):
         return None
@@ -441,9 +417,13 @@ def paired_difference(curve: Curve, baseline: Curve) -> Difference | None:
     def sensitivity(of: Curve, seed: Seed) -> float:
         return lr_sensitivity(of.losses(seed, lrs))
 
-    ours, theirs = (of.best_of(lrs) or lrs[0] for of in (curve, baseline))
+    def best_lr(of: Curve) -> float:
+        return min(lrs, key=lambda lr: (lr in of.diverged_lrs, of.means[lr]))
+
+    ours, theirs = best_lr(curve), best_lr(baseline)
+    error = gap_error(curve, ours, baseline, theirs) if curve.noise.level is None else None
     return Difference(
         curve, baseline, lrs, len(seeds),
         Estimate.of([sensitivity(curve, seed) - sensitivity(baseline, seed) for seed in seeds]),
-        Estimate.of([curve.by_seed[seed][ours] - baseline.by_seed[seed][theirs] for seed in seeds]),
+        Estimate.within(curve.means[ours] - baseline.means[theirs], error),
     )  # fmt: skip

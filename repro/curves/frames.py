@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from repro.analysis.runs import Run, read_folder
-from repro.curves.study import DEFAULT_MARGIN, make_study
+from repro.curves.study import make_study
 from repro.errors import UserError
 from repro.importers.results_table import LABEL_PREFIX
 from repro.store.metric_names import EXPERT_LOAD, ROUTER_SIGNALS, flatten_probe
@@ -35,7 +35,7 @@ class Frames(NamedTuple):
     """A row for each run, probe, layer and head."""
 
 
-def load_runs(folder: str | os.PathLike[str], margin: float = DEFAULT_MARGIN) -> Frames:
+def load_runs(folder: str | os.PathLike[str], margin: float | None = None) -> Frames:
     """Loads a sweep's runs, steps and heads.
 
     The verdicts are the report's. Its notes, such as on a damaged run, are in `runs.attrs`.

@@ -23,7 +23,10 @@ MAX_LRS_OF_A_GRID = 100
 
 
 def sort_into_curves(
-    runs: Sequence[Run], margin: float, notes: list[str], panel_keys: Sequence[str] = PANEL_KEYS
+    runs: Sequence[Run],
+    margin: float | None,
+    notes: list[str],
+    panel_keys: Sequence[str] = PANEL_KEYS,
 ) -> list[list[Run]]:
     """Returns each curve's runs, with their final verdicts. Duplicates are marked, not dropped."""
     placed = _with_sources(apply_ties(_join_rounded_lrs(list(runs), notes), notes, panel_keys))
@@ -52,7 +55,7 @@ class CurveIndex:
     def at_lower_lrs(self, folder: RunFolder) -> list[RunFolder]:
         return [other for other in self.neighbours(folder) if self._lrs[other] < self._lrs[folder]]
 
-    def judge(self, folder: RunFolder, margin: float, notes: list[str]) -> Run:
+    def judge(self, folder: RunFolder, margin: float | None, notes: list[str]) -> Run:
         read = {other: read_run(other, "", notes) for other in (folder, *self.at_lower_lrs(folder))}
         curves = [[read[r.folder] for r in c if r.folder in read] for c in self._curves[folder]]
         judged = with_degraded(_mark_duplicates(curves, []), margin)
@@ -60,7 +63,7 @@ class CurveIndex:
 
 
 def judge_folders(
-    folders: Sequence[RunFolder], margin: float, notes: list[str]
+    folders: Sequence[RunFolder], margin: float | None, notes: list[str]
 ) -> dict[RunFolder | None, Run]:
     """Judges a whole sweep, or one run beside its sweep. Runs without a header are left out."""
     if len(folders) == 1 and folders[0].header():

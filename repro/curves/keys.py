@@ -9,8 +9,8 @@ from repro.config.identity import keys_with, panel_keys
 from repro.config.schema import Role
 
 SHAPE_KEYS = keys_with(Role.SIZE)
-# From a Recorder, a table, and a report's own runs.csv.
-OUTSIDE_SIZE_KEYS = ("model.size", "size", "panel")
+# From a Recorder, a table, a report's own runs.csv, and a swept command.
+OUTSIDE_SIZE_KEYS = ("model.size", "size", "panel", "args.size", "command.size_files")
 # What may differ between the sizes of one setting.
 SIZE_KEYS = (*SHAPE_KEYS, *OUTSIDE_SIZE_KEYS)
 PANEL_KEYS = (*panel_keys(), *OUTSIDE_SIZE_KEYS)

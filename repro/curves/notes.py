@@ -17,6 +17,7 @@ MAX_PLACES = 6
 HOW_TO_TIE = {
     "trainer": "repeat the sweep with an override such as 'optim.min_lr=${times_lr:0.1}', which "
     "reuses finished runs",
+    "command": "repeat the sweep with an override such as '+args.min_lr=${times_lr:0.1}'",
     "recorder": "give each Recorder an argument such as tied_to_lr={'min_lr': 'LR / 10'}",
 }
 
@@ -65,10 +66,6 @@ def _about_panel(curves: Sequence[Curve], ranked: Sequence[Curve]) -> Iterator[N
                 "train for longer."
             )
             yield form, f"{curve.title} ({low / (low + high):.0%})"
-        if curve.whole_seeds and curve not in ranked:
-            grid = lr_list(max(ranked, key=lambda curve: len(curve.lrs)).lrs)
-            form = f"There are too few LRs to rank {{}}. Train on the others' grid: {grid}."
-            yield form, curve.title
     if len({tuple(curve.lrs) for curve in ranked if curve.has_sensitivity}) > 1:
         form = (
             "The LR grids differ between {}. Each sensitivity covers its own grid, so compare the "
@@ -108,7 +105,9 @@ def _about_curve(curve: Curve) -> Iterator[Note]:
         yield form, name
     if curve.all_diverged:
         yield "Every finished run of {} diverged, so no LR is usable. Try lower ones.", name
-    if curve.best_on_edge and curve.whole_seeds:
+    elif curve.best_lr and not curve.has_learned:
+        yield "No LR lowered the loss of {}, so none counts as usable.", name
+    elif curve.best_on_edge and curve.whole_seeds:
         form = "The best LR is on the edge of the grid for {}. The true optimum may lie beyond it."
         yield form, f"{name} ({curve.best_lr:g})"
 

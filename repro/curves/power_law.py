@@ -12,8 +12,9 @@ from repro.curves.axes import Place, levels
 
 # In log LR. A few points can line up by luck, so their scatter is pooled with a usual one.
 USUAL_SCATTER, USUAL_WEIGHT = 0.1, 3
-# How far an exponent may move beyond the fitted range, as a standard deviation.
-BEND = 0.08
+# How far an exponent may move beyond the fitted runs, as a standard deviation. Past ten times
+# beyond them, where no error was measured, it may move ever further.
+BEND, MEASURED_REACH = 0.08, 10
 # In the logs of the axes: a spread that is only rounding, and how far a place may lie off the
 # line of a sweep whose axes rise together.
 NO_SPREAD, OFF_THE_LINE = 0.03, 0.15
@@ -51,6 +52,12 @@ class Point:
     bound: Literal["", "at least", "at most"] = ""
     error: float = 0.0
     """The standard error of log LR."""
+    offset: float = 0.0
+    """A best LR is one of the grid. The fit moves it this far, in logs, to its valley's floor."""
+
+    @property
+    def log(self) -> float:
+        return math.log(self.lr) + self.offset
 
     def __str__(self) -> str:
         return f"{self.bound} {self.lr:.2g}".strip()
@@ -72,7 +79,7 @@ class Plane:
     def __init__(self, points: Sequence[Point], axes: Sequence[str]) -> None:
         self.axes = axes
         self.x = np.array([self.logs(point.at) for point in points])
-        self.y = np.log([point.lr for point in points])
+        self.y = np.array([point.log for point in points])
         self.middle = self.x.mean(axis=0)
         left, spreads, right = np.linalg.svd(self.x - self.middle, full_matrices=False)
         kept = spreads > NO_SPREAD
@@ -90,6 +97,17 @@ class Plane:
 
     def log_lr(self, at: Place) -> float:
         return float(self.y.mean() + (self.logs(at) - self.middle) @ self.slopes)
+
+    def beyond(self, at: Place) -> np.ndarray:
+        """Returns the step, in logs, from the nearest place that lies among the points."""
+        from scipy.optimize import nnls
+
+        # The heavy last row makes the points' shares add up to 1.
+        offsets = self.x - self.logs(at)
+        shares = nnls(
+            np.vstack([offsets.T, np.full(len(offsets), 1e4)]), [0] * len(self.axes) + [1e4]
+        )[0]
+        return np.asarray(-shares @ offsets)
 
     def can_follow(self, step: np.ndarray) -> bool:
         """Tells whether the points say what a step in the logs of the axes does to the LR."""
@@ -114,7 +132,7 @@ class PowerLaw:
             broken = [
                 p
                 for p in self.points
-                if p.bound and (plane.log_lr(p.at) < math.log(p.lr)) == (p.bound == "at least")
+                if p.bound and (plane.log_lr(p.at) < p.log) == (p.bound == "at least")
             ]
             if fitted == values + broken:
                 break
@@ -151,7 +169,7 @@ class PowerLaw:
             plane = Plane([p for p in self.fitted if p.at[axis] < start], self.axes)
             for point in (p for p in self.fitted if start <= p.at[axis] < end):
                 if plane.can_follow(step := plane.logs(point.at) - plane.middle):
-                    found.append((point, plane.log_lr(point.at) - math.log(point.lr), step[column]))
+                    found.append((point, plane.log_lr(point.at) - point.log, step[column]))
         return found
 
     @cached_property
@@ -182,10 +200,11 @@ class PowerLaw:
     def at(self, place: Place) -> Interval:
         """Returns the LR that a sweep at that place would find."""
         plane, x = self.plane, self.plane.logs(place)
+        far = float(np.linalg.norm(plane.beyond(place)))
         half = math.hypot(
             *(plane.weights(place) * self._errors),
             math.sqrt(np.mean(self._errors**2)),
-            *(NORMAL_95 * BEND * (x - x.clip(plane.x.min(axis=0), plane.x.max(axis=0)))),
+            NORMAL_95 * BEND * far * math.sqrt(max(1.0, far / math.log(MEASURED_REACH))),
             *(NORMAL_95 * self._drifts * (x - plane.middle)),
         )
         logs = plane.log_lr(place) + np.array([0, -half, half])

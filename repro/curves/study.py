@@ -7,21 +7,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from repro.analysis.margin import DEFAULT_MARGIN
 from repro.analysis.names import override, swept_keys
 from repro.analysis.runs import Run, read_folder
-from repro.curves.curve import Curve, Difference, paired_difference, shared_lrs, without_pilots
+from repro.curves.curve import Curve, Difference, paired_difference, pool_noise, shared_lrs
 from repro.curves.grouping import sort_into_curves
 from repro.curves.keys import PANEL_KEYS, SHAPE_KEYS, settings_key, size_free_key
 from repro.curves.labels import give_labels
 from repro.curves.notes import about_comparisons, about_fallbacks, lr_list
 from repro.errors import UserError
+from repro.importers.log_columns import LogOptions
 from repro.importers.results_table import TableOptions, read_results
 from repro.iterables import group
 from repro.store.run_folder import RunFolder
 from repro.text import listed, size_label
-
-DEFAULT_MARGIN = 0.2
-
 
 BASELINE_NORM = "none"
 BASELINE_LABELS = (BASELINE_NORM, "baseline")
@@ -38,18 +37,15 @@ class Panel:
     size: int | None
     """That of its smallest curve."""
     curves: list[Curve]
-    margin: float
+
+    @property
+    def margin(self) -> float:
+        """Returns the largest of its curves' margins, which differ where little is gained."""
+        return _margin(self.curves)
 
     @cached_property
     def ranked(self) -> list[Curve]:
-        """Returns the curves that are compared. The others change no number but their own."""
-        return without_pilots(self.curves)
-
-    @cached_property
-    def ceiling(self) -> float:
-        """Returns the highest loss that still counts as usable."""
-        best = [curve.best_loss.mean for curve in self.ranked or self.curves if curve.best_loss]
-        return min(best, default=0.0) + self.margin
+        return [curve for curve in self.curves if curve.is_ranked]
 
     @cached_property
     def differences(self) -> list[Difference]:
@@ -64,12 +60,15 @@ class Study:
     """All the runs of a report, as panels of curves."""
 
     panels: list[Panel]
-    margin: float
     notes: list[str]
     duplicates: list[Run] = field(default_factory=list)
     """Runs that are judged like the others, but count toward no curve's figures."""
     reading_notes: list[str] = field(default_factory=list)
     """Those of the notes that are about the runs themselves, and not about comparing curves."""
+
+    @property
+    def margin(self) -> float:
+        return _margin(self.curves)
 
     @property
     def by_folder(self) -> dict[RunFolder, Run]:
@@ -89,7 +88,7 @@ class Study:
 
         Empty unless some setting has several sizes.
         """
-        points = [(c.size, c) for c in without_pilots(self.curves) if c.size and c.has_sensitivity]
+        points = [(c.size, c) for c in self.curves if c.size and c.has_sensitivity]
         lines = group(sorted(points, key=lambda p: p[0]), lambda p: size_free_key(p[1].runs[0]))
         return lines if any(len(dict(line)) > 1 for line in lines) else []
 
@@ -99,16 +98,23 @@ class Study:
         return shared_lrs(curve for line in self.size_lines for _, curve in line)
 
 
+def _margin(curves: Sequence[Curve]) -> float:
+    learned = [curve for curve in curves if curve.has_learned] or curves
+    return max((curve.margin for curve in learned), default=DEFAULT_MARGIN)
+
+
 def make_study(
     runs: list[Run],
     notes: Iterable[str] = (),
-    margin: float = DEFAULT_MARGIN,
+    margin: float | None = None,
     panel_by: Sequence[str] = (),
     labels: Sequence[str] = (),
+    noise: float | None = None,
 ) -> Study:
     """Sorts runs into curves and panels.
 
     `panel_by` names more settings whose values each get a panel. Each of `labels` is `NAME=LABEL`.
+    `noise` is the standard deviation of a final loss over seeds, for a panel with only one.
     """
     notes, splitting = list(notes), (*PANEL_KEYS, *panel_by)
     curves = sort_into_curves(runs, margin, notes, splitting)
@@ -130,8 +136,10 @@ def make_study(
         panel.title = f"{panel.title} from {panel.curves[0].runs[0].source}".strip()
     # A table keeps its own order: small, medium, large.
     panels.sort(key=lambda p: (p.size or 0, p.title if p.curves[0].runs[0].folder else ""))
-    study = Study(panels, margin, notes, [r for curve in curves for r in curve if r.is_duplicate])
+    study = Study(panels, notes, [r for curve in curves for r in curve if r.is_duplicate])
     give_labels(study.curves, labels)
+    for panel in panels:
+        pool_noise(panel.curves, noise)
     fallbacks = list(about_fallbacks(study.runs))
     study.reading_notes = [*notes, *fallbacks]
     notes += [*about_comparisons([(p.title, p.curves, p.ranked) for p in panels]), *fallbacks]
@@ -149,22 +157,23 @@ def _panel(
     swept: list[str],
     keys: list[str],
     panel_by: Sequence[str],
-    margin: float,
+    margin: float | None,
 ) -> Panel:
     own_keys = _swept_keys([runs[0] for runs in on_curves])
-    curves = [_curve(runs, swept, own_keys) for runs in on_curves]
+    curves = [_curve(runs, swept, own_keys, margin) for runs in on_curves]
     curves.sort(key=lambda c: (baseline_rank(c), [*map(_order, c.labels.values())]))
     first, sizes = curves[0].runs[0], [curve.size for curve in curves if curve.size]
     if first.is_from_report:
         keys = ["panel", *(key for key in keys if key in panel_by)]
-    return Panel(panel_title(first, sizes, keys), min(sizes, default=None), curves, margin)
+    return Panel(panel_title(first, sizes, keys), min(sizes, default=None), curves)
 
 
-def _curve(runs: list[Run], swept: list[str], own_keys: list[str]) -> Curve:
+def _curve(runs: list[Run], swept: list[str], own_keys: list[str], margin: float | None) -> Curve:
     settings = runs[0].settings
     labels = {key: settings.get(key) for key in swept if key not in NAME_KEYS}
     runs = sorted(runs, key=lambda run: (run.lr, _order(run.seed)))
-    return Curve(curve_name(runs[0], own_keys), {"norm": settings["norm.name"], **labels}, runs)
+    labels = {"norm": settings["norm.name"], **labels}
+    return Curve(curve_name(runs[0], own_keys), labels, runs, given_margin=margin)
 
 
 def _order(value: Any) -> tuple[int, float, str]:
@@ -238,17 +247,23 @@ def panel_title(run: Run, sizes: Sequence[int], keys: Sequence[str]) -> str:
 
 def load_study(
     sources: Sequence[Path],
-    margin: float = DEFAULT_MARGIN,
+    margin: float | None = None,
     options: TableOptions | None = None,
     labels: Sequence[str] = (),
+    noise: float | None = None,
+    logs: LogOptions | None = None,
 ) -> Study:
-    """Reads sweep folders and CSV files into one study."""
+    """Reads sweep folders, loss logs and CSV files into one study."""
+    from repro.curves.from_logs import read_log_sweep  # here, since it loads pandas
+
     options = options or TableOptions()
-    runs, notes = [], []
-    for source in {path.resolve(): path for path in sources}.values():
-        if not source.exists():
-            raise UserError(f"{source} does not exist.")
+    sources = [*{path.resolve(): path for path in sources}.values()]
+    if missing := [source for source in sources if not source.exists()]:
+        raise UserError(f"{missing[0]} does not exist.")
+    logs = logs or LogOptions(encoding=options.encoding)
+    runs, notes, others = read_log_sweep(sources, options, logs)
+    for source in others:
         found = read_folder(source) if source.is_dir() else read_results(source, options)
         runs += found[0]
         notes += found[1]
-    return make_study(runs, notes, margin, options.panel_by, labels)
+    return make_study(runs, notes, margin, options.panel_by, labels, noise)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from statistics import stdev
+from dataclasses import dataclass
+from functools import cached_property
 
-from repro.curves.axes import AXES, levels, place, place_label
-from repro.curves.curve import Curve, valley_floor
+import numpy as np
+
+from repro.curves.axes import TITLES, Place, levels, place, place_label
+from repro.curves.curve import Curve
 from repro.curves.power_law import Exponent, Plane, Point, PowerLaw
 from repro.text import listed
 
@@ -21,36 +22,33 @@ FLAT = 0.2
 MAX_SCATTER = 1.25
 
 
-def usable_point(curve: Curve, margin: float) -> Point:
-    """Measures the largest usable LR against the curve's own best loss, which falls with size."""
-    usable = curve.usable_lr(curve.best_loss.mean + margin) if curve.best_loss else None
-    if usable is None:
-        return Point(place(curve), curve.lrs[0], "at most")
-    return Point(place(curve), usable.lr, "at least" if usable.at_least else "")
+Locate = Callable[[Curve], Place]
 
 
-def best_point(curve: Curve) -> Point:
-    """Returns the low point of a parabola in log LR, through the best loss and its neighbours."""
-    at, best = place(curve), curve.best_lr or curve.lrs[0]
-    if best in (curve.lrs[0], curve.lrs[-1]):
-        return Point(at, best, "at most" if best == curve.lrs[0] else "at least")
-    index = curve.lrs.index(best)
-    lrs = curve.lrs[index - 1 : index + 2]
-    left, middle, right = (curve.means[lr] for lr in lrs)
-    below, above = math.log(best / lrs[0]), math.log(lrs[2] / best)
-    # A blow-up says nothing about the shape of the valley, so the best LR is anywhere in its cell.
-    if curve.diverged_lrs & set(lrs) or not left > middle <= right:
-        return Point(at, best, error=(below + above) / 2 / math.sqrt(12))
-    return Point(at, valley_floor(lrs, (left, middle, right)))
+def usable_point(curve: Curve, locate: Locate = place) -> Point:
+    if not ((edge := curve.edge) and curve.valley):
+        return Point(locate(curve), curve.lrs[0], "at most")
+    error = _error(curve, curve.valley.edges(curve.draws())[0])
+    return Point(locate(curve), edge.lr, "at least" if edge.at_least else "", error)
 
 
-def _with_seed_error(curve: Curve, measure: Callable[[Curve], Point]) -> Point:
-    # A search's further seeds find only the edge.
-    seeds = curve.whole_seeds if measure is best_point else curve.seed_curves
-    logs = [math.log(measure(curve.seed_curves[seed]).lr) for seed in seeds]
-    error = stdev(logs) / math.sqrt(len(logs)) if len(logs) > 1 else 0.0
-    point = measure(curve)
-    return replace(point, error=math.hypot(point.error, error))
+def best_point(curve: Curve, locate: Locate = place) -> Point:
+    at, best, valley = locate(curve), curve.best_lr, curve.valley
+    if not (best and valley):
+        return Point(at, curve.lrs[0], "at most")
+    if curve.best_on_edge:
+        return Point(at, best, "at least" if valley.best else "at most")
+    near = slice(valley.best - 1, valley.best + 2)
+    # A blow-up says nothing about the shape of the valley, so the floor is anywhere in its cell.
+    cell = float(np.ptp(valley.logs[near])) / 2 / math.sqrt(12) * valley.diverged[near].any()
+    error = math.hypot(cell, _error(curve, valley.floors(curve.draws())))
+    offset = valley.floors(valley.losses[None])[0] - math.log(best)
+    return Point(at, best, error=error, offset=float(offset))
+
+
+def _error(curve: Curve, draws: np.ndarray) -> float:
+    """Leaves out an assumed noise, since the points' scatter about the fit shows the real one."""
+    return 0.0 if curve.noise.is_assumed else float(draws.std())
 
 
 @dataclass(frozen=True)
@@ -60,12 +58,12 @@ class Trend:
     points: Sequence[Point]
 
     @classmethod
-    def of_best(cls, curves: Iterable[Curve]) -> "Trend":
-        return cls([_with_seed_error(curve, best_point) for curve in curves])
+    def of_best(cls, curves: Iterable[Curve], locate: Locate = place) -> "Trend":
+        return cls([best_point(curve, locate) for curve in curves])
 
     @classmethod
-    def of_usable(cls, curves: Iterable[Curve], margin: float) -> "Trend":
-        return cls([_with_seed_error(c, partial(usable_point, margin=margin)) for c in curves])
+    def of_usable(cls, curves: Iterable[Curve], locate: Locate = place) -> "Trend":
+        return cls([usable_point(curve, locate) for curve in curves])
 
     def levels(self, axis: str) -> list[float]:
         return levels(point.at[axis] for point in self.points if axis in point.at)
@@ -73,12 +71,13 @@ class Trend:
     @cached_property
     def axes(self) -> list[str]:
         """Returns the axes that vary."""
-        return [axis for axis in AXES if len(self.levels(axis)) > 1]
+        return [axis for axis in TITLES if len(self.levels(axis)) > 1]
 
     @cached_property
     def obstacle(self) -> str:
         """Says why no law can be fitted. Empty if one can."""
         rank = Plane(self.points, self.axes).rank if self.axes else 0
+        # A law that passes through all its points shows nothing of its own error.
         if not rank or len(self.points) < rank + 2:
             return (
                 f"it needs whole LR curves at {max(rank, 1) + 2} values of "

@@ -48,7 +48,7 @@ def attention_is_the_cause(curves: list[Curve]) -> bool:
     return 2 * causes.count(AttentionLogitGrowth.name) >= len(causes) > 0
 
 
-def forecast(curves: list[Curve], size: int, margin: float) -> Forecast:
+def forecast(curves: list[Curve], size: int) -> Forecast:
     """Predicts the safe LR at `size`. `curves` are one setting at three or more sizes."""
     sizes = sorted({curve.runs[0].facts.size or 0 for curve in curves})
     points = np.array(
@@ -79,9 +79,7 @@ def forecast(curves: list[Curve], size: int, margin: float) -> Forecast:
                 f"{span.high:.2g}, a wider range than all runs cover. Add sizes or seeds."
             )
 
-    critical = np.array(
-        [c for curve in curves if (c := _critical(curve, points, margin)) is not None]
-    )
+    critical = np.array([c for curve in curves if (c := _critical(curve, points)) is not None])
     if len(critical) < 2:
         raise UserError(
             "A forecast needs at least two sizes whose loss rises inside the grid, to learn which "
@@ -109,9 +107,9 @@ def _predict(x: np.ndarray, y: np.ndarray, generator: np.random.Generator) -> np
     return np.asarray(coefficients[0] + spread * generator.standard_t(freedom, DRAWS))
 
 
-def _critical(curve: Curve, points: np.ndarray, margin: float) -> float | None:
+def _critical(curve: Curve, points: np.ndarray) -> float | None:
     """Returns the log of the early logit at this size's own largest usable LR."""
-    usable = curve.usable_lr(curve.best_loss.mean + margin) if curve.best_loss else None
+    usable = curve.edge
     own = points[points[:, 0] == curve.runs[0].facts.size]
     if usable is None or usable.at_least or not len(own):
         return None

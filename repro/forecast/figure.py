@@ -21,6 +21,7 @@ from repro.forecast.prediction import Prediction, SettingForecast
 from repro.forecast.tables import conditions
 from repro.report.figures import BOUND_MARKERS, MAX_PANELS, SETTINGS, log_lr_axis, spaced
 from repro.report.ownership import FIGURE_DPI
+from repro.text import rounded_down
 
 COLOURS = {"largest usable LR": "#D55E00", "best LR": "#0072B2"}
 BAND = 0.15
@@ -65,7 +66,10 @@ def fit_figure(
     figure.suptitle(title, fontsize=8)
 
     points = [p for _, s, _ in shown for p in (*s.usable.trend.points, *s.best.trend.points)]
-    marks = {p.bound: BOUND_MARKERS[p.bound] for p in points if p.bound} | {"forecast": "D"}
+    marks = {p.bound: BOUND_MARKERS[p.bound] for p in points if p.bound} | {
+        "forecast": "D",
+        "safe LR": "_",
+    }
     if real:
         marks["real"] = "x"
     legend = {
@@ -84,11 +88,14 @@ def _panel(axes: Axes, setting: SettingForecast, axis: str) -> None:
     target = setting.target[axis]
     values = sorted({target, *setting.best.trend.levels(axis)})
     title = [textwrap.fill(setting.name, 50, max_lines=2, placeholder="...")]
+    title += [f"safe LR: {rounded_down(setting.safe_lr):g}"] if setting.safe_lr else []
     for (name, colour), found in zip(COLOURS.items(), (setting.usable, setting.best), strict=True):
         _trend(axes, found, setting.target, axis, colour)
         answer = (lr := found.lr) and f"{lr.value:.2g} ({lr.low:.2g} to {lr.high:.2g})"
         title.append(f"{name}: {answer or 'no forecast'}")
     axes.set(xlim=(values[0] / 1.4, values[-1] * 1.4), xlabel=TITLES[axis], ylabel="learning rate")
+    if setting.safe_lr:
+        axes.plot(target, setting.safe_lr, "_", color="k", ms=12, markeredgewidth=1.6)
     if not axes.lines:
         axes.set_ylim(1e-4, 1)
     axes.set(xscale="log", title="\n".join(title))

@@ -1,12 +1,14 @@
 """Extends each setting's trends to the run that was asked about, or says why it cannot."""
 
-from collections.abc import Callable, Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from repro.curves.axes import (
     AXES,
     SAME,
+    SHAPE,
     Place,
     group_settings,
     levels,
@@ -14,20 +16,24 @@ from repro.curves.axes import (
     place_label,
     setting_labels,
     setting_name,
+    shape,
+    shaped_place,
     span_label,
     value_label,
 )
 from repro.curves.curve import Curve
-from repro.curves.power_law import Interval
+from repro.curves.power_law import MEASURED_REACH, Interval, Plane
 from repro.curves.study import Study
-from repro.curves.trends import MAX_SCATTER, MIN_LEVELS, Trend
+from repro.curves.trends import MAX_SCATTER, Locate, Trend
 from repro.errors import UserError
 from repro.text import listed
 
-# How many times beyond its data the forecast's error was measured, roughly: see docs/forecast.md.
-MEASURED_REACH = 10
-# Beyond these it gives no number.
-MAX_REACH, MAX_BATCH_REACH = 100, 4
+# A batch this far from the sweep's is counted in another unit.
+OTHER_UNIT = 100
+# A run this much larger than the target, or with a batch this much smaller, still bounds it.
+ALIKE = 1.25
+# Where a curve failed at its lowest LR, the safe one lies a step of the usual grid below that.
+GRID_STEP = 3
 # A second edge is given at this share of the margin, which can be all that a larger model gains.
 TIGHT_SHARE = 0.1
 # An axis that varies and is not asked about gives an answer for each of its values, up to here.
@@ -50,10 +56,12 @@ class SettingForecast:
     target: Place
     """What was asked, and the sweep's own value on the other axes."""
     reach: dict[str, float]
-    """How many times beyond the swept range each asked value lies. It is 1 inside."""
+    """For each asked axis, how many times beyond the runs the target lies. It is 1 among them."""
     curves: list[Curve]
     """Those with a whole seed."""
     margin: float
+    safe_lr: float | None
+    """The LR to stay below."""
     usable: Prediction
     tight: Prediction
     best: Prediction
@@ -66,28 +74,26 @@ class SettingForecast:
 
 def forecast_settings(study: Study, asked: Place) -> list[SettingForecast]:
     """Makes a forecast for each set of curves that differ only on the axes that are asked about."""
+    free = {"size" if axis in SHAPE else axis for axis in asked}
+    if "size" in asked and asked.keys() & SHAPE:
+        raise UserError("Give either --size, or --width and --depth.")
     forecasts = []
     for family in group_settings(study.curves, AXES):
         places = [place(curve) for curve in family]
-        swept = {axis: [at[axis] for at in places] for axis in places[0] if axis not in asked}
+        swept = {axis: [at[axis] for at in places] for axis in places[0] if axis not in free}
         advice = " ".join(
             f"The runs differ in {axis} too ({span_label(axis, values)}): pass --{axis}."
             for axis, values in swept.items()
             if len(levels(values)) > 1
         )
-        settings = group_settings(family, asked)
+        settings = group_settings(family, free)
         if len(settings) > MAX_ANSWERS and advice:
             raise UserError(f"That question has {len(settings):,} answers. {advice}")
-        forecasts += [_forecast(curves, asked, study.margin, advice) for curves in settings]
+        forecasts += [_forecast(curves, asked, free, advice) for curves in settings]
     return forecasts
 
 
-def reach(values: Collection[float], target: float) -> float:
-    return max(1.0, target / max(values), min(values) / target)
-
-
-def predict(trend: Trend, target: Place, grid: Collection[float]) -> Prediction:
-    """Extends a trend to the target. `grid` holds the LRs that were swept."""
+def predict(trend: Trend, target: Place) -> Prediction:
     if (law := trend.law) is None:
         return Prediction(trend, refusal=trend.obstacle)
     if not law.plane.can_follow(law.plane.logs(target) - law.plane.middle):
@@ -96,117 +102,150 @@ def predict(trend: Trend, target: Place, grid: Collection[float]) -> Prediction:
             "line. Sweep one of them alone, or ask about a run in the same proportion."
         )
         return Prediction(trend, refusal=reason)
-    lr = law.at(target)
-    if lr.high / lr.low >= max(grid) / min(grid):
-        reason = "its interval is as wide as the whole LR grid. Add runs nearer to it, or seeds."
-        return Prediction(trend, refusal=reason)
-    return Prediction(trend, lr)
+    return Prediction(trend, law.at(target))
 
 
-def _out_of_range(axis: str, values: Sequence[float], target: float, is_straight: bool) -> str:
-    """Says why a sweep over these values cannot speak of the target. Empty if it can.
-
-    `is_straight` says that the best LR keeps close to its law within the sweep.
-    """
-    if not values:
-        return "no seed has a whole LR curve."
-    if any(reach([value], target) <= SAME for value in values):
-        return ""
-    count, span = len(levels(values)), span_label(axis, values)
-    if count == 1:
-        return (
-            f"{axis} did not vary: every run has {span}. Sweep {MIN_LEVELS} values of it, or leave "
-            f"out --{axis} for an answer that holds at {span}."
-        )
-    if count < MIN_LEVELS:
-        return (
-            f"it needs whole LR curves at {MIN_LEVELS} values of {axis}, and has them at {count}."
-        )
-    far = reach(values, target)
-    # On Step Law's runs, a law that was extended to 4 times the batch came out 3 times too high.
-    if axis == "batch" and far > (MAX_BATCH_REACH * SAME if is_straight else SAME):
-        return (
-            f"batch {value_label(axis, target)} is {far:.3g} times beyond these runs ({span}), and "
-            "the LR's trend with the batch bends too much to be extended. Sweep that batch at a "
-            "small size, or ask about one in that range."
-        )
-    if far > MAX_REACH:
-        return (
-            f"{value_label(axis, target)} is {far:,.0f} times beyond the {axis} of these runs "
-            f"({span}). Its error was measured to about {MEASURED_REACH} times, and it "
-            f"answers to {MAX_REACH}. Add runs nearer to it."
-        )
-    return ""
-
-
-def _forecast(curves: Sequence[Curve], asked: Place, margin: float, advice: str) -> SettingForecast:
-    labels, known = setting_labels(curves, asked), place(curves[0])
-    whole = sorted((c for c in curves if c.is_swept), key=lambda c: [*place(c).values()])
-    values = {axis: [place(curve)[axis] for curve in whole] for axis in asked if axis in known}
-    of_best = Trend.of_best(whole)
-    reasons = [
-        _out_of_range(axis, values[axis], value, of_best.scatter <= MAX_SCATTER)
-        if axis in known
-        else f"these runs do not give their {axis} as a count, such as 124M or 1.3e9. In a CSV "
-        f"file, call that column `{axis}`, or name it with --{axis}-column."
-        for axis, value in asked.items()
-    ]
-    refusal = next((f"{reason} {advice}".strip() for reason in reasons if reason), "")
-    target, grid = {**known, **asked}, {lr for curve in whole for lr in curve.lrs}
-    edges = (Trend.of_usable(whole, nats) for nats in (margin, TIGHT_SHARE * margin))
-    usable, tight, best = (
-        Prediction(trend, refusal=refusal) if refusal else predict(trend, target, grid)
-        for trend in (*edges, of_best)
+def _forecast(
+    curves: Sequence[Curve], asked: Place, free: Collection[str], advice: str
+) -> SettingForecast:
+    locate = shaped_place if asked.keys() & SHAPE else place
+    labels, known = setting_labels(curves, free), locate(curves[0])
+    whole = sorted((c for c in curves if c.is_swept), key=lambda c: [*locate(c).values()])
+    margin, target = max(curve.margin for curve in curves), {**known, **asked}
+    tighter = [replace(curve, given_margin=TIGHT_SHARE * margin) for curve in whole]
+    trends = (
+        *(Trend.of_usable(each, locate) for each in (whole, tighter)),
+        Trend.of_best(whole, locate),
     )
-    reaches = {axis: reach(each, asked[axis]) for axis, each in values.items() if each}
-    notes = _notes(curves, asked, usable, reaches)
-    if (far := reaches.get("batch", 1.0)) > SAME:
-        usable, tight, best = (_lowered(each, far) for each in (usable, tight, best))
+    head = setting_name(labels), labels, target
+    notes = [*_left_out(curves, asked, locate)]
+    if reason := next(_undetermined(whole, asked, known, locate), ""):
+        usable, tight, best = (Prediction(t, refusal=f"{reason} {advice}".strip()) for t in trends)
+        return SettingForecast(*head, {}, whole, margin, None, usable, tight, best, notes)
 
-    if (lr := best.lr) and usable.trend.law:
-        edge = usable.trend.law.at(target)
-        if usable.lr:
-            best = replace(best, lr=lr.at_most(edge))
-            if lr.value > edge.value:
-                notes.append(
-                    "The best LR's trend passes the largest usable LR, so it is held there."
-                )
-        elif lr.value > edge.value:
-            best = Prediction(best.trend, refusal="its trend passes that of the largest usable LR.")
+    is_straight = trends[2].scatter <= MAX_SCATTER
+    usable, tight, best = (_at_any_batch(trend, target, is_straight) for trend in trends)
+    safe_lr = _safe_lr(usable, best, whole, target, locate)
+    if best.lr and usable.lr:
+        if best.lr.value > usable.lr.value:
+            notes.append("The best LR's trend passes the largest usable LR, so it is held there.")
+        best = replace(best, lr=best.lr.at_most(usable.lr))
     if tight.lr and best.lr and tight.lr.value < best.lr.value:
         tight = Prediction(tight.trend, refusal="it cannot be told from the best LR.")
     elif tight.lr and usable.lr:
         tight = replace(tight, lr=tight.lr.at_most(usable.lr))
-    name = setting_name(labels)
-    return SettingForecast(name, labels, target, reaches, whole, margin, usable, tight, best, notes)
+    reach = _reach(trends[2], target, asked)
+    notes += _cautions(whole, asked, usable.trend, reach, locate) if safe_lr else []
+    return SettingForecast(*head, reach, whole, margin, safe_lr, usable, tight, best, notes)
 
 
-def _lowered(prediction: Prediction, factor: float) -> Prediction:
-    """Widens the interval downward, since past the swept batches the LR may stop following them."""
-    lr = prediction.lr
-    return replace(prediction, lr=lr and replace(lr, low=lr.low / factor))
+def _undetermined(
+    curves: Sequence[Curve], asked: Place, known: Place, locate: Locate
+) -> Iterator[str]:
+    """Yields why the runs cannot speak of the target."""
+    for axis in asked.keys() - known.keys():
+        option = f"pass --by {axis}" if axis in SHAPE else f"name it with --{axis}-column"
+        yield (
+            f"these runs do not give their {axis} as a count, such as 124M or 1.3e9. In a CSV "
+            f"file, call that column `{axis}`, or {option}."
+        )
+    if not curves:
+        yield "no seed has a whole LR curve."
+    varied = [a for a in SHAPE if len({shape(curve).get(a) for curve in curves}) > 1]
+    if "size" in asked and varied == ["depth"]:
+        yield (
+            "these runs differ only in depth, which says nothing of a wider model. Sweep the "
+            "width, or ask about a deeper model of this width with --depth."
+        )
+    for axis in (axis for axis in varied if locate is shaped_place and axis not in asked):
+        yield f"the runs differ in {axis} too: pass --{axis}."
+    for axis, value in asked.items():
+        values = [locate(curve)[axis] for curve in curves]
+        span, far = span_label(axis, values), max(value / max(values), min(values) / value)
+        if axis == "batch" and far > OTHER_UNIT:
+            yield (
+                f"batch {value_label(axis, value)} is {far:,.0f} times off the runs' ({span}), so "
+                "one must count sequences and the other tokens. Give --batch as the runs count it."
+            )
+        if len(levels(values)) == 1 and far > SAME:
+            yield (
+                f"{axis} did not vary: every run has {span}. Sweep it, or leave out --{axis} for "
+                f"an answer that holds at {span}."
+            )
 
 
-def _notes(curves: Sequence[Curve], asked: Place, usable: Prediction, reaches: Place) -> list[str]:
-    def places(chosen: Callable[[Curve], bool]) -> str:
-        each = ({a: v for a, v in place(c).items() if a in asked} for c in curves if chosen(c))
-        return listed([place_label(at) for at in each], 3)
+def _at_any_batch(trend: Trend, target: Place, is_straight: bool) -> Prediction:
+    """Allows for an LR that stops rising with the batch, anywhere beyond the swept ones.
 
-    notes = []
-    if partial := places(lambda c: not c.is_swept):
-        notes.append(f"Left out, because no seed has a whole LR curve: {partial}.")
-    if usable.lr is None:
-        return notes
-    if edge := places(lambda c: c.is_swept and c.best_lr == c.lrs[0]):
-        notes.append(
-            f"The grid's lowest LR is the best at {edge}. If a lower one is better still, the "
+    On Step Law's runs, a bent law that was extended to 4 times the batch came out 3 times too high.
+    """
+    found, batches = predict(trend, target), [p.at.get("batch", 0) for p in trend.points]
+    if not (found.lr and trend.law and target.get("batch", 0) > SAME * max(batches)):
+        return found
+    held = trend.law.at({**target, "batch": max(batches)})
+    value = found.lr.value if is_straight else min(found.lr.value, held.value)
+    return replace(found, lr=Interval(value, min(found.lr.low, held.low), found.lr.high))
+
+
+def _safe_lr(
+    usable: Prediction, best: Prediction, curves: Sequence[Curve], target: Place, locate: Locate
+) -> float | None:
+    """Returns the low end of the edge's interval, and no more than an easier run could bear."""
+    edges = usable.trend.points
+    if usable.lr:
+        low = usable.lr.low
+    elif best.lr:  # the grid reached too few edges, so they are taken to follow the best LR
+        low = best.lr.low * min(e.lr / b.lr for e, b in zip(edges, best.trend.points, strict=True))
+    else:
+        return None
+    batch = min(target.get("batch", 0), max(locate(curve).get("batch", 0) for curve in curves))
+    bounds = [
+        edge.lr / GRID_STEP if edge.bound else edge.lr
+        for edge in edges
+        if edge.bound != "at least" and ALIKE * edge.at.get("batch", 0) >= batch
+        if all(edge.at[a] <= ALIKE * target[a] for a in ("size", *SHAPE) if a in edge.at)
+    ]
+    return min(low, max(edge.lr for edge in edges), *bounds)
+
+
+def _reach(trend: Trend, target: Place, asked: Place) -> dict[str, float]:
+    """A target can lie within each axis's range, although no run is that large and that long."""
+    reach = {
+        axis: max(1.0, value / max(values), min(values) / value)
+        for axis, value in asked.items()
+        for values in [[point.at[axis] for point in trend.points]]
+    }
+    if trend.axes and max(reach.values()) <= SAME:
+        step = Plane(trend.points, trend.axes).beyond(target)
+        far = {axis: math.exp(abs(log)) for axis, log in zip(trend.axes, step, strict=True)}
+        reach |= {axis: far[axis] for axis in asked if far.get(axis, 1) > SAME}
+    return reach
+
+
+def _places(
+    curves: Sequence[Curve], asked: Place, locate: Locate, chosen: Callable[[Curve], bool]
+) -> str:
+    each = ({a: v for a, v in locate(c).items() if a in asked} for c in curves if chosen(c))
+    return listed([place_label(at) for at in each], 3)
+
+
+def _left_out(curves: Sequence[Curve], asked: Place, locate: Locate) -> Iterator[str]:
+    if partial := _places(curves, asked, locate, lambda curve: not curve.is_swept):
+        yield f"Left out, because no seed has a whole LR curve: {partial}."
+
+
+def _cautions(
+    curves: Sequence[Curve], asked: Place, usable: Trend, reach: Place, locate: Locate
+) -> Iterator[str]:
+    if lowest := _places(curves, asked, locate, lambda curve: curve.best_lr == curve.lrs[0]):
+        yield (
+            f"The grid's lowest LR is the best at {lowest}. If a lower one is better still, the "
             "usable LR there is too high."
         )
-    if (exponent := usable.trend.exponent("size")) and exponent.value > exponent.error:
-        notes.append("The usable LR rises with size, which is unusual. Check the size column.")
-    return notes + [
-        f"This method's error was measured only to about {MEASURED_REACH} times beyond the swept "
-        f"{axis}, so the intervals may be too narrow."
-        for axis, far in reaches.items()
-        if far > SAME * MEASURED_REACH
-    ]
+    if (exponent := usable.exponent("size")) and exponent.value > exponent.error:
+        yield "The usable LR rises with size, which is unusual. Check the size column."
+    for axis in (axis for axis, far in reach.items() if far > SAME * MEASURED_REACH):
+        yield (
+            f"The forecast's error was measured only to about {MEASURED_REACH} times beyond the "
+            f"swept {axis}, so its intervals widen faster from there."
+        )

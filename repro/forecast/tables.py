@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from repro.curves.axes import AXES, SAME, place_label, span_label, value_label
+from repro.curves.axes import AXES, SAME, SHAPE, place_label, shape, span_label, value_label
 from repro.curves.power_law import Point
 from repro.curves.study import Study
 from repro.curves.trends import Trend
@@ -12,14 +12,22 @@ from repro.forecast.early_logit import attention_is_the_cause, forecast
 from repro.forecast.prediction import Prediction, SettingForecast
 from repro.iterables import group
 from repro.report.transfer import EXPONENT
-from repro.text import listed, printable, table
+from repro.text import listed, printable, rounded_down, table
 
 CONDITIONS = {"size": "model", "tokens": "token budget", "batch": "batch size"}
 
 
 def conditions(setting: SettingForecast) -> str:
-    same = [words for axis, words in CONDITIONS.items() if axis not in setting.best.trend.axes]
-    return f"A forecast holds only for the same {', '.join([*same, 'data'])} and schedule."
+    axes, shapes = setting.best.trend.axes, [*map(shape, setting.curves)]
+    varied = {"size" if axis in SHAPE else axis for axis in axes}
+    same = [words for axis, words in CONDITIONS.items() if axis not in varied]
+    if "size" in varied:
+        fixed = (a for a in SHAPE if len(values := {s.get(a) for s in shapes}) == 1 and all(values))
+        same = [*(f"{axis} ({shapes[0][axis]})" for axis in fixed), *same]
+    text = f"A forecast holds only for the same {', '.join([*same, 'data'])} and schedule."
+    if "size" in axes and all(len({s.get(axis) for s in shapes}) > 1 for axis in SHAPE):
+        text += " Its model is shaped like these. For another shape, pass --width and --depth."
+    return text
 
 
 def record(setting: SettingForecast) -> dict[str, Any]:
@@ -38,12 +46,13 @@ def record(setting: SettingForecast) -> dict[str, Any]:
     best = setting.best.trend
     return {
         "labels": setting.labels,
+        "safe_lr": setting.safe_lr,
         **fields(setting.usable, "max_usable_lr", ""),
         **fields(setting.best, "best_lr", "best_"),
         **fields(setting.tight, "tight_max_usable_lr", "tight_"),
         "margin": setting.margin,
         "tight_margin": setting.tight_margin,
-        **{axis: setting.target.get(axis) for axis in AXES},
+        **{axis: setting.target.get(axis) for axis in (*AXES, *SHAPE)},
         "reach": setting.reach,
         "transfers": best.transfers_on_all_axes,
         "transfers_across": {axis: best.transfers(axis) for axis in best.axes},
@@ -62,13 +71,13 @@ def printed(
         parts += [_detail(setting)] if detail and setting.curves else []
         parts += [_from_logits(setting)] if logit_fit else []
     legend = []
-    if any(f.usable.lr for f in forecasts):
+    if any(f.safe_lr for f in forecasts):
         legend.append(
-            f"An LR is usable if its loss is within {study.margin:g} nats of that setting's best."
+            f"An LR is usable if its loss is within {study.margin:.2g} nats of that setting's best."
         )
     if any(f.best.trend.law for f in forecasts):
         legend.append(EXPONENT)
-    legend += dict.fromkeys(conditions(f) for f in forecasts if f.usable.lr or f.best.lr)
+    legend += dict.fromkeys(conditions(f) for f in forecasts if f.safe_lr)
     notes = [f"note: {printable(note)}" for note in (*_notes(forecasts), *study.reading_notes)]
     return "\n\n".join(filter(None, [*parts, " ".join(legend), "\n".join(notes)]))
 
@@ -89,17 +98,16 @@ def _heading(setting: SettingForecast) -> str:
 def _answer(setting: SettingForecast) -> str:
     usable, best = setting.usable, setting.best
     lines = [_heading(setting)]
-    if usable.refusal and usable.refusal == best.refusal:
+    if not setting.safe_lr:
         lines.append(f"No forecast, because {usable.refusal}")
     else:
+        lines.append(f"To be safe, stay below {rounded_down(setting.safe_lr):g}.")
+        if best.lr and best.lr.value > setting.safe_lr:
+            lines[-1] += " The best LR may be higher, but these runs do not show that it is safe."
         lines += [f"Best LR: {_lr(best)}", f"Largest usable LR: {_lr(usable)}"]
-    if usable.lr:
-        lines[-1] += f" To be safe, stay below {usable.lr.low:.2g}."
         if tight := setting.tight.lr:
-            lines.append(f"Largest LR within {setting.tight_margin:g} nats of the best: {tight}.")
-    if usable.lr or best.lr:
-        reaches = ", and ".join(_reach(setting, axis) for axis in setting.reach)
-        lines.append(f"This run lies {reaches}.")
+            lines.append(f"Largest LR within {setting.tight_margin:.2g} nats of the best: {tight}.")
+        lines.append(_reach(setting))
     lines += [best.trend.transfer_words(axis) for axis in best.trend.axes if best.trend.law]
     return "\n  ".join(lines)
 
@@ -108,11 +116,21 @@ def _lr(found: Prediction) -> str:
     return f"{found.lr}." if found.lr else f"no forecast, because {found.refusal}"
 
 
-def _reach(setting: SettingForecast, axis: str) -> str:
-    far = setting.reach[axis]
-    span = span_label(axis, [point.at[axis] for point in setting.best.trend.points])
-    where = f"{far:.3g} times beyond" if far > SAME else "within"
-    return f"{where} the swept {axis} ({span})"
+def _reach(setting: SettingForecast) -> str:
+    values = {axis: [p.at[axis] for p in setting.best.trend.points] for axis in setting.reach}
+    beyond = {axis: far for axis, far in setting.reach.items() if far > SAME}
+    if not beyond:
+        return "This run lies within the sweep."
+    if all(min(values[a]) / SAME <= setting.target[a] <= max(values[a]) * SAME for a in values):
+        gaps = " and ".join(f"{far:.2g} times in {axis}" for axis, far in beyond.items())
+        return (
+            f"No run had such a {' and '.join(beyond)} together: it lies {gaps} beyond the sweep."
+        )
+    reaches = (
+        f"{far:,.3g} times beyond the swept {axis} ({span_label(axis, values[axis])})"
+        for axis, far in beyond.items()
+    )
+    return f"This run lies {', and '.join(reaches)}."
 
 
 def _detail(setting: SettingForecast) -> str:
@@ -151,7 +169,7 @@ def _from_logits(setting: SettingForecast) -> str:
     if not setting.usable.lr:
         return f"{title} is not tried where the largest usable LR has no forecast."
     try:
-        result = forecast(setting.curves, round(setting.target["size"]), setting.margin)
+        result = forecast(setting.curves, round(setting.target["size"]))
     except UserError as error:
         return f"{title} gives no answer. {error}"
     rows = [[f"{lr:g}", str(logit)] for lr, logit in result.early_logit.items()]

@@ -11,12 +11,13 @@ from repro.files.tables import column_key
 from repro.iterables import group
 from repro.text import listed
 
-# The last word of a column that says where, when or by whom a run was made.
+# The words of a column that says where, when or by whom a run was made.
 RECORDS = {
     "seed", "id", "run", "trial", "repeat", "rep", "replicate", "attempt", "index", "job", "host",
     "hostname", "node", "machine", "gpu", "device", "user", "date", "created", "updated", "at",
     "timestamp", "time", "runtime", "duration", "seconds", "minutes", "hours", "note", "notes",
-    "comment", "comments", "remark", "remarks", "state", "status", "verdict", "cause",
+    "comment", "comments", "remark", "remarks", "state", "status", "verdict", "cause", "name",
+    "wall", "slurm", "wandb", "start", "end",
 }  # fmt: skip
 # A word of a column that may be measured. It may also be a setting, as `z_loss` is.
 MEASURES = {
@@ -59,9 +60,9 @@ def _words(column: str) -> list[str]:
 
 
 def _is_record(column: str) -> bool:
-    """`job_id` is one, and `model_id` is not."""
-    *rest, last = _words(column)
-    return (rest[-1] if rest and last in ("id", "name") else last) in RECORDS
+    """`job_id` and `data_seed` are. `model_id` and `batch_size_per_gpu` are not."""
+    words = _words(column)
+    return words[-1] == "seed" or (RECORDS.issuperset(words) and words != ["name"])
 
 
 def _meaning(cell: str) -> float | str:

@@ -27,6 +27,7 @@ from repro.text import listed, parse_size
 
 VERDICTS = (STABLE, SPIKED, DEGRADED, DIVERGED)
 
+BLANKS = ("diverged", "missing")
 MAX_ROWS = 100_000
 REQUIRED = ("lr", "final_loss")
 BUDGET = ("tokens", "batch")
@@ -66,6 +67,8 @@ class TableOptions:
     """Columns, or a folder's settings, whose values each get a panel."""
     ignored: Sequence[str] = ()
     """Columns that may differ between the seeds of a curve."""
+    blank: str | None = None
+    """What a run with an empty loss is, of BLANKS."""
 
 
 def read_results(path: Path, options: TableOptions) -> tuple[list[Run], list[str]]:
@@ -107,6 +110,8 @@ def read_results(path: Path, options: TableOptions) -> tuple[list[Run], list[str
         _read_budgets(path, runs, cells, options)
         _refuse_pooling(path, runs, rows, read, options)
     _number_repeats(path, runs, rows, options.repeats)
+    if not is_own:
+        _settle_blanks(path, runs, cells, options.blank)
     notes += _status_notes(path, runs)
     notes += _fill_init_losses(path, runs, options.init_loss)
     for run in runs:
@@ -295,6 +300,33 @@ def _run(path: Path, line: int, cells: dict[str, str], numbers: dict[str, float 
     if status in FINISHED:
         run.status, run.final_loss = "missing" if final_loss is None else "finished", final_loss
     return run
+
+
+def _settle_blanks(
+    path: Path, runs: list[Run], cells: Sequence[Cells], meaning: str | None
+) -> None:
+    """pandas writes a NaN as an empty cell, so from the best LR up, one may hide a divergence."""
+    blanks = {
+        id(run)
+        for run, own in zip(runs, cells, strict=True)
+        if run.status == "missing" and _word(own.get("status") or own.get("state", "")) in FINISHED
+    }
+    unclear = []
+    for curve in group(runs, lambda run: tuple(run.settings.items())):
+        known = [
+            (r.final_loss, r.lr) for r in curve if r.final_loss and math.isfinite(r.final_loss)
+        ]
+        for run in (run for run in curve if id(run) in blanks):
+            if meaning == "diverged":
+                run.status, run.final_loss = "finished", math.nan
+            elif not meaning and run.lr >= min(known, default=(0, 0))[1]:
+                unclear.append(run.name)
+    if unclear:
+        raise UserError(
+            f"{path}: final_loss is blank on {listed(unclear)}, at LRs where a run may have "
+            "diverged. Pass --blank diverged if those are NaNs, as pandas writes them, or --blank "
+            "missing if the runs did not finish."
+        )
 
 
 def _status_notes(path: Path, runs: list[Run]) -> list[str]:

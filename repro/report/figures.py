@@ -5,7 +5,6 @@ import textwrap
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -413,7 +412,7 @@ def draw_curve(axes: Axes, curve: Curve, style: Style, band: bool) -> dict[str, 
     The `band` is the range over seeds.
     """
     points = drawn_points(curve, style)
-    means = {lr: fmean(each) for lr, each in points.items()}
+    means = {lr: mean for lr, (_, mean, _) in points.items()}
     (line,) = axes.plot(list(means), list(means.values()), **line_look(style))
     if len(curve.lrs) > MAX_LRS_OF_A_GRID:  # a random search is a cloud
         line.set(linestyle="none", markersize=2, rasterized=True)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from repro.analysis.diagnosis import diagnose_log
+from repro.analysis.margin import DEFAULT_MARGIN
 from repro.analysis.names import names_in_sweep
 from repro.analysis.next_step import NextStep, next_step
 from repro.analysis.runs import Run, judge
 from repro.curves.grouping import judge_folders
-from repro.curves.study import DEFAULT_MARGIN
 from repro.errors import UserError
 from repro.importers.log_columns import LogOptions
 from repro.importers.log_verdicts import judge_log, judge_together
@@ -38,7 +38,7 @@ class Finding(Outcome):
 
 def diagnose(
     *sources: str | os.PathLike[str],
-    margin: float = DEFAULT_MARGIN,
+    margin: float | None = None,
     compare: bool = False,
     alone: bool = False,
     lrs: Sequence[float] = (),
@@ -54,7 +54,7 @@ def diagnose(
 
 
 def explain(
-    sources: Sequence[Path], options: LogOptions, margin: float, alone: bool, compare: bool
+    sources: Sequence[Path], options: LogOptions, margin: float | None, alone: bool, compare: bool
 ) -> tuple[list[Finding], list[str]]:
     """Also returns notes on the run folders."""
     compare, lrs = compare or bool(options.lrs), options.lrs
@@ -68,7 +68,11 @@ def explain(
         folders = find_runs(source.resolve()) if source.is_dir() else []
         found += _of_runs(folders, margin, notes) if folders else read_log_source(source, options)
     logs = [item for item in found if isinstance(item, LossLog)]
-    verdicts = iter(map(judge_log, logs) if alone else judge_together(logs, margin, compare, lrs))
+    verdicts = iter(
+        map(judge_log, logs)
+        if alone
+        else judge_together(logs, margin or DEFAULT_MARGIN, compare, lrs)
+    )
     findings = [i if isinstance(i, Finding) else _of_log(i, next(verdicts)) for i in found]
     names = names_in_sweep(finding.folder for finding in findings if finding.folder)
     return [replace(f, label=names[f.folder] if f.folder else f.name) for f in findings], notes
@@ -82,7 +86,7 @@ def _of_log(log: LossLog, verdict: Verdict) -> Finding:
     return replace(found, next_step=next_step(found, "log", log.path))
 
 
-def _of_runs(folders: list[RunFolder], margin: float, notes: list[str]) -> list[Finding]:
+def _of_runs(folders: list[RunFolder], margin: float | None, notes: list[str]) -> list[Finding]:
     judged = judge_folders(folders, margin, notes)
     return [
         _of_run(judged[f]) if f in judged else Finding(f.path.name, status="damaged")

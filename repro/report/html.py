@@ -4,7 +4,6 @@ import json
 import re
 from collections import Counter
 from importlib import resources
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -47,7 +46,7 @@ def render_page(study: Study) -> str:
         "plotly": get_plotlyjs(),
         "data": data,
         "script": "\n".join((files / name).read_text(encoding="utf-8") for name in SCRIPTS),
-        "margin": f"{study.margin:g}",
+        "margin": f"{study.margin:.2g}",
     }
     return (files / "index.html").read_text(encoding="utf-8").format(**parts)
 
@@ -144,14 +143,8 @@ def _curve(curve: Curve, style: Style, addresses: dict[int, str]) -> dict[str, A
         "isCut": max(map(max, curve.points.values()), default=0.0) > style.top,
         "bestLr": curve.best_lr,
         "points": [
-            {
-                "lr": lr,
-                "mean": fmean(each),
-                "low": min(each),
-                "high": max(each),
-                "mark": worst.get(lr),
-            }
-            for lr, each in drawn_points(curve, style).items()
+            {"lr": lr, "mean": mean, "low": low, "high": high, "mark": worst.get(lr)}
+            for lr, (low, mean, high) in drawn_points(curve, style).items()
         ],
         "runs": [{"id": addresses[id(run)], **_run(run)} for run in curve.runs],
         "failures": [

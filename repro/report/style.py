@@ -77,9 +77,11 @@ EVERY_CURVE = FigureChoice()
 
 
 def drawn_points(curve: Curve, style: Style) -> dict[float, list[float]]:
-    """Returns the losses to draw at each LR: the grid's, and between those a search's."""
-    points = curve.all_points | curve.points
-    return {lr: [min(loss, style.top) for loss in each] for lr, each in points.items()}
+    """Returns the lowest, the mean and the highest loss to draw at each LR."""
+    return {
+        lr: [min(loss, style.top) for loss in (min(each), curve.means[lr], max(each))]
+        for lr, each in curve.points.items()
+    }
 
 
 def _top(panel: Panel) -> float:

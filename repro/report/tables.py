@@ -4,14 +4,14 @@ from collections import Counter
 from itertools import islice
 from typing import Any
 
-from repro.curves.advice import panel_advice
+from repro.curves.advice import advice, for_a_larger_model, panel_advice
 from repro.curves.choice import choose
 from repro.curves.curve import Curve
 from repro.curves.study import Panel, Study
 from repro.files.writing import json_safe
 from repro.importers.results_table import LABEL_PREFIX
 from repro.report import transfer
-from repro.text import printable, table
+from repro.text import paragraphs, printable, table
 
 SUMMARY_FORMAT = 1
 # How the summary tables start, which tells them from a user's files.
@@ -48,6 +48,7 @@ def summary(study: Study) -> dict[str, Any]:
             for difference in panel.differences
         ],
         "advice": [_advice_summary(panel) for panel in study.panels],
+        "larger_model": for_a_larger_model(study) or None,
         "transfer": transfer.records(study),
         "notes": study.notes,
     }
@@ -55,19 +56,22 @@ def summary(study: Study) -> dict[str, Any]:
 
 def _advice_summary(panel: Panel) -> dict[str, Any]:
     choice = choose(panel)
-    winner = choice.winner if choice else None
+    winner, leaders = (choice.winner, choice.leaders) if choice else (None, [])
+    lrs, noise = [option.lr for option in leaders], panel.curves[0].noise
     return {
         "panel": panel.title,
         "curve": winner and winner.curve.name,
-        "lr": winner and winner.lr,
-        "leaders": [option.curve.name for option in choice.leaders] if choice else [],
+        "lr": lrs[0] if len(set(lrs)) == 1 else None,
+        "leaders": [option.curve.name for option in leaders],
+        "leader_lrs": lrs,
+        "assumed_noise": noise.level,
         "text": " ".join(panel_advice(panel)),
     }
 
 
 def _curve_summary(curve: Curve, panel: Panel) -> dict[str, Any]:
-    usable, sensitivity, best = curve.usable_lr(panel.ceiling), curve.sensitivity, curve.best_loss
-    span = curve.usable_span(panel.margin)
+    usable, sensitivity, best = curve.edge, curve.sensitivity, curve.best_loss
+    span = curve.usable_span
     low, high = curve.sides or (None, None)
     gaps = islice(curve.gaps(), MAX_MISSING_LISTED)
     return {
@@ -95,7 +99,8 @@ def _curve_summary(curve: Curve, panel: Panel) -> dict[str, Any]:
         "best_loss_interval": best and best.interval,
         "max_usable_lr": usable and usable.lr,
         "max_usable_lr_at_least": usable and usable.at_least,
-        "max_usable_lr_range": curve.usable_lr_range(panel.ceiling),
+        "max_usable_lr_interval": usable and (usable.low, usable.high),
+        "margin": curve.margin,
         "usable_decades": span and span.decades,
         "usable_decades_at_least": span and span.at_least,
         "ranked": curve in panel.ranked,
@@ -129,7 +134,7 @@ def _curve_row(curve: Curve, panel: Panel) -> dict[str, Any]:
         **spread("sensitivity_high", "interval"),
         **cells("best_lr", "best_lr_on_edge"),
         **spread("best_loss", "interval"),
-        **spread("max_usable_lr", "range"),
+        **spread("max_usable_lr", "interval"),
         **cells("max_usable_lr_at_least", "usable_decades", "usable_decades_at_least"),
         "unstable_runs": unstable,
         "at_risk_runs": at_risk,
@@ -140,7 +145,7 @@ def _curve_row(curve: Curve, panel: Panel) -> dict[str, Any]:
         "lr_min": curve.lrs[0],
         "lr_max": curve.lrs[-1],
         "ranked": own["ranked"],
-        "margin": panel.margin,
+        "margin": curve.margin,
     }
     return _with_labels(row, curve)
 
@@ -198,9 +203,9 @@ def panel_table(panel: Panel) -> list[list[str]]:
     grids = Counter(tuple(curve.lrs) for curve in panel.ranked)
     for curve in panel.curves:
         unknown = "-" if curve.whole_seeds else "incomplete"
-        usable = str(curve.usable_lr(panel.ceiling) or "none") if curve.is_swept else unknown
-        if (spread := curve.usable_lr_range(panel.ceiling)) and spread[0] != spread[1]:
-            usable += f" ({spread[0]:.2g} to {spread[1]:.2g})"
+        usable = str(curve.edge or "none") if curve.is_swept else unknown
+        if curve.edge and not curve.edge.at_least:
+            usable += f" ({curve.edge.interval})"
         sensitivity = f"{curve.sensitivity:.3f}" if curve.sensitivity else unknown
         sides = [f"{side.mean:.3f}" for side in curve.sides] if curve.sides else ["-", "-"]
         if curve.all_diverged:  # its 0 would look like the best
@@ -208,17 +213,15 @@ def panel_table(panel: Panel) -> list[list[str]]:
         elif curve.sensitivity and grids[tuple(curve.lrs)] <= grids.total() / 2:
             sensitivity += " (own grid)"
         unstable, finished, at_risk = _run_counts(curve)
-        is_pilot = curve.whole_seeds and curve not in panel.ranked
         rows.append(
             [
-                curve.title
-                + (" (pilot)" if is_pilot else " (incomplete)" * bool(curve.missing_count)),
+                curve.title + " (incomplete)" * bool(curve.missing_count),
                 sensitivity,
                 *sides,
                 f"{curve.best_lr:g}" if curve.best_lr else "-",
                 f"{curve.best_loss:.3f}" if curve.best_loss else "-",
                 usable,
-                str(curve.usable_span(panel.margin) or "-"),
+                str(curve.usable_span or "-"),
                 f"{unstable} of {finished}" + (f", {at_risk} at risk" if at_risk else ""),
             ]
         )
@@ -249,43 +252,33 @@ def difference_table(panel: Panel) -> list[list[str]]:
 
 
 def printed(study: Study) -> str:
-    parts = []
-    for panel in study.panels:
-        parts.append(f"{printable(panel.title)}\n{table(reader_table(panel, study))}".strip())
-        parts.append("\n".join(map(printable, panel_advice(panel))))
+    parts = [f"{printable(p.title)}\n{table(reader_table(p, study))}".strip() for p in study.panels]
     if lines := transfer.sentences(transfer.transfers(study)):
         parts.append("\n".join(map(printable, [*lines, transfer.EXPONENT])))
-    return "\n\n".join([*parts, legend(study)])
+    return paragraphs(*parts, "\n".join(map(printable, advice(study))), legend(study))
 
 
 def legend(study: Study) -> str:
     """Explains the table's columns, and those of its marks that occur."""
-    curves, near = study.curves, f"within {study.margin:g} nats of"
-    rival = " at the same size and budget" if len(study.panels) > 1 else ""
+    curves, near = study.curves, f"within {study.margin:.2g} nats of"
     marks = {
         "A run at risk is stable so far, but shows a lasting sign such as collapsed heads.": any(
             run.at_risk for run in study.runs
         ),
-        "± gives a 95% interval over seeds, and parentheses give the range over seeds.": any(
-            len(curve.seed_curves) > 1 for curve in curves
-        ),
         "A lower bound means that the range reaches an end of the LR grid.": any(
-            span.at_least for c in curves if (span := c.usable_span(study.margin))
+            span.at_least for c in curves if (span := c.usable_span)
         ),
         "Sensitivities on different LR grids cannot be compared.": (
             len({tuple(curve.lrs) for curve in curves if curve.sensitivity}) > 1
-        ),
-        "A pilot has too few LRs to be ranked.": any(
-            c.whole_seeds and c not in panel.ranked for panel in study.panels for c in panel.curves
         ),
         "Active parameters are those that one token uses.": any(c.active_size for c in curves),
     }
     columns = (
         "Sensitivity is how far the final loss lies above a variant's best, averaged over its "
         "learning rates (LRs). The low side is the part from LRs below the best, and the high side "
-        f"from those above. An LR is usable if its loss is {near} the best of any variant{rival}. "
-        f"Usable decades counts the factors of 10 in LR that stay {near} the variant's own best. "
-        "An unstable run spiked, diverged, never learned, or ended clearly worse than at a "
-        "lower LR."
+        f"from those above. An LR is usable if its loss is {near} the variant's own best, and "
+        "usable decades counts the factors of 10 in LR that are. ± and brackets give 95% "
+        "intervals. An unstable run spiked, diverged, never learned, or ended clearly worse than "
+        "at a lower LR."
     )
     return " ".join([columns, *(text for text, occurs in marks.items() if occurs)])

@@ -71,7 +71,7 @@ def transfers(study: Study) -> list[Transfer]:
         places = [place(curve) for curve in curves]
         if axes := [a for a in places[0] if len(levels(at[a] for at in places)) >= MIN_LEVELS]:
             labels = setting_labels(curves, AXES)
-            best, usable = Trend.of_best(curves), Trend.of_usable(curves, study.margin)
+            best, usable = Trend.of_best(curves), Trend.of_usable(curves)
             found.append(Transfer(setting_name(labels), labels, curves, axes, best, usable))
     return found
 

@@ -1,20 +1,20 @@
-"""One setting's search over its seeds, and its answer."""
+"""The settings of a search, and their answers."""
 
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from repro.analysis.degraded import capped_loss
-from repro.analysis.runs import Run
-from repro.curves.curve import Estimate
-from repro.curves.study import baseline_pairs, make_study
-from repro.search.bracket import LADDER, Losses, confirm, explore
-from repro.store.outcome import DIVERGED
+import numpy as np
 
-# Two seeds' interval is too wide to show that a third is not needed.
-FIRST_SEEDS = 3
+from repro.analysis.runs import Run
+from repro.curves.curve import Curve, pool_noise
+from repro.curves.keys import PANEL_KEYS, settings_key
+from repro.curves.study import baseline_pairs, make_study
+from repro.iterables import group
+from repro.search.next_runs import FIRST_SEEDS, SLACK, error, next_runs
+
 # The default budget: for a setting's first seed, and for each further one.
-RUNS_FOR_FIRST_SEED, RUNS_FOR_FURTHER_SEED = 24, 8
+RUNS_FOR_FIRST_SEED, RUNS_FOR_FURTHER_SEED = 28, 10
 
 
 @dataclass(eq=False)
@@ -25,123 +25,122 @@ class Setting:
     labels: dict[str, Any]
     overrides: list[str]
     seeds: list[int]
-    tolerance: float
-    margin: float
-    known: dict[int, Losses] = field(init=False)
+    runs: list[Run] = field(default_factory=list)
+    """Those that have finished."""
     reused: int = 0
-    """How many of its runs a sweep had trained already."""
-
-    def __post_init__(self) -> None:
-        self.known = {seed: Losses(self.margin) for seed in self.seeds}
-
-    @property
-    def lead(self) -> Losses:
-        return self.known[self.seeds[0]]
+    """How many of them a sweep had trained already."""
 
     @property
     def most_runs(self) -> int:
         return RUNS_FOR_FIRST_SEED + RUNS_FOR_FURTHER_SEED * (len(self.seeds) - 1)
 
-    def add(self, run: Run) -> None:
-        assert run.final_loss is not None and isinstance(run.seed, int)
-        known = self.known[run.seed]
-        known.by_lr[run.lr] = capped_loss(run.final_loss, run.init_loss)
-        known.init_loss = run.init_loss or known.init_loss
-        if run.has_verdict(DIVERGED):
-            known.diverged.add(run.lr)
-
-    def wanted(self) -> list[tuple[int, float]]:
-        """Returns the seed and LR of each run of the next round. Empty at the end."""
-        if lrs := explore(self.lead, self.tolerance):
-            return [(self.seeds[0], lr) for lr in lrs]
-        if self.lead.bracket is None:
-            return []
-        for count in range(min(FIRST_SEEDS, len(self.seeds)), len(self.seeds) + 1):
-            seeds = self.seeds[1:count]
-            if runs := [(seed, lr) for seed in seeds for lr in self._to_confirm(seed)]:
-                return runs
-            edge = log_estimate([self.edges[s] for s in self.seeds[:count] if s in self.edges])
-            if edge.high and edge.high - edge.mean <= math.log(self.tolerance):
-                break
-        return []
-
-    def _to_confirm(self, seed: int) -> list[float]:
-        return confirm(self.known[seed], self.lead, self.tolerance)
-
-    @property
-    def edges(self) -> dict[int, float]:
-        """Returns the first seed's edge, and those of the further seeds that have finished."""
-        if self.lead.bracket is None:
-            return {}
-        done = (s for s in self.seeds if s == self.seeds[0] or not self._to_confirm(s))
-        return {seed: edge.lr for seed in done if (edge := self.known[seed].edge)}
-
-
-def log_estimate(values: list[float]) -> Estimate:
-    return Estimate.of([math.log(value) for value in values])
-
 
 @dataclass(frozen=True)
 class Answer:
-    """One object of `repro search --json`. docs/search.md explains the keys."""
+    """One object of `repro search --json`. docs/formats.md explains the keys."""
 
     name: str
     labels: dict[str, Any]
     outcome: str
     runs: int
     reused: int
+    margin: float
+    safe_lr: float | None = None
     best_lr: float | None = None
     best_loss: float | None = None
     max_usable_lr: float | None = None
     low: float | None = None
     high: float | None = None
     seeds: list[int] = field(default_factory=list)
+    seeds_needed: int | None = None
+    assumed_noise: float | None = None
     ratio: dict[str, Any] | None = None
 
 
-def answer(setting: Setting, baseline: Setting | None) -> Answer:
-    lead, runs = setting.lead, sum(len(known.by_lr) for known in setting.known.values())
-    best, edge, edges = lead.best_lr, lead.edge, setting.edges
-    outcome = "found" if lead.bracket else "never_fails" if best else "never_learns"
-    if setting.wanted():
-        outcome = "out_of_runs"
-    elif any(k.best_lr is None and k.by_lr for k in setting.known.values()) and best:
-        outcome = "some_seeds_never_learn"
-    head = setting.name, setting.labels, outcome, runs, setting.reused
-    if best is None or edge is None:
-        return Answer(*head)
-    if (bracket := lead.bracket) is None:
-        return Answer(*head, best, lead.by_lr[best], edge.lr, edge.lr, None, setting.seeds[:1])
-    found, (low, high) = log_estimate([*edges.values()]), bracket
-    usable = math.exp(found.mean)
-    if found.interval:
-        # Seeds that agree by luck must not claim more than the brackets resolved.
-        half = max(found.interval[1] - found.mean, math.log(high / low) / 2)
-        low, high = usable * math.exp(-half), min(usable * math.exp(half), LADDER[-1])
-    ratio = _ratio(setting, baseline) if baseline else None
-    return Answer(*head, best, lead.by_lr[best], usable, low, high, [*edges], ratio)
+@dataclass(frozen=True)
+class Goal:
+    """What is searched for, and how closely."""
+
+    tolerance: float
+    margin: float | None = None
+    noise: float | None = None
+
+    def curves(self, settings: list[Setting]) -> dict[Setting, Curve]:
+        """Measures the settings' runs as the report does."""
+        curves = {s: Curve(s.name, s.labels, [*s.runs], given_margin=self.margin) for s in settings}
+        started = (curve for curve in curves.values() if curve.runs)
+        for panel in group(started, lambda c: settings_key(c.runs[0].settings, PANEL_KEYS)):
+            pool_noise(panel, self.noise)
+        return curves
+
+    def wanted(self, settings: list[Setting]) -> list[list[tuple[Setting, int, float]]]:
+        """Returns each setting's runs of the next round, as the setting, a seed and an LR."""
+        return [
+            [(setting, *run) for run in next_runs(curve, setting.seeds, self.tolerance)]
+            for setting, curve in self.curves(settings).items()
+        ]
+
+    def answers(self, settings: list[Setting]) -> list[Answer]:
+        curves, baselines = self.curves(settings), _baselines(settings)
+        return [
+            self._answer(
+                setting, curve, curves[baselines[setting]] if setting in baselines else None
+            )
+            for setting, curve in curves.items()
+        ]
+
+    def _answer(self, setting: Setting, curve: Curve, baseline: Curve | None) -> Answer:
+        edge, outcome = curve.edge, "found"
+        if next_runs(curve, setting.seeds, self.tolerance):
+            outcome = "out_of_runs"
+        elif edge is None or edge.at_least:
+            outcome = "never_fails" if edge else "never_learns"
+        elif error(edge) > SLACK * self.tolerance:
+            outcome = "imprecise"
+        head = (
+            setting.name,
+            setting.labels,
+            outcome,
+            len(setting.runs),
+            setting.reused,
+            curve.margin,
+        )
+        if not (edge and curve.best_lr):
+            return Answer(*head)
+        seeds = [seed for seed in setting.seeds if any(run.seed == seed for run in curve.runs)]
+        needed = None
+        if outcome == "imprecise":
+            # An interval that has no high end is taken to be twice as wide as its low side.
+            off = math.log(error(edge) if edge.high else (edge.lr / edge.low) ** 2)
+            needed = math.ceil(len(seeds) * (off / math.log(self.tolerance)) ** 2)
+            needed = max(needed, FIRST_SEEDS, len(seeds) + 1)
+        return Answer(
+            *head, edge.low, curve.best_lr, curve.means[curve.best_lr], edge.lr, edge.low,
+            edge.high, seeds, needed, curve.noise.level, baseline and _ratio(curve, baseline),
+        )  # fmt: skip
 
 
-def _ratio(setting: Setting, baseline: Setting) -> dict[str, Any] | None:
-    """Divides one edge by another, seed by seed."""
-    ours, theirs = setting.edges, baseline.edges
-    if not (seeds := [seed for seed in ours if seed in theirs]):
+def _ratio(curve: Curve, baseline: Curve) -> dict[str, Any] | None:
+    """Divides one edge by another. Each one's errors below and above add in quadrature."""
+    ours, theirs = curve.edge, baseline.edge
+    if not (ours and theirs) or ours.at_least or theirs.at_least:
         return None
-    found = log_estimate([ours[seed] / theirs[seed] for seed in seeds])
-    low, high = map(math.exp, found.interval) if found.interval else (None, None)
-    value = math.exp(found.mean)
-    return {"to": baseline.name, "value": value, "low": low, "high": high, "seeds": len(seeds)}
+    value = ours.lr / theirs.lr
+    down = np.hypot(*np.log([ours.lr / ours.low, (theirs.high or math.inf) / theirs.lr]))
+    up = np.hypot(*np.log([(ours.high or math.inf) / ours.lr, theirs.lr / theirs.low]))
+    low, high = value * math.exp(-down) or None, value * math.exp(up) if ours.high else None
+    seeds = min(len({run.seed for run in each.runs}) for each in (curve, baseline))
+    return {"to": baseline.name, "value": value, "low": low, "high": high, "seeds": seeds}
 
 
-def answers(settings: list[Setting]) -> list[Answer]:
-    """Compares each setting with its baseline, which is chosen as in the report."""
+def _baselines(settings: list[Setting]) -> dict[Setting, Setting]:
+    """Gives each setting the baseline that the report would."""
     stand_ins = []
     for at, setting in enumerate(settings):
         labels = {"norm.name" if k == "norm" else k: v for k, v in setting.labels.items()}
         stand_ins.append(Run(str(at), "", labels, 1.0, 0, lr_ties=[{}]))
     keys = [key for key in settings[0].labels if key != "norm"]
-    baselines = {
-        int(curve.runs[0].name): settings[int(baseline.runs[0].name)]
+    return {
+        settings[int(curve.runs[0].name)]: settings[int(baseline.runs[0].name)]
         for curve, baseline in baseline_pairs(make_study(stand_ins).curves, keys)
     }
-    return [answer(setting, baselines.get(at)) for at, setting in enumerate(settings)]

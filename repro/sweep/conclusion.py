@@ -11,7 +11,7 @@ from repro.analysis.names import names_in_sweep
 from repro.analysis.series import number
 from repro.analysis.statements import statement
 from repro.config.schema import WandbConfig
-from repro.curves.study import DEFAULT_MARGIN, Study, load_study
+from repro.curves.study import Study, load_study
 from repro.errors import RunsFailed, UserError
 from repro.report.build import publish
 from repro.store.run_folder import RunFolder
@@ -26,7 +26,8 @@ def conclude(
     cells: Sequence[PlannedRun],
     out_dirs: Iterable[Path],
     show: Callable[[Study, Path], None] = publish,
-    margin: float = DEFAULT_MARGIN,
+    margin: float | None = None,
+    noise: float | None = None,
 ) -> None:
     """Ends the sweep in each folder. `show` prints its results and writes its report."""
     for out_dir in sorted(out_dirs):
@@ -34,7 +35,7 @@ def conclude(
             study = load_study([out_dir])
             changed = settle_verdicts(study)
             # A stored verdict is always that of the default margin.
-            study = study if margin == DEFAULT_MARGIN else load_study([out_dir], margin)
+            study = load_study([out_dir], margin, noise=noise) if margin or noise else study
             log_trouble(study)
             show(study, out_dir / "report")
         except UserError:

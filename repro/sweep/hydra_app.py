@@ -69,11 +69,11 @@ def run_sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) ->
     from repro.sweep.conclusion import conclude
     from repro.sweep.jobs import JobPerRun
     from repro.sweep.launcher import LAUNCHED, command_of
-    from repro.sweep.search_rounds import check_options, conclude_search
+    from repro.sweep.search_rounds import conclude_search, goal_of
     from repro.sweep.speeds import log_speeds
 
     if is_search(master):
-        check_options(master.hydra.sweeper)
+        goal_of(master.hydra.sweeper)
         with compose.clear_errors():  # a round may not show every seed and argument
             jobs = grid_jobs(loader, master, without="optim.lr") if master.command.argv else []
         check_distinct(compose.job_configs(loader, master, jobs))
@@ -95,7 +95,7 @@ def run_sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) ->
         log_speeds({cell.folder for each in LAUNCHED.runners for cell in each.trained})
     out_dirs = {cell.out_dir for cell in cells} or {out_dir}
     if is_search(master):
-        conclude_search(cells, out_dirs, LAUNCHED.answers, master.hydra.sweeper.margin)
+        conclude_search(cells, out_dirs, LAUNCHED.answers, goal_of(master.hydra.sweeper))
         return LAUNCHED.answers
     conclude(cells, out_dirs)
     if not is_grid(master) and (best := sweep_dir / "optimization_results.yaml").exists():

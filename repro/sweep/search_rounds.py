@@ -23,8 +23,8 @@ from repro.errors import UserError
 from repro.files.writing import write_json
 from repro.iterables import group
 from repro.report.build import write_report
-from repro.search.bracket import FIRST_LRS
-from repro.search.setting import Answer, Setting, answers
+from repro.search.next_runs import FIRST_LRS
+from repro.search.setting import Answer, Goal, Setting
 from repro.search.words import describe_answers
 from repro.store.run_folder import find_runs
 from repro.store.sweep_record import read_headers
@@ -38,8 +38,8 @@ from repro.text import as_notes, counted, paragraphs, size_label
 log = logging.getLogger(__name__)
 
 ANSWERS, ANSWERS_FORMAT = "search.json", 1
-# Finer than this, three digits cannot tell the LRs apart.
-MIN_TOLERANCE = 1.03
+# Finer than this, three digits cannot tell the LRs apart. Coarser, the first LRs already meet it.
+MIN_TOLERANCE, MAX_TOLERANCE = 1.03, 10
 
 Overrides = list[str]
 
@@ -53,12 +53,12 @@ class Search:
     runner: Runner
 
     def run(self) -> list[Answer]:
-        settings = self._settings()
+        settings, goal = self._settings(), goal_of(self.master.hydra.sweeper)
         budget = self.master.hydra.sweeper.runs or sum(each.most_runs for each in settings)
         self._announce(settings, budget)
         spent = 0
         # A budget that cuts a round short takes from every setting alike.
-        while wanted := _in_turn([[(s, *run) for run in s.wanted()] for s in settings]):
+        while wanted := _in_turn(goal.wanted(settings)):
             if not (wanted := wanted[: budget - spent]):
                 break
             jobs = [_job(*run) for run in wanted]
@@ -68,15 +68,15 @@ class Search:
             cells = self.runner.run(configs, command_of(self.master))
             raise_failures(cells)
             for (setting, _, _), cell in zip(wanted, cells, strict=True):
-                setting.add(read_run(cell.folder, "", []))
+                setting.runs.append(replace(read_run(cell.folder, "", []), kept_logs=None))
             spent += len(jobs)
-        found, path = answers(settings), Path(self.master.hydra.sweep.dir) / ANSWERS
+        found, path = goal.answers(settings), Path(self.master.hydra.sweep.dir) / ANSWERS
         write_json(path, {"format": ANSWERS_FORMAT, "answers": [*map(asdict, found)]})
         return found
 
     def _settings(self) -> list[Setting]:
         """Splits the sweep into settings and their seeds. Its LRs are ignored."""
-        options, parse = self.master.hydra.sweeper, OverridesParser.create().parse_override
+        parse = OverridesParser.create().parse_override
         with clear_errors():
             jobs = grid_jobs(self.loader, self.master, without="optim.lr")
         configs = job_configs(self.loader, self.master, jobs)
@@ -91,9 +91,7 @@ class Search:
             overrides = [str(override.input_line) for override in parsed[first]]
             seeds = list(dict.fromkeys(configs[at].seed for at in same))
             labels = {"norm": norm, **labels}
-            settings.append(
-                Setting(name, labels, overrides, seeds, options.tolerance, options.margin)
-            )
+            settings.append(Setting(name, labels, overrides, seeds))
         return settings
 
     def _announce(self, settings: list[Setting], budget: int) -> None:
@@ -107,27 +105,33 @@ class Search:
         )
         flops = max(c.config.train.steps * step_flops(c.config, c.corpus.vocab_size) for c in cells)
         log.info(
-            "Searching %s, at about 12 runs each and 5 for each further seed. It stops at %s: at "
+            "Searching %s, at about 14 runs each and 6 for each further seed. It stops at %s: at "
             "most %s tokens and %.2g FLOP.%s",
             counted(len(settings), "setting"), counted(budget, "run"), size_label(budget * tokens),
             budget * flops, f" It reuses {counted(reused, 'run')} of a sweep." if reused else "",
         )  # fmt: skip
 
 
-def check_options(sweeper: DictConfig) -> None:
-    def is_number(value: object, least: float) -> bool:
-        return isinstance(value, int | float) and least <= value < float("inf")
+def goal_of(sweeper: DictConfig) -> Goal:
+    """Checks the sweeper's options."""
 
-    if not is_number(sweeper.tolerance, MIN_TOLERANCE):
-        raise UserError(f"The tolerance is a factor of at least {MIN_TOLERANCE}, such as 1.2.")
-    if not is_number(sweeper.margin, 1e-9):
-        raise UserError("The margin is a number of nats above 0, such as 0.2.")
+    def is_number(value: object, least: float, most: float = 1e9) -> bool:
+        return isinstance(value, int | float) and least <= value <= most
+
+    if not is_number(sweeper.tolerance, MIN_TOLERANCE, MAX_TOLERANCE):
+        raise UserError(
+            f"The tolerance is a factor from {MIN_TOLERANCE} to {MAX_TOLERANCE}, such as 1.2."
+        )
+    for name in ("margin", "noise"):
+        if sweeper[name] is not None and not is_number(sweeper[name], 1e-9):
+            raise UserError(f"The {name} is a number of nats above 0.")
     if sweeper.runs is not None and not (type(sweeper.runs) is int and sweeper.runs > 0):
         raise UserError("The budget in runs is a whole number above 0.")
+    return Goal(sweeper.tolerance, sweeper.margin, sweeper.noise)
 
 
 def conclude_search(
-    cells: Sequence[Cell], out_dirs: Iterable[Path], found: list[Answer], margin: float
+    cells: Sequence[Cell], out_dirs: Iterable[Path], found: list[Answer], goal: Goal
 ) -> None:
     """Ends a search as a sweep ends, but prints its answers in place of the report's table."""
     pages: list[str] = []
@@ -137,8 +141,11 @@ def conclude_search(
         pages.append(f"Report: {write_report(study, folder)}")
         notes.extend(study.notes)
 
-    conclude(cells, out_dirs, write, margin)
-    print("\n" + paragraphs(describe_answers(found, margin), "\n".join(pages), as_notes(notes)))
+    conclude(cells, out_dirs, write, goal.margin, goal.noise)
+    print(
+        "\n"
+        + paragraphs(describe_answers(found, goal.tolerance), "\n".join(pages), as_notes(notes))
+    )
 
 
 def _job(setting: Setting, seed: int, lr: float) -> Overrides:
@@ -166,11 +173,9 @@ def _reuse(settings: list[Setting], cells: list[Cell]) -> None:
         placed = apply_ties([*(replace(run, folder=None) for run in ours), *stored], [])
         for (setting, _), own in zip(same, placed, strict=False):
             for run in placed[len(ours) :]:
-                if curve_key(run) == curve_key(own) and run.seed in setting.known and run.folder:
+                if curve_key(run) == curve_key(own) and run.seed in setting.seeds and run.folder:
                     read = read_run(run.folder, "", [])
-                    if (
-                        read.final_loss is not None
-                        and run.lr not in setting.known[int(run.seed)].by_lr
-                    ):
-                        setting.add(read)
+                    is_new = all((r.seed, r.lr) != (run.seed, run.lr) for r in setting.runs)
+                    if read.final_loss is not None and is_new:
+                        setting.runs.append(replace(read, kept_logs=None))
                         setting.reused += 1

@@ -18,7 +18,7 @@ from pathlib import Path
 from repro.analysis.runs import Run, read_folder
 from repro.config.schema import WandbConfig
 from repro.curves.grouping import CurveIndex
-from repro.curves.study import DEFAULT_MARGIN, Study, make_study
+from repro.curves.study import Study, make_study
 from repro.store.records import Record
 from repro.store.run_folder import METRICS, RunFolder, find_runs
 from repro.store.wandb_files import Destination
@@ -123,7 +123,7 @@ class LiveVerdicts:
         lower = self._index.at_lower_lrs(folder)
         if waits and any(f in self.in_training and not f.result().is_finished for f in lower):
             return None
-        return self._index.judge(folder, DEFAULT_MARGIN, [])
+        return self._index.judge(folder, None, [])
 
 
 def _reason(error: Exception) -> str:

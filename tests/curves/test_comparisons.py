@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from repro.analysis.runs import Run
 from repro.analysis.verdict import decide
-from repro.curves.curve import largest_usable_lr
 from repro.curves.study import load_study, make_study
 from repro.errors import UserError
 from repro.importers.results_table import TableOptions
@@ -93,7 +92,7 @@ def test_sizes_are_compared_on_the_lrs_that_they_share():
     three = {lr: FOUR[lr] for lr in (0.001, 0.01, 0.1)}
     sizes = {10: FOUR, 20: three, 30: TWO}
     study = make_study([r for n, own in sizes.items() for r in curve("a", own, n, model__size=n)])
-    assert [c.sensitivity_on(study.size_lrs).mean for _, c in study.size_lines[0]] == [0.5, 0.5]
+    assert [c.sensitivity_on(study.size_lrs).mean for _, c in study.size_lines[0]] == [0.5] * 3
     assert "sizes have different LR grids" in study.notes[-1]
 
 
@@ -181,19 +180,6 @@ def test_fallbacks_in_training_are_noted_once_each(tmp_path):
         folder.write_result(replace(folder.result(), provenance={"fallbacks": fallbacks}))
     notes = summary(load_study([tmp_path]))["notes"]
     assert notes[-2:] == ["In 2 run(s): It split.", "In 1 run(s): Other kernel."]
-
-
-@given(st.lists(st.tuples(st.floats(1, 3), st.booleans()), min_size=2, max_size=7))
-def test_a_diverged_lr_is_never_usable(points):
-    lrs = [2.0**power for power in range(len(points))]
-    diverged = {lr for lr, (_, lost) in zip(lrs, points, strict=True) if lost}
-    sound = [(loss, lr) for lr, (loss, lost) in zip(lrs, points, strict=True) if not lost]
-    usable = largest_usable_lr(lrs, [loss for loss, _ in points], 3.0, diverged)
-    if not sound:
-        assert usable is None
-    else:
-        assert not any(min(sound)[1] <= lr <= usable.lr for lr in diverged)
-        assert usable.at_least or 2 * usable.lr in diverged
 
 
 def test_a_random_search_gives_a_summary_that_grows_with_its_rows():

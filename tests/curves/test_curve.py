@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from repro.analysis.runs import read_folder
 from repro.curves.curve import (
     Estimate,
-    largest_usable_lr,
     lr_sensitivity,
     sensitivity_sides,
 )
 from repro.curves.study import make_study
+from repro.curves.valley import Valley
 from repro.errors import UserError
 from repro.forecast.early_logit import forecast
 from repro.report.tables import panel_table, summary
@@ -44,7 +44,7 @@ def test_sensitivity_equals_the_published_table(tmp_path):
     assert [a["sensitivity"], b["sensitivity"]] == pytest.approx([0.262, 0.046], abs=5e-4)
     assert (a["best_lr"], a["best_loss"]) == (1e-2, 3.841)
     assert a["max_usable_lr"] == pytest.approx(
-        0.03 * (0.1 / 0.03) ** ((4.036 - 3.857) / (4.269 - 3.857))
+        0.03 * (0.1 / 0.03) ** ((4.041 - 3.857) / (4.269 - 3.857))
     )
     assert (b["max_usable_lr"], b["max_usable_lr_at_least"]) == (0.3, True)
 
@@ -136,11 +136,12 @@ def test_measures_obey_their_definitions(losses, margin):
         np.mean(losses) - min(losses), abs=1e-9
     )
     assert sum(sensitivity_sides(losses)) == pytest.approx(lr_sensitivity(losses))
-    usable = largest_usable_lr(GRID, losses, min(losses) + margin)
-    assert usable.lr >= GRID[np.argmin(losses)]
-    height = np.interp(math.log(usable.lr), np.log(GRID), losses) - min(losses)
-    assert height <= margin + 1e-9 if usable.at_least else height == pytest.approx(margin)
-    assert largest_usable_lr(GRID, losses, min(losses) - margin) is None
+    logs, sound = np.log(GRID), np.zeros(7, bool)
+    valley, curves = Valley(logs, np.array(losses), ~sound, sound, margin), np.array([losses])
+    (edge,), (is_open,) = valley.edges(curves)
+    assert logs[np.argmin(losses)] <= edge <= valley.highest_edges(curves)[0] + 1e-9
+    height = np.interp(edge, logs, losses) - min(losses)
+    assert height <= margin + 1e-9 if is_open else height == pytest.approx(margin)
 
 
 def test_the_forecast_recovers_a_known_law(tmp_path):
@@ -152,8 +153,8 @@ def test_the_forecast_recovers_a_known_law(tmp_path):
             folder = write_run(tmp_path, "none", lr, loss, size=size, **{"train.steps": 20})
             folder.append(PROBES, [{"step": 2, "max_logit": [[logit]], "entropy": [[1]]}])
     curves = study_of(tmp_path).curves
-    result = forecast(curves, 4_000_000, margin=0.2)
+    result = forecast(curves, 4_000_000)
     assert result.safe_lr.value == pytest.approx(0.005, rel=1e-3)
     assert result.early_logit[0.1].value == pytest.approx(4e4, rel=1e-3)
     with pytest.raises(UserError, match="2 size"):
-        forecast(curves[:2], 4_000_000, margin=0.2)
+        forecast(curves[:2], 4_000_000)

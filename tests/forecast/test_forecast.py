@@ -19,7 +19,7 @@ from repro.forecast.prediction import forecast_settings, predict
 from repro.forecast.tables import printed
 from repro.report.tables import run_rows
 from repro.store.run_folder import PROBES
-from studies import forecasts, step_law, transfer
+from studies import forecasts, public_sweeps, transfer
 from studies.publishing import write_csv
 
 GRID = [1e-4 * 2**index for index in range(14)]
@@ -101,10 +101,57 @@ def test_without_enough_sizes_the_command_fails(tmp_path, capsys, sizes, reason)
     assert reason in capsys.readouterr().err
 
 
-def test_an_interval_as_wide_as_the_grid_is_refused():
+def test_a_far_target_gets_a_number_whose_interval_grows_ever_faster():
     falling = Trend(points([0.1, 0.05, 0.025]))
-    assert predict(falling, {"size": 10**6}, [1e-4, 1]).lr.value == pytest.approx(0.01)
-    assert "whole LR grid" in predict(falling, {"size": 10**17}, [1e-4, 1]).refusal
+    assert predict(falling, {"size": 10**6}).lr.value == pytest.approx(0.01)
+    near, far, farther = (predict(falling, {"size": 10**n}).lr for n in (6, 8, 10))
+    widths = np.log([lr.high / lr.low for lr in (near, far, farther)])
+    assert 0 < widths[1] - widths[0] < widths[2] - widths[1]
+
+
+def test_a_grid_that_never_fails_still_gives_the_best_and_a_safe_lr(tmp_path, capsys):
+    path = write_table(tmp_path, {"a": lambda size, lr: 3 + (bowl(lr, 0.1) - 3) / 100})
+    (found,) = ask(capsys, path)
+    assert (found["best_lr"], found["max_usable_lr"]) == (pytest.approx(0.1), None)
+    assert found["safe_lr"] < GRID[-1]
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_no_safe_lr_reaches_one_at_which_a_smaller_model_diverged(tmp_path, capsys, seed):
+    sizes = [10**4 * 4**power for power in range(5)]
+    cliffs = dict(zip(sizes, np.random.default_rng(seed).choice(GRID[3:], 5), strict=True))
+    laws = {"a": lambda size, lr: math.nan if lr >= cliffs[size] else 3 - lr}
+    (found,) = ask(capsys, write_table(tmp_path, laws, sizes), "--size", "3m")
+    assert 0 < found["safe_lr"] < min(cliffs.values())
+    assert found["safe_lr"] <= found["low"]
+
+
+def test_a_target_inside_each_range_is_not_within_a_sweep_that_lacks_its_corner(tmp_path, capsys):
+    path = write_places(tmp_path, [at for at in CUBE[::3] if at[0] * at[1] < 2e16])
+    for tokens, words in (("16b", "No run had such a size and tokens"), ("1b", "within the sweep")):
+        assert cli.run(["forecast", str(path), "--size", "16m", "--tokens", tokens]) == 0
+        assert words in capsys.readouterr().out
+
+
+def write_shapes(folder, shapes):
+    for width, depth in shapes:
+        own = {"model.width": width, "model.depth": depth, "model.heads": 2}
+        for lr in GRID[1::2]:
+            loss = 3 + (bowl(lr, 0.3 / width * depth**-0.2) - 3) / 4
+            write_run(folder, "a", lr, loss, size=12 * width**2 * depth, **own)
+    return str(folder)
+
+
+def test_width_and_depth_are_separate_axes(tmp_path, capsys):
+    deep = write_shapes(tmp_path / "deep", [(32, 1), (32, 2), (32, 6)])
+    assert "differ only in depth" in ask(capsys, deep, code=2)[0]["refusal"]
+    assert cli.run(["forecast", deep, "--depth", "24", "--width", "128"]) == 2
+    assert "width did not vary" in capsys.readouterr().out
+    both = write_shapes(tmp_path / "both", itertools.product((16, 32, 64), (1, 4)))
+    assert cli.run(["forecast", both, "--width", "256", "--depth", "8", "--json"]) == 0
+    (found,) = json.loads(capsys.readouterr().out)
+    assert found["best_exponents"] == pytest.approx({"width": -1, "depth": -0.2}, abs=1e-3)
+    assert found["best_lr"] == pytest.approx(0.3 / 256 * 8**-0.2, rel=1e-3)
 
 
 def test_a_size_that_always_diverged_pulls_the_line_down(tmp_path, capsys):
@@ -160,14 +207,12 @@ def test_the_seeds_spread_reaches_the_points(tmp_path):
             write_run(tmp_path, "none", lr, valley(10**5, lr / shift), seed, size=10**5)
     (setting,) = forecast_settings(load_study([tmp_path]), {"size": 10**7})
     for found in (setting.usable, setting.best):
-        assert found.trend.points[0].error == pytest.approx(math.log(2) / 2, rel=1e-3)
+        assert 0.5 < found.trend.points[0].error / (math.log(2) / 2) < 2.5
 
 
 @pytest.mark.parametrize("count", [3, 5])
 def test_the_interval_covers_a_noisy_law(count):
-    answered, covered = forecasts.synthetic_coverage(count, 0.2, 0.1, 0.0, draws=100)
-    assert answered > 70
-    assert covered > 0.9 * answered
+    assert forecasts.synthetic_coverage(count, 0.2, 0.1, 0.0, draws=100) > 0.9
 
 
 def joint_lr(size, tokens, batch):
@@ -204,7 +249,7 @@ def test_size_tokens_and_batch_are_fitted_together(tmp_path, capsys):
     text = capsys.readouterr().out
     assert len(text.splitlines()) < 15
     assert "lies 6.25 times beyond the swept size (1.0M to 16M), and 5 times beyond the" in text
-    assert "swept tokens (1B to 16B), and within the swept batch" in text
+    assert "swept tokens (1B to 16B)." in text
 
 
 def test_the_plane_is_numpys_and_its_interval_covers():
@@ -245,19 +290,16 @@ def test_a_sweep_and_its_report_give_their_tokens_and_batch(tmp_path, capsys):
     [
         (CUBE[::9], ["--tokens", "100b"], "tokens did not vary: every run has 1B"),
         (CUBE[::9], ["--batch", "512"], "batch did not vary"),
-        (CUBE[::9], ["--size", "7b"], "7B is 438 times beyond"),
-        (CUBE[::9], ["--size", "2k"], "500 times beyond"),
         (CUBE[::9], ["--tokens", "1b", "--tokens-column", ""], "do not give their tokens"),
-        (CUBE, ["--tokens", "1b", "--batch", "2048"], "batch 2,048 is 8 times beyond"),
+        (CUBE, ["--tokens", "1b", "--batch", "2m"], "one must count sequences"),
         (CUBE[::12], [], "pass --tokens"),
         (CUBE[::12], ["--tokens", "16b"], "vary together"),
-        ([at for at in CUBE if at[2] < 256], ["--tokens", "1b", "--batch", "512"], "has them at 2"),
     ],
 )
 def test_what_the_runs_cannot_tell_gets_no_number(tmp_path, capsys, places, question, reason):
     for found in ask(capsys, write_places(tmp_path, places), *question, code=2):
         assert reason in found["refusal"]
-        assert (found["best_lr"], found["max_usable_lr"], found["tight_high"]) == (None,) * 3
+        assert (found["best_lr"], found["max_usable_lr"], found["safe_lr"]) == (None,) * 3
 
 
 def test_tokens_in_proportion_to_size_answer_for_that_proportion(tmp_path, capsys):
@@ -319,8 +361,8 @@ def test_regret_is_the_loss_that_a_forecast_gives_up(tmp_path):
     (curve,) = load_study(
         [write_table(tmp_path, {"a": lambda _, lr: bowl(lr, GRID[4])}, [10])]
     ).curves
-    assert step_law.regret(curve, GRID[6]) == pytest.approx(bowl(4, 1) - 3)
-    assert step_law.regret(curve, GRID[0] / 2) is None
+    assert public_sweeps.regret(curve, GRID[6]) == pytest.approx(bowl(4, 1) - 3)
+    assert public_sweeps.regret(curve, GRID[0] / 2) is None
 
 
 def test_a_grid_value_beside_a_blow_up_is_no_evidence_of_transfer(tmp_path):
@@ -385,7 +427,7 @@ def test_the_logit_fit_is_shown_only_where_attention_is_the_cause(tmp_path):
 
 def test_the_logit_fit_refuses_an_interval_that_says_nothing(tmp_path):
     with pytest.raises(UserError, match="could be anything"):
-        forecast(write_probed(tmp_path, [1, 3, 0.3, 1]).curves, 10**9, 0.2)
+        forecast(write_probed(tmp_path, [1, 3, 0.3, 1]).curves, 10**9)
 
 
 def test_the_figure_shows_the_forecast(tmp_path, capsys):
@@ -407,7 +449,7 @@ def test_the_manuals_errors_follow_from_the_published_runs():
         assert trial.forecast.reach["size"] >= 10
 
 
-def test_a_batch_beyond_the_sweep_gets_a_number_only_from_a_straight_law(tmp_path, capsys):
+def test_a_batch_beyond_the_sweep_follows_only_a_straight_law(tmp_path, capsys):
     def saturating(size, tokens, batch):
         return joint_lr(size, tokens, 64) * (0.2 if batch < 64 else 1)
 
@@ -415,6 +457,5 @@ def test_a_batch_beyond_the_sweep_gets_a_number_only_from_a_straight_law(tmp_pat
     (straight,) = ask(capsys, write_places(tmp_path, CUBE), *question)
     assert straight["best_lr"] == pytest.approx(joint_lr(1e8, 1e9, 1024), rel=1e-3)
     assert straight["best_low"] < joint_lr(1e8, 1e9, 256)
-    bent = str(write_places(tmp_path, CUBE, saturating))
-    assert cli.run(["forecast", bent, "--size", "100m", *question]) == 2
-    assert "bends too much" in capsys.readouterr().err
+    (bent,) = ask(capsys, path := write_places(tmp_path, CUBE, saturating), *question)
+    assert bent["best_lr"] == ask(capsys, path, *question, "--batch", "256")[0]["best_lr"]

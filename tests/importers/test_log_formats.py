@@ -4,7 +4,6 @@ import math
 import random
 
 import numpy as np
-import pytest
 
 from repro.analysis.verdict import decide
 from repro.report.findings import diagnose

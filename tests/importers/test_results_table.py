@@ -76,10 +76,18 @@ def test_doubtful_files_get_a_message(study, content, cause):
         study(content)
 
 
-def test_an_empty_loss_is_missing_and_not_diverged(study):
-    result = study(CLEAN.replace("NaN", ""))
-    assert result.curves[0].sensitivity is None
-    assert "count as missing" in result.notes[0]
+def test_a_blank_where_a_run_may_have_diverged_is_refused_until_it_is_settled(tmp_path):
+    def read(losses, **options):
+        rows = [f"{10.0**at},{loss}" for at, loss in enumerate(losses)]
+        (tmp_path / "t.csv").write_text("\n".join(["lr,final_loss", *rows]))
+        (curve,) = load_study([tmp_path / "t.csv"], options=TableOptions(**options)).curves
+        return [run.verdict and run.verdict.name for run in curve.runs]
+
+    with pytest.raises(UserError, match=r"blank on line 4,.*--blank diverged"):
+        read([3, 2, ""])
+    assert read([3, 2, ""], blank="diverged") == read([3, 2, "NaN"])
+    assert read([3, 2, ""], blank="missing") == ["stable", "stable", None]
+    assert read(["", 3, 2]) == [None, "stable", "stable"]
 
 
 def test_without_an_initial_loss_a_nan_has_no_size(study):
@@ -255,7 +263,10 @@ def test_our_own_runs_csv_reads_back_cell_for_cell(tmp_path):
 
 
 def test_the_report_of_a_table_reads_back_too(study, tmp_path):
-    read_back(study(SIZED.replace("small,0.1,5.125", "small,0.1,")), tmp_path / "runs.csv")
+    read_back(
+        study(SIZED.replace("small,0.1,5.125", "small,0.1,"), blank="missing"),
+        tmp_path / "runs.csv",
+    )
 
 
 def test_a_first_release_runs_csv_keeps_its_names_and_ignores_added_remarks(study):
@@ -284,6 +295,8 @@ def write_with(tmp_path, columns, cells):
     ("columns", "cells", "named"),
     [
         ("bs,width,name", lambda copy, line: f"{32 << copy},64,run {line}", "bs"),
+        ("seed,batch_per_gpu", lambda copy, line: f"{copy},{8 << copy}", "batch_per_gpu"),
+        ("seed,warmup_time", lambda copy, line: f"{copy},{copy}", "warmup_time"),
         ("z_loss", lambda copy, line: copy / 1000, "z_loss"),
         ("model_id", lambda copy, line: "ab"[copy], "model_id"),
         ("wd", lambda copy, line: line / 7, "wd"),
