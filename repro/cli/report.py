@@ -1,4 +1,4 @@
-"""Builds the report from sweep folders, or from CSV files of anyone's results."""
+"""Builds the report from sweep folders, loss logs, or CSV files of anyone's results."""
 
 import argparse
 from pathlib import Path

@@ -321,6 +321,15 @@ class Curve:
             None if at_least or high == math.inf else _lr(max(high, found)),
         )
 
+    @property
+    def edge_range(self) -> tuple[float, float] | None:
+        """Returns the lowest and the highest of its own edge and those of its single seeds."""
+        if not self.edge or len(self.whole_seeds) < 2:
+            return None
+        valleys = (own.valley for own in self.seed_curves.values())
+        lrs = [self.edge.lr, *(_lr(v.edges(v.losses[None])[0][0]) for v in valleys if v)]
+        return min(lrs), max(lrs)
+
     @cached_property
     def usable_span(self) -> UsableSpan | None:
         """Measures how wide the valley is, which a shift of all LRs does not change."""

@@ -149,7 +149,7 @@ class Noise:
         scatter = [zone if zone.freedom >= MIN_FREEDOM else everywhere for zone in scatter]
         # A measured shift holds this share of the scatter already.
         share = float(np.mean([1 / curve.weight for curve in repeated]))
-        return cls(scatter, *(_sum(each, scatter[FLOOR], share) for each in (shift, own)))
+        return cls(scatter, _sum(shift, scatter[FLOOR], share), _sum(own, scatter[FLOOR], share))
 
     def errors(self, runs: Runs) -> np.ndarray:
         """Draws the errors of a curve's means, as [draw, LR]. A shift moves no edge."""

@@ -116,14 +116,14 @@ class Goal:
             needed = max(needed, FIRST_SEEDS, len(seeds) + 1)
         return Answer(
             *head, edge.low, curve.best_lr, curve.means[curve.best_lr], edge.lr, edge.low,
-            edge.high, seeds, needed, curve.noise.level, baseline and _ratio(curve, baseline),
+            edge.high, seeds, needed, curve.noise.level, _ratio(curve, baseline),
         )  # fmt: skip
 
 
-def _ratio(curve: Curve, baseline: Curve) -> dict[str, Any] | None:
+def _ratio(curve: Curve, baseline: Curve | None) -> dict[str, Any] | None:
     """Divides one edge by another. Each one's errors below and above add in quadrature."""
-    ours, theirs = curve.edge, baseline.edge
-    if not (ours and theirs) or ours.at_least or theirs.at_least:
+    ours, theirs = curve.edge, baseline.edge if baseline else None
+    if not (baseline and ours and theirs) or ours.at_least or theirs.at_least:
         return None
     value = ours.lr / theirs.lr
     down = np.hypot(*np.log([ours.lr / ours.low, (theirs.high or math.inf) / theirs.lr]))

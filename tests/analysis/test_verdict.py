@@ -95,9 +95,10 @@ def test_each_shape_gets_its_verdict_under_any_noise(curve, noise, name):
     assert names_over_seeds(curve, noise) == {name: 20}
 
 
-def test_a_measured_initial_loss_shows_that_a_flat_run_never_learned():
-    known = {"init_loss": 2.0, "final_loss": 2.0}
-    assert names_over_seeds(np.full(200, 2.0), 0.1, **known) == {"degraded": 20}
+@pytest.mark.parametrize(("unigram_loss", "name"), [(1.5, "degraded"), (3.0, "stable")])
+def test_a_flat_run_never_learned_unless_it_came_trained(unigram_loss, name):
+    known = {"init_loss": 2.0, "final_loss": 2.0, "unigram_loss": unigram_loss}
+    assert names_over_seeds(np.full(200, 2.0), 0.1, **known) == {name: 20}
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_the_csv_has_unrounded_numbers_with_their_intervals_and_bounds(tmp_path)
     assert (best.sensitivity_interval_min, best.sensitivity_interval_max) == pytest.approx(interval)
     assert (best.max_usable_lr, best.max_usable_lr_at_least) == (0.1, True)
     assert not frame.loc["none"].max_usable_lr_at_least
-    assert pd.isna(frame.loc["cap=5"].max_usable_lr)
+    assert pd.isna(best.max_usable_lr_interval_max)
     assert {*frame.select_dtypes(exclude=["number", "bool"])} <= {
         "panel", "label", "norm", "max_usable_lr_at_least"
     }  # fmt: skip
@@ -150,9 +150,8 @@ def test_labels_and_a_choice_of_curves_change_no_number(source, tmp_path, monkey
     before, after = (pd.read_csv(folder / "summary.csv") for folder in (whole, part))
     assert list(after.pop("label")) == ["No QK-norm", "best", "cap=5"]
     assert after.equals(before.drop(columns="label"))
-    # The ceiling is still 2.0 + 0.2, from a curve that is not drawn.
     none = read_strict_json(part / "summary.json")["curves"][0]
-    assert none["max_usable_lr"] == pytest.approx(0.01 * 10 ** (0.05 / 0.85))
+    assert none["max_usable_lr"] == pytest.approx(0.01 * 10 ** (0.2 / 0.85))
     for name in ("summary.md", "summary.tex", "index.html"):
         assert "No QK-norm" in (part / name).read_text("utf-8")
     assert "No QK-norm has a loss of 2.150" in capsys.readouterr().out
