@@ -5,10 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from repro.analysis.degraded import with_degraded
 from repro.analysis.runs import Run, read_run
 from repro.analysis.series import series
-from repro.store.records import Record
 from repro.sweep.cells import Cell
 from studies.sweeps import RUNS, configs_of, train
 
@@ -92,51 +90,3 @@ def train_arms(seeds: Sequence[int] = SEEDS) -> dict[tuple[str, str, int], dict[
 
 def read_arms(cells: dict[str, Cell]) -> Arms:
     return {arm: read_run(cell.folder, RUNS, []) for arm, cell in cells.items()}
-
-
-def run_trials(seeds: Sequence[int] = SEEDS) -> tuple[list[Record], list[Cell]]:
-    cases, rows = train_arms(seeds), []
-    for (cause, size, seed), cells in cases.items():
-        recipe, arms = RECIPES[cause], read_arms(cells)
-        if "reference" in arms:
-            pair = [arms["reference"], arms["failing"]]
-            arms["failing"] = with_degraded([pair], HARM_NATS)[0][1]
-        harms = {arm: recipe.harm(run, arms) for arm, run in arms.items()}
-        rows += [
-            {
-                "recipe": cause,
-                "model": size,
-                "seed": seed,
-                "arm": arm,
-                "harm": harms[arm],
-                "truth": truth(arm, harms, cause),
-                **_findings(run),
-            }
-            for arm, run in arms.items()
-        ]
-    return rows, [cell for cells in cases.values() for cell in cells.values()]
-
-
-def truth(arm: str, harms: dict[str, float], cause: str) -> str:
-    """The proven cause, "healthy", "unproven", or "" for a run that is not scored."""
-    failed = {name for name, harm in harms.items() if not harm <= HARM_NATS}
-    if arm == "control":
-        return ""
-    if arm not in failed:
-        return "healthy"
-    if arm != "failing":
-        return ""
-    return cause if "cured" not in failed and "control" in failed else "unproven"
-
-
-def _findings(run: Run) -> Record:
-    assert run.verdict is not None
-    blamed = next((item for item in run.evidence if not item.doubt), None)
-    return {
-        "final_loss": run.final_loss,
-        "verdict": run.verdict.name,
-        "verdict_step": run.verdict.step,
-        "cause": run.cause,
-        "lead": blamed and blamed.lead,
-        "tensor": blamed and blamed.tensor,
-    }

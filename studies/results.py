@@ -9,20 +9,16 @@ from functools import cache, partial
 from repro.errors import Interrupted, RunsFailed, UserError
 from repro.report import tables
 from repro.store.records import Record
-from repro.sweep.cells import Cell
 from repro.terminal import show_logs
 from studies import (
     benchmark,
     benchmark_tables,
     comparisons,
     cures,
-    diagnosis_tables,
+    diagnosis,
     forecasts,
     gpu_limits,
     guards,
-    injected_faults,
-    natural_failures,
-    normed_failures,
     scorecard,
     searches,
     transfer,
@@ -45,18 +41,9 @@ def benchmark_results() -> Record:
 
 def diagnosis_benchmark() -> Blocks:
     (RESULTS / "diagnosis").mkdir(exist_ok=True)
-    blocks: Blocks = {}
-    cells: list[Cell] = []
-    for file, run, render in (
-        ("natural.csv", natural_failures.run_trials, diagnosis_tables.natural),
-        ("trials.csv", injected_faults.run_trials, diagnosis_tables.injected),
-        ("normed.csv", normed_failures.run_trials, diagnosis_tables.normed),
-    ):
-        rows, trained = run()
-        write_csv(RESULTS / "diagnosis" / file, rows)
-        blocks |= render(rows)
-        cells += trained
-    return blocks | origin_block("diagnosis", cells)
+    rows, cells = diagnosis.run_trials()
+    write_csv(RESULTS / "diagnosis" / "runs.csv", rows)
+    return diagnosis.render(rows) | origin_block("diagnosis", cells)
 
 
 def cure_benchmark() -> Blocks:

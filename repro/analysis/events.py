@@ -29,7 +29,7 @@ STUCK_UPDATE, LEAST_MOMENTUM = 0.85, 0.8
 LOWEST_BETA2 = 0.8
 # A linear warm-up never takes the LR above twice its median so far.
 LR_RISE = 2.5
-LOST_SHARE = 0.5
+LOST_SHARE = 0.25
 WIDER_FORMATS = {"fp16": "fp32", "bf16": "fp32", "bf16_true": "bf16"}
 
 

@@ -1,5 +1,4 @@
 import dataclasses
-import math
 import random
 import re
 
@@ -13,7 +12,7 @@ from repro.cli import main as cli
 from repro.curves.frames import load_runs
 from repro.store.outcome import Evidence, Verdict
 from repro.store.records import Facts, Header, Logs, OptimizerFacts
-from studies.natural_failures import truth
+from studies.diagnosis import Recipe, truth
 
 
 def probed(change, head_dim=32, vocab_size=256):
@@ -231,20 +230,11 @@ def test_a_real_run_that_never_recovers_from_a_gradient_spike_names_a_matrix(tmp
 
 
 @pytest.mark.parametrize(
-    ("failing", "cured", "control", "truths"),
-    [
-        (0.5, 0.1, 0.5, ["the cause", "healthy", ""]),
-        (math.nan, 0.1, math.nan, ["the cause", "healthy", ""]),
-        (0.5, 0.3, 0.5, ["unproven", "", ""]),
-        (0.5, 0.1, 0.1, ["unproven", "healthy", ""]),
-        (0.1, 0.1, 0.5, ["healthy", "healthy", ""]),
-    ],
+    ("harm", "cured", "known"),
+    [(0.5, 0.1, "it"), (0.5, None, "it"), (0.5, 0.3, "unproven"), (0.1, 0.0, "harmless")],
 )
-def test_the_benchmark_takes_a_cause_as_true_only_if_its_cure_alone_works(
-    failing, cured, control, truths
-):
-    harms = {"failing": failing, "cured": cured, "control": control}
-    assert [truth(arm, harms, "the cause") for arm in harms] == truths
+def test_the_benchmark_scores_a_run_only_if_it_fails_and_its_cure_works(harm, cured, known):
+    assert truth(Recipe("it", "", "", ""), harm, cured) == known
 
 
 @pytest.mark.parametrize(
