@@ -66,28 +66,64 @@ MEMORISING, UNCLIPPED = OF_CURES["optimizer_spike"].overrides, "optim.clip=null 
 CALMED = f"{MEMORISING} optim.beta2=0.95 optim.clip=1"
 RESTARTING = "optim.schedule=studies.diagnosis.Restarting optim.warmup=0"
 IN_OUR_TRAINER = (
-    Recipe("attention_logit_growth", "no QK-norm", "norm=none optim.lr=0.1", "norm=none optim.lr=5e-3", "optim.lr=0.1"),
+    Recipe(
+        "attention_logit_growth",
+        "no QK-norm",
+        "norm=none optim.lr=0.1",
+        "norm=none optim.lr=5e-3",
+        "optim.lr=0.1",
+    ),
     Recipe("residual_growth", "a high LR", "optim.lr=0.3", "", "optim.lr=0.3 arch.norm_place=both"),
     Recipe("optimizer_spike", "memorising", MEMORISING, CALMED, CALMED),
-    Recipe("numerics", "fp16", "optim.lr=0.5 train.precision=fp16", "train.precision=fp16", "optim.lr=0.5"),
-    Recipe("numerics", "bf16 weights", "optim.lr=3e-4 train.precision=bf16_true", "optim.lr=3e-4", "optim.lr=3e-4 train.precision=bf16"),
-    Recipe("output_logit_drift", "a push on log Z", "loss.z_loss=0 plant.logit_push=1", "loss.z_loss=0"),
+    Recipe(
+        "numerics",
+        "fp16",
+        "optim.lr=0.5 train.precision=fp16",
+        "train.precision=fp16",
+        "optim.lr=0.5",
+    ),
+    Recipe(
+        "numerics",
+        "bf16 weights",
+        "optim.lr=3e-4 train.precision=bf16_true",
+        "optim.lr=3e-4",
+        "optim.lr=3e-4 train.precision=bf16",
+    ),
+    Recipe(
+        "output_logit_drift", "a push on log Z", "loss.z_loss=0 plant.logit_push=1", "loss.z_loss=0"
+    ),
     Recipe("adam_epsilon", "a large eps", "optim.eps=3e-2", "optim.eps=1e-6"),
     Recipe("optimizer_spike", "large gradients", f"{UNCLIPPED} plant.grad_spike=1e3", UNCLIPPED),
     Recipe("lr_jump", "a restart", f"{RESTARTING} optim.lr=0.3", "optim.schedule=constant"),
     Recipe("bad_batch", "bad text", "{bad_text}", ""),
-)  # fmt: skip
+)
 ELSEWHERE = (
-    Recipe("attention_logit_growth", "no QK-norm", {"qk_norm": False, "lr": 0.05}, {"qk_norm": False}, {"lr": 0.05}),
-    Recipe("residual_growth", "a high LR", {"lr": 0.3}, {"lr": 0.01}, {"lr": 0.3, "branch_lr_factor": 1 / 30}),
+    Recipe(
+        "attention_logit_growth",
+        "no QK-norm",
+        {"qk_norm": False, "lr": 0.05},
+        {"qk_norm": False},
+        {"lr": 0.05},
+    ),
+    Recipe(
+        "residual_growth",
+        "a high LR",
+        {"lr": 0.3},
+        {"lr": 0.01},
+        {"lr": 0.3, "branch_lr_factor": 1 / 30},
+    ),
     Recipe("numerics", "fp16 weights", {"dtype": "float16"}, {}, {}),
-    Recipe("numerics", "bf16 weights", {"dtype": "bfloat16", "lr": 1e-4}, {"lr": 1e-4}, {"lr": 1e-4}),
+    Recipe(
+        "numerics", "bf16 weights", {"dtype": "bfloat16", "lr": 1e-4}, {"lr": 1e-4}, {"lr": 1e-4}
+    ),
     Recipe("output_logit_drift", "a push on log Z", {"logit_push": 1.0}, {}),
     Recipe("adam_epsilon", "a large eps", {"eps": 3e-2}, {}),
-    Recipe("optimizer_spike", "a lost state", {"beta2": 0.999, "loses_state": True}, {"beta2": 0.999}),
+    Recipe(
+        "optimizer_spike", "a lost state", {"beta2": 0.999, "loses_state": True}, {"beta2": 0.999}
+    ),
     Recipe("lr_jump", "a restart", {"later_lr_factor": 50.0}, {}),
     Recipe("bad_batch", "bad text", {"bad_text": "{bad_text}"}, {"dtype": "bfloat16", "lr": 0.01}),
-)  # fmt: skip
+)
 BAD_TEXTS = ("alphabet", "numbers", "random")
 
 Place = tuple[str, str, int]
@@ -189,9 +225,11 @@ def _score(place: Place, recipe: Recipe, runs: dict[str, Run]) -> dict[Any, Reco
 
     kind = "injected" if recipe.cure is None else "natural"
     return {
-        fault.folder: row(fault, kind=kind, truth=truth(recipe, *harms), harm=harms[0], cured=harms[1]),
+        fault.folder: row(
+            fault, kind=kind, truth=truth(recipe, *harms), harm=harms[0], cured=harms[1]
+        ),
         twin.folder: row(twin, kind="healthy", truth="", harm=0.0, cured=None),
-    }  # fmt: skip
+    }
 
 
 def _alerts(logs: Logs) -> int:
@@ -233,8 +271,8 @@ def render(rows: Sequence[Record]) -> Blocks:
     score = (
         f"On unseen seeds and designs, the diagnosis names the right cause in {natural[1]} of "
         f"{natural[0]} natural failures and {injected[1]} of {injected[0]} injected ones, and a "
-        f"wrong one in {natural[2] + injected[2]}. It raises an alarm in {alarms} of {len(healthy)} "
-        "healthy runs."
+        f"wrong one in {natural[2] + injected[2]}. It raises an alarm in {alarms} of "
+        f"{len(healthy)} healthy runs."
     )
     left_out = [sum(row["truth"] == why for row in rows) for why in ("harmless", "unproven")]
     note = "Not scored: {} faulty runs that did not fail, and {} whose cause was not proven."

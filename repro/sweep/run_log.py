@@ -12,7 +12,6 @@ import numpy as np
 from repro.analysis.causes import CAUSES, AttentionLogitGrowth
 from repro.analysis.runs import make_result
 from repro.analysis.series import losses
-from repro.analysis.statements import ending, trouble
 from repro.analysis.symptoms import IDLE_PROBES, idle_experts
 from repro.analysis.verdict import LossMonitor
 from repro.config.schema import Config
@@ -88,7 +87,9 @@ class FolderLog:
         logs = self.folder.logs()
         self.header = logs.header
         self.monitor = LossMonitor(self.header.init_loss).feed(losses(logs.metrics))
-        self.has_ended = self._warned = self._warned_of_experts = False
+        self.has_ended = False
+        # A sweep lists its runs' trouble once, at its end.
+        self._warned = self._warned_of_experts = not cell.name
         # Each sign is judged against the run's start.
         self._first_probe = [*logs.probes[:1]]
         self._probes = deque(logs.probes, maxlen=IDLE_PROBES)
@@ -171,7 +172,6 @@ class FolderLog:
         self.folder.write_result(result)
         remove_checkpoints(self.folder, keep=int(keep))
         self.on_progress(self.folder.path.name, self.cell.config.train.steps)
-        log.info("%s: %s", self.name, ending(final_loss, trouble(result, logs)))
 
     def refuse(self, reason: str) -> None:
         """Fails a run whose losses are false, and moves them to where nothing judges them."""

@@ -1,6 +1,9 @@
 // One run's view, alone or beside another. The address alone decides what it shows.
 
 const MAX_CHOICES = 500;
+// Beside a run of another panel, a title also says which panel, and so which size.
+const titleBeside = (run, other) => (other && other.panel !== run.panel
+  ? `${menuTitles[data.panels.indexOf(run.panel)]}, ${runTitle(run)}` : runTitle(run));
 const causeOf = (run) => data.causes[run.cause];
 
 function outcome(run) {
@@ -70,12 +73,20 @@ function offerComparisons(run, chosen) {
   const all = new Set([...run.panel.runs, ...runs.values()]);
   const choices = [...all].filter((other, index) => other !== run && (index < MAX_CHOICES || other === chosen));
   const option = (other) => element("option", { value: other.id, selected: other === chosen },
-    `${shortened(runTitle(other), 80)}: ${verdictOf(other)}`);
+    `${shortened(titleBeside(other, run), 80)}: ${verdictOf(other)}`);
   const groups = [...new Set(pick(choices, "panel"))].map((panel) =>
     element("optgroup", { label: shortened(panel.title, 80) || "Runs" }, choices.filter((other) => other.panel === panel).map(option)));
   byId("compare").replaceChildren(element("option", { value: "" }, "no other run"), ...groups);
-  byId("compare").onchange = ({ target }) => { location.hash = address(run, runs.get(target.value)); };
+  byId("compare").onchange = ({ target }) => {
+    location[keys.hasStepped ? "replace" : "assign"](address(run, runs.get(target.value)));
+    keys.hasStepped = keys.areInUse;
+  };
 }
+
+// Each arrow key changes the choice, but the whole walk down the list is one comparison.
+const keys = { areInUse: false, hasStepped: false };
+byId("compare").onkeydown = () => { keys.areInUse = true; };
+byId("compare").onblur = byId("compare").onpointerdown = () => { keys.areInUse = keys.hasStepped = false; };
 
 // A line at each verdict's step and, for a run alone, at each sign's onset.
 function stepMarks(lines) {
@@ -88,8 +99,8 @@ function stepMarks(lines) {
       type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line: { color: colour, dash, width: 1 },
     })),
     annotations: marks.map(({ step, text, colour }, index) => ({
-      x: step, yref: "paper", y: 1, yshift: -16 * index, xanchor: "left", yanchor: "top",
-      text: plain(text), showarrow: false, font: { color: colour, size: 12 }, bgcolor: "#ffffffcc",
+      x: step, yref: "paper", y: 1, yshift: LABEL_HEIGHT * index, yanchor: "bottom",
+      text: plain(text), showarrow: false, font: { color: colour, size: 12 },
     })),
   };
 }
@@ -108,7 +119,7 @@ function runPlots(shown) {
   const lines = shown.filter((run) => run.trace).map((run) => {
     const isSecondOfAColour = run !== shown[0] && run.curve.colour === shown[0].curve.colour;
     const spare = run.curve.colour === "#000000" ? "#999999" : "#000000";
-    return [run, { name: letter(run) + runTitle(run), colour: isSecondOfAColour ? spare : run.curve.colour, dash: "solid" }];
+    return [run, { name: letter(run) + titleBeside(run, shown.find((other) => other !== run)), colour: isSecondOfAColour ? spare : run.curve.colour, dash: "solid" }];
   });
   if (!lines.length) return [];
   const losses = ([{ trace }, look]) => [
@@ -143,12 +154,12 @@ function followAddress() {
   if (!dialog.open) dialog.showModal();
   dialog.scrollTop = 0;
   byId("compare").closest("p").hidden = !run;
-  byId("run-title").textContent = run ? (other ? "A: " : "") + runTitle(run) : `This report has no run named ${wanted.get("run")}.`;
+  byId("run-title").textContent = run ? (other ? "A: " : "") + titleBeside(run, other) : `This report has no run named ${wanted.get("run")}.`;
   if (!run) return;
   byId("diagnosis").append(story(run));
   byId("siblings").append(neighbours(run));
   offerComparisons(run, other);
-  if (other) byId("other").append(element("h2", {}, `B: ${runTitle(other)}`), story(other));
+  if (other) byId("other").append(element("h2", {}, `B: ${titleBeside(other, run)}`), story(other));
   byId("run-plots").append(element("section", {}, runPlots(other ? [run, other] : [run])));
   drawAll(dialog);
   // The link that led here has been rebuilt.
