@@ -106,11 +106,11 @@ class Valley:
     def without_bad_luck(self, is_chancy: bool) -> "Valley":
         """Forgives the divergences that other seeds might not have had.
 
-        One is certain if every seed had it. If runs diverge by chance, so must one at the next LR.
+        One is certain if every seed had it. If runs diverge by chance, so must all at the LR below.
         """
         certain = self.counts == 0
         if is_chancy:
-            certain &= np.append(self.diverged[1:], True)
+            certain = certain & np.append(False, certain[:-1])
         kept = certain | (self.counts > 0)
         arrays = self.logs[kept], self.losses[kept], self.counts[kept], certain[kept]
         return Valley(*arrays, self.margin)

@@ -77,11 +77,12 @@ def _across_the_edge(curve: Curve, edge: Edge, tolerance: float) -> list[float]:
 
 
 def _telling_lrs(curve: Curve, edge: Edge) -> list[float]:
-    """Returns the best LR and those that span the edge's interval."""
-    assert curve.best_lr
+    """Returns the best LR and its neighbours, and those that span the edge's interval."""
+    assert curve.best_lr and curve.valley
+    floor = [*curve.points][max(0, curve.valley.best - 1) : curve.valley.best + 2]
     first = max(lr for lr in curve.points if lr <= max(edge.low, curve.best_lr))
     last = min(lr for lr in curve.points if lr > edge.lr and lr >= (edge.high or edge.lr))
-    return sorted({curve.best_lr, *(lr for lr in curve.points if first <= lr <= last)})
+    return sorted({*floor, *(lr for lr in curve.points if first <= lr <= last)})
 
 
 def _rounded(lr: float) -> float:

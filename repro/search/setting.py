@@ -108,16 +108,20 @@ class Goal:
         if not (edge and curve.best_lr):
             return Answer(*head)
         seeds = [seed for seed in setting.seeds if any(run.seed == seed for run in curve.runs)]
-        needed = None
-        if outcome == "imprecise":
-            # An interval that has no high end is taken to be twice as wide as its low side.
-            off = math.log(error(edge) if edge.high else (edge.lr / edge.low) ** 2)
-            needed = math.ceil(len(seeds) * (off / math.log(self.tolerance)) ** 2)
-            needed = max(needed, FIRST_SEEDS, len(seeds) + 1)
+        needed = _seeds_needed(curve, len(seeds), self.tolerance) if outcome == "imprecise" else None
         return Answer(
             *head, edge.low, curve.best_lr, curve.means[curve.best_lr], edge.lr, edge.low,
             edge.high, seeds, needed, curve.noise.level, _ratio(curve, baseline),
         )  # fmt: skip
+
+
+def _seeds_needed(curve: Curve, seeds: int, tolerance: float) -> int:
+    """Scales the edge's usual error, since more seeds also make the noise better known."""
+    assert curve.valley
+    spread = np.ptp(np.quantile(curve.valley.edges(curve.draws())[0], [0.16, 0.84]))
+    # Half of the tolerance is left for the gaps between LRs.
+    needed = math.ceil(seeds * 2 * (spread / math.log(tolerance)) ** 2)
+    return max(needed, FIRST_SEEDS, seeds + 1)
 
 
 def _ratio(curve: Curve, baseline: Curve | None) -> dict[str, Any] | None:
