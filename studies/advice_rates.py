@@ -10,17 +10,22 @@ import numpy as np
 from repro.analysis.runs import Run
 from repro.curves.choice import choose
 from repro.curves.curve import Curve, pool_noise
-from repro.curves.study import Panel
+from repro.curves.gate import regressions
+from repro.curves.study import Panel, Study, load_study, make_study
 from repro.iterables import group
 from repro.store.records import Record
-from studies.publishing import Blocks, markdown_table
+from studies.publishing import Blocks, markdown_table, origin_block, write_csv
+from studies.searches import FINE_RUNS, NORMS, SETTINGS, loss_rows
 from studies.simulated_sweeps import GRIDS, SHAPES, TAILS, Truth, grid
+from studies.sweeps import RESULTS, RUNS, configs_of, train
 
 CURVES, SEEDS, WORSE = (2, 3, 5, 10), (1, 2, 3, 5), 0.05
 # These have the noise of our published runs, or less. One seed assumes that, and the test of a
 # worse curve asks for it.
 USUAL_TAILS = ("normal", "heavy tails", "a tenth of the noise")
 REPEATS, SCORED_SEED = 3, 1
+REAL_RUNS, REAL_SEEDS, REAL_REPORTS = RESULTS / "advice" / "seeds.csv", range(100, 160), 75
+REAL_LRS, SMOKE_LRS = (1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0), (1e-2, 0.3)
 
 
 def panel_of(curves: Iterable[list[Run]]) -> Panel:
@@ -81,8 +86,8 @@ def simulate(
     return judge(runs, edge, lambda lr: float(truth.losses([lr])[0]))
 
 
-def real(curve: Curve, edge: float, reports: int) -> Iterator[Record]:
-    """Deals one setting's seeds out to several curves, which are then truly equal."""
+def dealt(curve: Curve, edge: float, reports: int) -> Iterator[Record]:
+    """Deals one setting's seeds out to several curves, which are then equal but share no seed."""
     generator = np.random.default_rng(SCORED_SEED)
     by_seed = group(curve.runs, lambda run: run.seed)
     for curves, seeds, _ in itertools.product(CURVES, SEEDS, range(reports)):
@@ -91,7 +96,20 @@ def real(curve: Curve, edge: float, reports: int) -> Iterator[Record]:
             [replace(run, seed=seed) for seed, at in enumerate(hand) for run in by_seed[at]]
             for hand in hands
         ]
-        names = {"setting": curve.name, "curves": curves, "seeds": seeds}
+        names = {"setting": f"{curve.name}, other seeds", "curves": curves, "seeds": seeds}
+        yield names | judge(runs, edge, curve.means.__getitem__)
+
+
+def interleaved(curve: Curve, edge: float, reports: int) -> Iterator[Record]:
+    """Deals a fine grid's LRs out to several curves, which are then equal and share their seeds."""
+    generator = np.random.default_rng(SCORED_SEED)
+    for curves, seeds, _ in itertools.product((2, 3), SEEDS, range(reports)):
+        chosen = generator.choice([*curve.whole_seeds], seeds, replace=False).tolist()
+        runs = [
+            [run for run in curve.runs if run.seed in chosen and run.lr in curve.lrs[at::curves]]
+            for at in generator.permutation(curves)
+        ]
+        names = {"setting": f"{curve.name}, same seeds", "curves": curves, "seeds": seeds}
         yield names | judge(runs, edge, curve.means.__getitem__)
 
 
@@ -135,9 +153,48 @@ def by_kind(rows: Sequence[Record], keys: Sequence[str]) -> str:
     return markdown_table(lines)
 
 
-def simulated_blocks() -> Blocks:
-    rows = list(simulated())
+def blocks() -> Blocks:
+    """Needs no training: the real seeds' losses are published."""
+    made_up = list(simulated())
+    fine, usual = (load_study([path]).curves for path in (FINE_RUNS, REAL_RUNS))
+    edges = {curve.name: curve.edge.lr for curve in fine if curve.edge}
+    other = [row for curve in usual for row in dealt(curve, edges[curve.name], REAL_REPORTS)]
+    same = [row for curve in fine for row in interleaved(curve, edges[curve.name], REAL_REPORTS)]
     return {
-        "advice-counts": by_counts(rows),
-        "advice-kinds": by_kind(rows, ["shape", "grid", "tail"]),
+        "advice-counts": by_counts(made_up),
+        "advice-kinds": by_kind(made_up, ["shape", "grid", "tail"]),
+        "advice-other-seeds": by_counts(other),
+        "advice-same-seeds": by_counts(same),
+        "advice-real": by_kind([row for row in (*same, *other) if row["seeds"] > 1], ["setting"]),
+        "advice-gate": gate_table(usual),
     }
+
+
+def gate_table(curves: Sequence[Curve]) -> str:
+    """Checks three new seeds against three others, as `repro check --against` does."""
+    by_name, lines = (
+        {curve.name: curve for curve in curves},
+        [["new runs", "LRs", "the gate fails"]],
+    )
+    for name, lrs in itertools.product(("layernorm", "none"), (REAL_LRS, SMOKE_LRS)):
+
+        def sweep(norm: str, first: int, lrs: Sequence[float] = lrs) -> Study:
+            seeds = REAL_SEEDS[first % len(REAL_SEEDS) :][:3]
+            return make_study([r for r in by_name[norm].runs if r.seed in seeds and r.lr in lrs])
+
+        firsts = range(0, len(REAL_SEEDS), 3)
+        failed = sum(
+            bool(regressions(sweep(name, at + 3), sweep("layernorm", at))) for at in firsts
+        )
+        what = "with QK-norm, as the baseline" if name == "layernorm" else "without QK-norm"
+        lines.append([what, str(len(lrs)), f"{failed} of {len(firsts)}"])
+    return markdown_table(lines)
+
+
+def publish() -> Blocks:
+    sweep = f"norm={','.join(NORMS)}", f"seed={','.join(map(str, REAL_SEEDS))}"
+    lrs = f"optim.lr={','.join(map(str, REAL_LRS))}"
+    cells = train(configs_of(*SETTINGS, *sweep, lrs, f"out_dir={RUNS}-advice"))
+    REAL_RUNS.parent.mkdir(exist_ok=True)
+    write_csv(REAL_RUNS, loss_rows(load_study([cells[0].out_dir]).curves))
+    return blocks() | origin_block("advice", cells)

@@ -11,6 +11,7 @@ from repro.report import tables
 from repro.store.records import Record
 from repro.terminal import show_logs
 from studies import (
+    advice_rates,
     benchmark,
     benchmark_tables,
     comparisons,
@@ -85,6 +86,7 @@ PARTS: dict[str, Callable[[], Blocks]] = {
     "cures": cure_benchmark,
     "forecast_errors": forecast_errors,
     "search": searches.publish,
+    "advice": advice_rates.publish,
     "transfer": transfer.publish,
     "gpu_limits": gpu_limits.publish,
     "claims": claims,

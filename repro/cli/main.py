@@ -20,6 +20,7 @@ COMMANDS = {
     "plan": "check a sweep and estimate its time, memory and disk, without training",
     "prepare": "tokenise a sweep's data ahead of training",
     "report": "build the report from sweep folders, or from a CSV file of your own results",
+    "check": "fail a CI job if a run failed, or if a sweep is clearly worse than a baseline",
     "diagnose": "say whether a run was unstable and why, from its folder or from any loss log",
     "cure": "train an unstable run again under each remedy, to see which one works",
     "forecast": "predict the best and the largest usable LR of a larger run from smaller sweeps",

@@ -1,6 +1,7 @@
 """Finds the curves of a panel that its runs do not rule out. See docs/method.md."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,6 +13,8 @@ from repro.curves.study import Panel
 # The chance that each test rules out any of a panel's equal curves.
 LOSS_RISK, WIDTH_RISK = 0.03, 0.01
 ROUNDING = 1e-9
+# The ends of a usable range.
+HIGH, LOW = False, True
 # A lower LR is advised if the best lies within this factor of the edge, and the lower one costs
 # less than this share of the margin.
 NEAR_THE_EDGE, SMALL_COST = 2.0, 0.1
@@ -37,18 +40,34 @@ class Option:
         is_cheap = curve.means[lower] - self.loss < SMALL_COST * curve.margin
         return lower if is_cheap and lower not in curve.diverged_lrs else self.best_lr
 
-    @cached_property
-    def width_error(self) -> float:
-        """Returns the 95% error of the usable range's width, in log LR."""
+    def error(self, sides: Sequence[bool]) -> float:
+        """Returns the 95% error of the usable range's ends together, in log LR."""
         draws = self.curve.draws()
-        widths = self.valley.edges(draws)[0] + self.valley.mirrored().edges(draws[:, ::-1])[0]
-        return float(np.ptp(np.quantile(widths, [0.025, 0.975]))) / 2
+        ends = (
+            self.valley.mirrored().edges(draws[:, ::-1]) if is_low else self.valley.edges(draws)
+            for is_low in sides
+        )
+        return float(np.ptp(np.quantile(sum(end for end, _ in ends), [0.025, 0.975]))) / 2
+
+    def trails(self, rival: "Option", clear_gap: float, gain: float = 0.0) -> bool:
+        """Tells whether its loss is clearly higher, even if that were lower by `gain`."""
+        noisy = clear_gap * math.sqrt((1 / self.seeds + 1 / rival.seeds) / 2)
+        return self.loss - gain - rival.loss > noisy + ROUNDING
+
+    def falls_short(self, rival: "Option", clear_gap: float, sides: Sequence[bool]) -> bool:
+        """Tells whether its usable range clearly reaches less far, summed over those sides."""
+        if not (self.curve.edge and rival.curve.edge):
+            return False
+        gap = sum(theirs - own for own, theirs in (self._ends(rival, side) for side in sides))
+        # As many 95% errors as a clear gap in loss has.
+        factor = max(1.0, clear_gap / math.sqrt(2) / (self.curve.noise.of_gap + ROUNDING))
+        return bool(gap > factor * math.hypot(self.error(sides), rival.error(sides)) + ROUNDING)
 
     def possible_gain(self, rival: "Option") -> float:
         luck = self.loss - self.lucky.losses[self.lucky.best]
         return float(luck) + self.lucky.possible_gain(math.log(rival.best_lr))
 
-    def reach(self, rival: "Option", is_mirrored: bool) -> tuple[float, float]:
+    def _ends(self, rival: "Option", is_mirrored: bool) -> tuple[float, float]:
         """Returns this curve's and a rival's end of the usable range, with the doubt in its favour.
 
         On one grid, both curves are interpolated alike. Otherwise, and beside a blow-up, this
@@ -90,41 +109,30 @@ class Choice:
         return [option for option in self.leaders if option not in self.unsettled]
 
 
+def options_of(curves: Sequence[Curve]) -> list[Option]:
+    """Takes curves that have learned, and that share their noise."""
+    valleys = [curve.valley for curve in curves if curve.valley]
+    is_chancy = any((valley.diverged & (valley.counts > 0)).any() for valley in valleys)
+    return [Option(curve, is_chancy) for curve in curves]
+
+
 def choose(panel: Panel) -> Choice | None:
     """Rules out a clearly higher loss, and then a narrower range. None if nothing learned."""
-    if not (valleys := {c: c.valley for c in panel.ranked if c.valley and c.has_learned}):
+    if not (options := options_of([curve for curve in panel.ranked if curve.has_learned])):
         return None
-    is_chancy = any((valley.diverged & (valley.counts > 0)).any() for valley in valleys.values())
-    options = [Option(curve, is_chancy) for curve in valleys]
     options.sort(key=lambda option: (round(option.loss, 9), option.curve.name))
     lowest, noise = options[0], options[0].curve.noise
     clear, rare = (noise.clear_gap(len(options), risk) for risk in (LOSS_RISK, WIDTH_RISK))
-    # How many 95% errors a gap in width must have, since any pair could show one by chance.
-    factor = max(1.0, rare / math.sqrt(2) / (noise.of_gap + ROUNDING))
-
-    def trails(option: Option, rival: Option, gain: float = 0.0) -> bool:
-        noisy = clear * math.sqrt((1 / option.seeds + 1 / rival.seeds) / 2)
-        return option.loss - gain - rival.loss > noisy + ROUNDING
-
-    worse = [o for o in options if trails(o, lowest, o.possible_gain(lowest))]
-    unsettled = [o for o in options if o not in worse and trails(o, lowest)]
+    worse = [o for o in options if o.trails(lowest, clear, o.possible_gain(lowest))]
+    unsettled = [o for o in options if o not in worse and o.trails(lowest, clear)]
     close = [o for o in options if o not in worse and o not in unsettled]
     # However noisy the runs, a wide range does not make up for a loss that is a margin higher.
     near = [o for o in close if o.loss <= lowest.loss + panel.margin]
     widest = max(near, key=lambda option: round(option.decades, 9))
-
-    def is_narrower(option: Option) -> bool:
-        if option is widest or not (option.curve.edge and widest.curve.edge):
-            return False
-        ends = (option.reach(widest, is_mirrored) for is_mirrored in (False, True))
-        gap = sum(theirs - own for own, theirs in ends)
-        return bool(gap > factor * math.hypot(option.width_error, widest.width_error) + ROUNDING)
-
-    narrow = [option for option in close if is_narrower(option)]
+    narrow = [o for o in close if o is not widest and o.falls_short(widest, rare, (HIGH, LOW))]
     # A best LR at an end of its grid leaves both the loss and the range open.
-    unsettled += [
-        o for o in narrow if o.curve.best_on_edge and trails(widest, o, -o.possible_gain(widest))
-    ]
+    at_an_end = (option for option in narrow if option.curve.best_on_edge)
+    unsettled += [o for o in at_an_end if widest.trails(o, clear, -o.possible_gain(widest))]
     narrow = [option for option in narrow if option not in unsettled]
     leaders = [option for option in options if option not in worse and option not in narrow]
     failed = [curve for curve in panel.ranked if not curve.has_learned]

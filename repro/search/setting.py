@@ -108,7 +108,9 @@ class Goal:
         if not (edge and curve.best_lr):
             return Answer(*head)
         seeds = [seed for seed in setting.seeds if any(run.seed == seed for run in curve.runs)]
-        needed = _seeds_needed(curve, len(seeds), self.tolerance) if outcome == "imprecise" else None
+        needed = (
+            _seeds_needed(curve, len(seeds), self.tolerance) if outcome == "imprecise" else None
+        )
         return Answer(
             *head, edge.low, curve.best_lr, curve.means[curve.best_lr], edge.lr, edge.low,
             edge.high, seeds, needed, curve.noise.level, _ratio(curve, baseline),
