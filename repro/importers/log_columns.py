@@ -14,7 +14,7 @@ COUNTERS = (
 ROLES = dict.fromkeys(COUNTERS, "step") | {
     "epoch": "epoch", "ep": "epoch", "rank": "rank", "run": "run", "runname": "run", "runid": "run",
     "lr": "lr", "lrs": "lr", "learningrate": "lr", "gradnorm": "grad_norm", "gnorm": "grad_norm",
-    "unreadline": "unread",
+    "unread": "unread",
 }  # fmt: skip
 LOSS_WORDS = {"loss", "losses", "nll"}
 HELD_OUT_WORDS = {"val", "valid", "validation", "eval", "evaluation", "test", "dev"}
@@ -25,12 +25,9 @@ PLAIN_WORDS = LOSS_WORDS | IDLE_WORDS | {
     "lm", "ce", "step", "batch", "total", "avg", "average", "mean", "running", "final", "info",
 }  # fmt: skip
 LOSSES = {"loss", "held_out", "other"}
-# The columns for printed lines that name a loss with no number: they say that it died, or nothing.
-REPORTED, UNREAD = "loss, as a message has it,", "unread line"
-PATTERN_HINT = (
-    "Give --pattern a regular expression with the named groups step and loss, such as "
-    r"'(?P<step>\d+) train (?P<loss>\S+)'"
-)
+# The column for printed lines that say in words that the loss died.
+REPORTED = "loss, as a message has it,"
+PATTERN_HINT = r"Give --pattern a regular expression, such as '(?P<step>\d+) train (?P<loss>\S+)'"
 
 
 @dataclass(frozen=True)
@@ -62,9 +59,10 @@ class LogOptions:
 
 
 def split_name(name: str) -> tuple[str, str]:
-    """Splits the "RUN - METRIC" that heads each column of a wandb export."""
+    """Splits the "RUN - METRIC" of a wandb export. A repeat, such as loss.1, is of another run."""
     run, _, metric = name.rpartition(" - ")
-    return run, metric
+    repeat = re.fullmatch(r"(.*loss)\.(\d+)", metric, re.IGNORECASE)
+    return (f"{run} ({int(repeat[2]) + 1})", repeat[1]) if repeat else (run, metric)
 
 
 def words_of(name: str) -> list[str]:
@@ -83,7 +81,7 @@ def counter_order(name: str) -> int:
 
 
 def is_plain(name: str) -> bool:
-    return set(words_of(split_name(name)[1])) <= PLAIN_WORDS
+    return name == REPORTED or set(words_of(split_name(name)[1])) <= PLAIN_WORDS
 
 
 def plainest(names: Collection[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """Reads other people's training logs as records, whatever their format."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from repro.errors import UserError
 from repro.files.reading import format_suffix, parse_json, parse_json_lines, read_lines
 from repro.files.tables import DELIMITERS, MAX_TITLE_LINES, column_key, is_summary_label, read_table
 from repro.importers.console_logs import read_console
-from repro.importers.log_columns import LogOptions, split_name
+from repro.importers.log_columns import LogOptions
 
 ENCODING_OPTION = "--encoding "
 EVENT_FILES = "*tfevents*"
@@ -25,7 +25,7 @@ Records = Iterator[tuple[int, dict[str, Any]]]
 
 
 class NoLossError(UserError):
-    pass
+    """The file holds no loss, or none yet."""
 
 
 def find_logs(source: Path) -> list[Path]:
@@ -57,7 +57,7 @@ def read_records(path: Path, options: LogOptions) -> tuple[Records, bool]:
         is_whole = suffix == ".json" and not (head[1:] and JSON_LINE.fullmatch(head[0]))
         content = _json(path, lines()) if is_whole else parse_json_lines(lines(), path, True)
         return _widened((n, _flat(record, path, n)) for n, record in content), "json" not in suffix
-    header = next((cells for cells in map(_cells, head) if _is_header(cells, options)), [])
+    header = _header(head, options)
     if suffix in (".csv", ".tsv") or any(re.fullmatch(r"(?i).*loss\D*|value", c) for c in header):
         return _widened(_table(path, options.encoding, header)), False
     return read_console(lines(), options), True
@@ -67,15 +67,12 @@ def _json(path: Path, lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
     """Reads a list of records, a Trainer's state, or columns: {"step": [...], "loss": [...]}."""
     content = parse_json(lines, path)
     if isinstance(content, dict):
+        lists = {name: cells for name, cells in content.items() if isinstance(cells, list)}
         # pandas keys each column by its row.
-        lists = {
-            k: [*v.values()] if isinstance(v, dict) and "0" in v else v for k, v in content.items()
-        }
-        lists = {name: cells for name, cells in lists.items() if isinstance(cells, list)}
+        lists |= {k: [*v.values()] for k, v in content.items() if isinstance(v, dict) and "0" in v}
         # A shorter list, as of validations, cannot be matched with the steps.
         count = max(map(len, lists.values()), default=0)
-        whole = {name: cells for name, cells in lists.items() if len(cells) == count}
-        rows = [dict(zip(whole, row, strict=True)) for row in zip(*whole.values(), strict=True)]
+        rows = [{k: v[at] for k, v in lists.items() if len(v) == count} for at in range(count)]
         content = content.get("log_history", rows or None)
     if not isinstance(content, list):
         raise UserError(f"{path} holds no list of records or of losses, and is no {TRAINER_STATE}.")
@@ -105,12 +102,10 @@ def _widened(records: Records) -> Records:
         yield line, record
 
 
-def _cells(line: str) -> list[str]:
-    return [cell.strip().strip('"') for cell in re.split(f"[{DELIMITERS}]", line)]
-
-
-def _is_header(cells: list[str], options: LogOptions) -> bool:
-    return sum(map(bool, cells)) > 1 and any(options.role(c) in ("step", "epoch") for c in cells)
+def _header(head: list[str], options: LogOptions) -> list[str]:
+    rows = ([cell.strip().strip('"') for cell in re.split(f"[{DELIMITERS}]", x)] for x in head)
+    filled = (cells for cells in rows if sum(map(bool, cells)) > 1)
+    return next((cells for cells in filled if {*map(options.role, cells)} & {"step", "epoch"}), [])
 
 
 def _table(path: Path, encoding: str | None, header: list[str]) -> Records:
@@ -119,26 +114,12 @@ def _table(path: Path, encoding: str | None, header: list[str]) -> Records:
     columns = dict(zip(names, names, strict=True))
     rows = read_table(path, columns, names, encoding, ENCODING_OPTION, "", True, is_log=True)
     held: list[tuple[int, dict[str, str]]] = []
-    renamed: dict[str, str] = {}
     for row in rows:
-        record = row.cells | row.others
-        renamed = renamed or {name: _told_apart(name, record) for name in record}
-        held = [*held[-1:], (row.line, dict(zip(renamed.values(), record.values(), strict=True)))]
+        held = [*held[-1:], (row.line, row.cells | row.others)]
         yield from held[:-1]
     # A spreadsheet's last row may sum up the others.
-    if len(held) < 2 or not any(
-        is_summary_label(cell) and cell != held[0][1][name] for name, cell in held[1][1].items()
-    ):
+    if not held or not any(map(is_summary_label, {*held[-1][1].values()} - {*held[0][1].values()})):
         yield from held[-1:]
-
-
-def _told_apart(name: str, names: Collection[str]) -> str:
-    """Makes a repeated column, such as "gpt - loss.1", that of another run: "gpt (2) - loss"."""
-    first, _, number = name.rpartition(".")
-    if first not in names or not number.isdecimal():
-        return name
-    run, metric = split_name(first)
-    return f"{run} ({int(number) + 1}) - {metric}".strip()
 
 
 def _events(path: Path) -> Records:

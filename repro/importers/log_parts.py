@@ -22,6 +22,8 @@ class Stage(NamedTuple):
     """The `step` and the `loss`, by line."""
     undone: list[pd.DataFrame]
     """The points up to each return to a checkpoint."""
+    of_ranks: pd.DataFrame | None = None
+    """The points of every rank, where `points` holds their means."""
 
 
 def training_loss(table: Table, where: object) -> pd.Series:
@@ -31,9 +33,8 @@ def training_loss(table: Table, where: object) -> pd.Series:
     """
     counters = table.rows[table.having("step")].notna()
     kinds = pd.Series(counters.to_numpy() @ 2.0 ** np.arange(counters.shape[1]), counters.index)
-    names = (
-        [n for n in table.having("loss") if n != REPORTED] or table.having("held_out") or [REPORTED]
-    )
+    names = [name for name in table.having("loss") if name != REPORTED]
+    names = names or table.having("held_out") or [REPORTED]
     forms = [form for name in names for _, form in table.rows[name].dropna().groupby(kinds)]
     most = max(map(len, forms))
     names = plainest(dict.fromkeys(form.name for form in forms if 2 * len(form) > most))
@@ -55,18 +56,19 @@ def count_of(table: Table, lines: pd.Index) -> tuple[pd.Series, bool]:
     names = [name for name in table.having("step") if own[name].nunique() != 1 or len(lines) == 1]
     for name in sorted(names, key=lambda name: (-own[name].count(), counter_order(name))):
         count = count.fillna(table.rows[name].where(table.rows[name].abs() < 2**53))
-    if count[lines].isna().all() and count.ffill()[lines].diff().all():  # on the line before
-        count = count.ffill()
+    if count[lines].isna().all() and count.ffill()[lines].diff().ne(0).mean() > 0.9:
+        count = count.ffill()  # each loss has its step on a line above it
     steps, epoch = count[lines].to_numpy(), table.having("epoch")[:1]
-    # An epoch is often named on a line of its own.
-    epochs = table.rows[epoch].ffill().max(axis=1).replace([np.nan, np.inf], 0)
+    # An epoch is often named on a line of its own, at its start or its end.
+    epochs = table.rows[epoch].ffill().max(axis=1)
+    epochs = epochs.fillna(epochs.min() - 1).replace([np.nan, np.inf], 0)
     if np.isnan(steps).any():
         return epochs, bool(epoch) and epochs[lines].is_unique and not (epochs % 1).any()
     falls, at = _falls(steps), epochs[lines].to_numpy()
     if (at[falls] > at[falls - 1]).any():  # the steps start again in each epoch
         count += (steps.max() + (steps.min() == 0)) * (epochs - at.min()).round()
     falls = _falls(count[lines].to_numpy(), OVERTAKING_STEPS)
-    if len(falls) > 2 and np.median(np.diff(falls)) < MIN_POINTS and len(set(steps)) < len(steps):
+    if len(falls) > max(2, len(steps) / MIN_POINTS) and len(set(steps)) < len(steps):
         return epochs, False  # a number that goes back every few lines marks no parts
     return count, not (steps % 1).any()
 
@@ -101,7 +103,7 @@ def _cut(points: pd.DataFrame, is_step: bool) -> list[Stage]:
         ahead, kept = counts[start:stop] - counts[start], kept[counts[kept] < counts[start]]
         # A checkpoint lies after the stage's first count, and after the part's own first interval.
         if len(kept) and counts[start] >= 2 * ahead[(ahead > 0).argmax()]:
-            before, undone = stages.pop()
+            before, undone, _ = stages.pop()
             undone.append(before.iloc[max(0, len(kept) - CONTEXT_POINTS) :].copy())
         else:
             kept, undone = kept[:0], []
@@ -115,4 +117,4 @@ def _mean_over(ranks: tuple[Stage, ...]) -> Stage:
     points = pd.concat(rank.points for rank in ranks).reset_index(names="line")
     means = points.groupby("step", as_index=False).agg({"line": "min", "loss": "mean"})
     undone = [part for rank in ranks for part in rank.undone]
-    return Stage(means.set_index(np.sort(means["line"]))[["step", "loss"]], undone)
+    return Stage(means.set_index(np.sort(means["line"]))[["step", "loss"]], undone, points)

@@ -55,7 +55,8 @@ def read_tables(path: Path, options: LogOptions) -> list[Table]:
         for run in runs:
             own = {name: c for name, c in columns.items() if split_name(name)[0] in (run, "")}
             rows = pd.DataFrame(own).sort_index().dropna(axis=1, how="all")
-            table = Table(f"{label} {run}".strip(), rows, roles, is_printed, len(runs) > 1)
+            name = f"{label} {run}".strip() or str(path)
+            table = Table(name, rows, roles, is_printed, len(runs) > 1)
             if table.having("loss") or (table.having("held_out") and not options.loss_column):
                 tables.append(table)
     has = f"It has: {', '.join(roles)[:400]}." if roles else "It has no records."
@@ -76,9 +77,7 @@ def _null(name: str, record: dict[str, Any], roles: dict[str, str | None]) -> fl
     """JSON has no NaN. But null is a gap in a record about another loss, or with a null LR."""
     losses = [key for key in record if roles[key] in ("loss", "held_out")]
     has_null_lr = any(roles[key] == "lr" and record[key] is None for key in record)
-    has_other = plainest([key for key in losses if key == name or record[key] is not None]) != [
-        name
-    ]
+    has_other = plainest([k for k in losses if k == name or record[k] is not None]) != [name]
     is_nan = bool(losses) if roles[name] == "grad_norm" else roles[name] == "loss" and not has_other
     return math.nan if is_nan and not has_null_lr else ""
 

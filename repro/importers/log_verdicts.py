@@ -49,7 +49,7 @@ def judge_together(
 
     A log does not say which model it is of, so separate files are compared only on request.
     """
-    verdicts, lrs = [judge_log(log) for log in with_peers(logs)], peak_lrs(logs, given_lrs)
+    verdicts, lrs = [*map(judge_log, with_peers(logs, across_files))], peak_lrs(logs, given_lrs)
     sound = [at for at, verdict in enumerate(verdicts) if verdict.name not in (DIVERGED, UNCLEAR)]
 
     def sweep(index: int) -> tuple[object, ...]:
@@ -68,27 +68,24 @@ def judge_together(
                     verdicts[at], logs[at].ending, logs[best].ending, where, margin, departure
                 )
             elif across_files and (not lrs[at] or len(members) == 1 < len(sound)):
-                why = (
-                    "no other log ends as it does"
-                    if lrs[at]
-                    else f"it has no LR. {ask_for_lrs(logs)}"
-                )
+                why = "no other log ends as it does"
+                why = why if lrs[at] else f"it has no LR. {ask_for_lrs(logs)}"
                 notes = (*verdicts[at].notes, f"not compared, because {why}")
                 verdicts[at] = replace(verdicts[at], notes=notes)
     return verdicts
 
 
-def with_peers(logs: Sequence[LossLog]) -> list[LossLog]:
-    """A run that ends before the others in its file may have gone blank with NaN."""
-    short = set[int]()
-    for peers in group(logs, lambda log: (log.path, log.stage)):
+def with_peers(logs: Sequence[LossLog], across_files: bool = False) -> list[LossLog]:
+    """A run that ends before the others may have gone blank with NaN."""
+    short = dict[int, list[Verdict]]()
+    in_files = group(logs, lambda log: (log.path, log.stage))
+    for peers in in_files + group(logs, lambda log: log.stage) * across_files:
         end = np.array([max(log.steps[-1] for log in peers)])
-        early = {id(log) for log in peers if len(overdue(log.steps, end - 1))}
-        # Different models, which the untrained loss gives away, need not share a budget.
+        early = [log for log in peers if len(overdue(log.steps, end - 1))]
+        # Two runs that end together show a budget. One shows it only for the same model, and the
+        # untrained loss gives another model away.
         starts = [log.losses[0] for log in peers if log.steps[0] <= 1] or [0]
-        if len(peers) - len(early) > 1 or not max(starts) > 1.5 * min(starts):
-            short |= early
-    return [
-        replace(x, objections=[*x.objections, ends_early(x.steps[-1])]) if id(x) in short else x
-        for x in logs
-    ]
+        is_one_model = len({log.path for log in peers}) == 1 and not max(starts) > 1.5 * min(starts)
+        if is_one_model or len(peers) - len(early) > 1:
+            short |= {id(log): [*log.objections, ends_early(log.steps[-1])] for log in early}
+    return [replace(log, objections=short.get(id(log), log.objections)) for log in logs]

@@ -11,15 +11,7 @@ import pandas as pd
 from repro.analysis.verdict import SHORT_WINDOW, least_rise
 from repro.errors import UserError
 from repro.importers import objections
-from repro.importers.log_columns import (
-    LOSSES,
-    PATTERN_HINT,
-    REPORTED,
-    UNREAD,
-    LogOptions,
-    is_plain,
-    plainest,
-)
+from repro.importers.log_columns import LOSSES, PATTERN_HINT, LogOptions, is_plain, plainest
 from repro.importers.log_files import NoLossError, find_logs
 from repro.importers.log_parts import count_of, stages_of, training_loss
 from repro.importers.log_tables import Table, read_tables
@@ -58,10 +50,7 @@ class LossLog:
 def read_log_source(source: Path, options: LogOptions) -> list[LossLog]:
     """Reads a file, or every log in a folder."""
     logs: list[LossLog] = []
-    refusal = UserError(
-        f"{source} holds no runs, trainer_state.json, metrics.csv or TensorBoard events. Name the "
-        "log file itself."
-    )
+    refusal = UserError(f"{source} holds no runs, metrics.csv or events. Name the log file itself.")
     for path in find_logs(source):
         try:
             logs += read_loss_logs(path, options)
@@ -92,19 +81,16 @@ def _logs_of(path: Path, table: Table) -> Iterator[LossLog]:
         if is_step:  # a printed validation can count its own batches
             own = count.loc[start : end - 1]
             steps = np.fmax(own, steps) if table.is_printed else own.fillna(steps)
-        name = (table.name or str(path)) + f", stage {at + 1}" * (len(stages) > 1)
+        name = table.name + f", stage {at + 1}" * (len(stages) > 1)
         log = LossLog(name, path, points["step"].to_numpy(), points["loss"].to_numpy(), at)
         log.objections += objections.of_repeats(stages[at])
         _add_others(log, replace(table, rows=rows), steps.dropna().astype(int), losses)
-        _check_the_end(log, replace(table, rows=rows), points.index, steps if is_step else None)
+        _account(log, replace(table, rows=rows), points.index, steps if is_step else None)
         # Without an epoch, a blow-up just as the count starts again looks like a new stage.
         has_fallen = np.median(log.losses[:3]) > log.ending + least_rise(log.ending)
         if before and not has_fallen and log.ending > before.ending + 2 * least_rise(before.ending):
-            log.objections.append(
-                unclear(
-                    "it stays far above the stage before. --step-column '' joins them as one run"
-                )
-            )
+            why = "it stays far above the stage before. --step-column '' joins them as one run"
+            log.objections.append(unclear(why))
         yield (before := log)
 
 
@@ -128,12 +114,13 @@ def _add_others(log: LossLog, table: Table, steps: pd.Series, usual: pd.Series) 
     if (is_zero := objections.false_zeros(loss)).any():
         log.notes.append(f"{is_zero.sum()} loss(es) of exactly 0, as writers log NaN, are left out")
         loss = loss[~is_zero]
-    if is_zero[-1] or not loss.any():
+    if is_zero[-1]:
         log.objections.append(objections.ends_early(loss.index[-1]))
+    if not loss.any():
+        log.objections.append(unclear("every loss is exactly 0, which is how some writers log NaN"))
     log.steps, log.losses = loss.index.to_numpy(), loss.replace(np.inf, np.nan).to_numpy()
-    log.lrs, log.grad_norms = (
-        None if each.empty else each.asof(log.steps).to_numpy() for each in (lrs, norms)
-    )
+    log.lrs = None if lrs.empty else lrs.asof(log.steps).to_numpy()
+    log.grad_norms = None if norms.empty else norms.asof(log.steps).to_numpy()
     log.validations = held_out.replace(np.inf, np.nan).to_dict()
     if len(held_out) and held_out.index[-1] >= log.steps[-1] and held_out.iloc[-1] < np.inf:
         log.final_loss = float(held_out.iloc[-1])
@@ -141,36 +128,33 @@ def _add_others(log: LossLog, table: Table, steps: pd.Series, usual: pd.Series) 
         log.notes.append(f"it has no training loss, so {usual.name!r} is judged")
     for name in table.having("grad_norm", *LOSSES):
         role, column = table.roles[name], table.rows[name]
-        is_part = name != REPORTED and (role == "other" or (role == "loss" and not is_plain(name)))
+        is_part = role == "other" or (role == "loss" and not is_plain(name))
         log.objections += objections.of_nans(by_step(column), loss, None if is_part else role)
-        if role != "grad_norm" and not is_part:
-            log.objections += objections.of_rises(by_step(column.mask(column.eq(usual))), loss)
+        # On a line of its own, any name may be the loss's: "stopping with loss 9.1".
+        if role == "held_out" or (role == "loss" and (table.is_printed or not is_part)):
+            is_judged = column.index.isin(usual.index) if is_part else column.eq(usual)
+            log.objections += objections.of_rises(by_step(column.mask(is_judged)), loss)
 
 
-def _check_the_end(log: LossLog, table: Table, lines: pd.Index, steps: pd.Series | None) -> None:
+def _account(log: LossLog, table: Table, lines: pd.Index, steps: pd.Series | None) -> None:
     """Looks for a loss that went blank, and counts the printed lines that could not be read."""
     rows = table.rows
-
-    def late(chosen: pd.Series) -> int:
-        if steps is None:
-            return len(objections.overdue(lines.to_numpy(), rows.index[chosen].to_numpy()))
-        return len(objections.overdue(log.steps, steps[chosen].to_numpy()))
-
+    own, places = (lines.to_numpy(), rows.index) if steps is None else (log.steps, steps)
     is_read = rows[table.having(*LOSSES)].notna().any(axis=1)
     is_work = rows[table.having("lr", "grad_norm")].notna().any(axis=1)
-    is_any = ~is_read & (rows.index > lines[-1] if table.is_printed else not table.is_shared)
-    if steps is None and table.is_printed:
-        is_any &= False
+    is_later = (rows.index > lines[-1]) & (steps is not None)
+    is_idle = ~is_read & (is_later if table.is_printed else not table.is_shared)
+    worked, idled = (objections.overdue(own, np.array(places[x])) for x in (is_work, is_idle))
     # One line with only a step can close a log. With no other column, nothing suggests that.
-    if late(is_work) or late(is_any) > (table.is_printed or len(table.roles) > 2):
+    if len(worked) or len(idled) > (table.is_printed or len(table.roles) > 2):
         log.objections.append(objections.ends_early(log.steps[-1]))
     if table.is_printed:
-        unread, read = rows.get(UNREAD, pd.Series(dtype=float)).dropna(), is_read.sum()
-        where = f"; the last of the others is line {unread.index[-1]:,}" if len(unread) else ""
-        log.notes.append(
-            f"{read:,} of the {read + len(unread):,} lines that name a loss were read{where}"
-        )
+        unread, read = rows.get("unread", pd.Series(dtype=float)).dropna(), is_read.sum()
+        note = f"{read:,} of the {read + len(unread):,} lines that name a loss were read"
+        log.notes.append(note + "".join(f", but not line {n:,}" for n in unread.index[-1:]))
+        # Several alike in one place may have been losses. Those that recur are a summary's.
         unread = unread.loc[lines[0] :]
-        alike = unread.groupby([lines.searchsorted(unread.index), unread]).size()
-        if alike.max() >= SHORT_WINDOW or len(unread) > 2 * read or len(lines) < 3:
+        gaps = pd.Series(lines.searchsorted(unread.index)).groupby(unread.to_numpy())
+        has_stretch = ((gaps.size() >= SHORT_WINDOW) & (gaps.nunique() == 1)).any()
+        if has_stretch or len(lines) < 3 or (len(unread) > read and not table.having("loss")):
             log.objections.append(unclear(f"too few of its losses could be read. {PATTERN_HINT}"))

@@ -79,17 +79,19 @@ def of_rises(other: pd.Series, loss: pd.Series) -> Iterator[Verdict]:
     other, loss = other[other < np.inf].groupby(level=0).mean(), loss[loss < np.inf]
     if other.empty or loss.empty:
         return
-    levels = other.rolling(SHORT_WINDOW, 1).median().shift().fillna(np.inf)
     means = loss.expanding().mean().asof(other.index)
-    if other.name == loss.name:  # at most, it is a mean of the losses so far
-        levels = np.fmin(levels, means)
+    # Under the training loss's own name, it is at most a mean of the losses so far.
+    first = means.iloc[0] if other.name == loss.name else np.inf
+    levels = other.rolling(SHORT_WINDOW, 1).median().shift(fill_value=first)
     # Overfitting raises it slowly, while the training loss falls far.
     if not 2 * loss.iloc[-SHORT_WINDOW:].median() < loss.asof(other.idxmin()):
         is_a_sum = len(other) > 1 and other.iloc[0] > blown_up(loss.max())
-        levels.iloc[-1] = min(other.min(), np.inf if is_a_sum else blown_up(means.iloc[-1]))
+        gap = np.inf if is_a_sum else blown_up(means.iloc[-1])
+        levels.iloc[-1] = min(other.min(), levels.iloc[-1], gap)
     for step, value in other[other > levels.map(blown_up)].iloc[:1].items():
         rise = f"the {other.name} rose to {readable(value)} at step {step}"
-        yield unclear(f"{rise}, unlike the training loss. --loss-column judges one loss alone")
+        fix = f"Judge it with --loss-column {other.name!r}, or choose the lines with --pattern"
+        yield unclear(f"{rise}, unlike the training loss. {fix}")
 
 
 def of_repeats(stage: Stage) -> Iterator[Verdict]:
@@ -98,8 +100,9 @@ def of_repeats(stage: Stage) -> Iterator[Verdict]:
         verdict = decide(part.itertuples(index=False))
         if verdict.name in (SPIKED, DIVERGED):
             yield Verdict(SPIKED, verdict.step, f"{verdict.reason}; a checkpoint undid that")
-    at_step = stage.points.groupby("step")["loss"]
-    if MIN_POINTS <= at_step.ngroups < 0.75 * len(stage.points):
+    points = stage.points if stage.of_ranks is None else stage.of_ranks
+    at_step = points.groupby("step")["loss"]
+    if MIN_POINTS <= at_step.ngroups < 0.75 * len(points):
         apart, highest = abs((at_step.last() - at_step.first()).median()), at_step.max()
         has_failed = decide(highest.items()).name in (SPIKED, DIVERGED)
         if has_failed or 2 * apart > least_rise(highest.median()):

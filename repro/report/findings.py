@@ -100,5 +100,5 @@ def _of_run(run: Run) -> Finding:
     return Finding(
         run.name, so_far, run.risk, run.folder, status=run.status, verdict=run.verdict,
         cause=run.cause, evidence=run.evidence, final_loss=run.final_loss,
-        next_step=next_step(run, run.origin, run.folder and run.folder.path),
+        next_step=next_step(run, run.origin, run.folder.path if run.folder else None),
     )  # fmt: skip

@@ -12,7 +12,8 @@ KINDS = ("healthy", "healthy", "spike", "blow-up", "late blow-up", "slow climb",
 COUNTS = (
     "step {step}", "iter {step}:", "Step {step:05d}/{total}", " iteration {step:8d}/{total:8d} |",
     "global_step={step:,}", "Epoch [{epoch}/9], Step [{inner}/{length}]", "epoch {epoch}",
-    "Epoch: [{epoch}][{inner}/{length}]", "epoch {epoch:03d}: {inner} / {length} num_updates={step}",
+    "Epoch: [{epoch}][{inner}/{length}]",
+    "epoch {epoch:03d}: {inner} / {length} num_updates={step}",
     "Train Epoch: {epoch} [{inner}/{length} (4%)]", "'epoch': {fraction:.2f},", "{inner}/{length}",
     "Training: 45%|██▌  | {step}/{total} [00:10<00:20, 9.1it/s,", "[{epoch}, {inner}]",
 )  # fmt: skip
@@ -28,14 +29,15 @@ PAIRS = (
 )
 DIGITS = ("{:.4f}", "{:.6E}", "{!r}", "{:8.3f}")
 METRICS = (
-    "stable_rank {x:.1f}", "effective rank {n}", "lr 3.0e-04", "grad_norm: {x:.2f}", "z_loss {x:.4f}",
+    "stable_rank {x:.1f}", "effective rank {n}", "lr 3.0e-04", "grad_norm: {x:.2f}",
     "loss scale: 65536", "{n}ms/step", "tokens {n}", "best loss 0.0", "number of nan iterations: 0",
-    "mem {n}/80GB", "batch 32", "ppl inf",
+    "mem {n}/80GB", "batch 32", "ppl inf", "z_loss {x:.4f}",
 )  # fmt: skip
 PREFIXES = ("", "2026/01/02 10:00:00,123 | INFO | ", "\x1b[32m", "01/02 10:00:00 - train.py - ")
 NOISE = (
     "saving a checkpoint at step {step}", "", "UserWarning: \0\0\0TypedStorage is deprecated",
     "loss improved from 3.1 to 2.9", "overflow: reducing the loss scale to 512", "tokens/s: 51234",
+    "val_loss improved from inf to 2.9",
 )  # fmt: skip
 HEADER = "Namespace(lora_rank=8, z_loss=0.0001, lr=0.0003, max_steps=9000)\nbest_loss = inf"
 
