@@ -179,6 +179,21 @@ def test_a_nan_that_the_trainer_logs_as_zero_is_a_divergence(tmp_path, name):
     assert (result["verdict"], result["verdict_step"]) == ("diverged", 4)
 
 
+SPOILT = [example(0, 255 - row if 480 <= at < 512 else row) for at, row in enumerate(TEXT)]
+BAD_BATCHES = {"max_steps": 70, "learning_rate": 1e-2, "train_sampling_strategy": "sequential"}
+BAD_BATCHES |= {"given": {"train_dataset": SPOILT}, "logging_steps": 500}
+
+
+@pytest.mark.filterwarnings("ignore:.*the loss jumped")
+def test_bad_batches_are_examined_and_training_keeps_every_bit(tmp_path):
+    arguments = BAD_BATCHES | {"gradient_accumulation_steps": 2, "label_smoothing_factor": 0.1}
+    examined, plain = (tiny(attention_dropout=0.1) for _ in range(2))
+    result = record(tmp_path, model=examined, **arguments).result
+    assert (result["cause"], result["evidence"][0]["step"]) == ("bad_batch", 61)
+    train(tmp_path, [], model=plain, **arguments)
+    torch.testing.assert_close(examined.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
 def on_two_ranks(folder):
     """Trains with the same batches as one process does in the test below."""
     warnings.simplefilter("ignore")
@@ -186,6 +201,7 @@ def on_two_ranks(folder):
     arguments |= {"ddp_backend": "gloo", **ACROSS_RANKS}
     record(folder / "llama", **arguments)
     record(folder / "bert", model=tiny("bert"), given=EVEN, **arguments)
+    record(folder / "spoilt", ddp_backend="gloo", **BAD_BATCHES)
     alone = [repro.TrainerCallback(folder / "alone", norm="none")]
     train(folder, alone if os.environ["RANK"] == "0" else [], **arguments)
     torch.distributed.destroy_process_group()
@@ -217,6 +233,7 @@ def test_two_ranks_record_the_losses_of_one_process_and_a_lone_callback_does_not
         result = run.result()
         assert [result.init_loss, result.final_loss] == pytest.approx([first, last], abs=1e-3)
     assert find_runs(tmp_path / "alone") == []
+    assert find_runs(tmp_path / "spoilt")[0].result().cause == "bad_batch"
 
 
 def test_the_lr_is_that_of_the_users_own_optimiser(tmp_path):

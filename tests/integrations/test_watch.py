@@ -456,3 +456,27 @@ def test_a_copy_of_the_scores_does_not_hide_them_and_a_change_is_never_missed(as
     assert len(seen.names) == is_followed
     if is_followed:
         assert seen.max_logit[0].tolist() == pytest.approx((q @ q.mT / 4).amax((0, 2, 3)).tolist())
+
+
+class Mixed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router, self.mix = torch.nn.Linear(8, 4), torch.nn.Linear(8, 8)
+
+    def forward(self, x):
+        weight = self.router(x).softmax(-1).max(-1, keepdim=True).values
+        heads = x[:, None]
+        attended = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)[:, 0]
+        return x + weight * self.mix(attended)
+
+
+def test_the_stream_and_the_routers_are_measured_on_real_tokens():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 8), Mixed(), Mixed(), torch.nn.Linear(8, 9))
+    model[2].router.bias.data[1] = 100
+    tokens, is_real = torch.randint(9, (3, 5)), (torch.arange(5) < 3).expand(3, 5)
+    with repro.watch(model, padding_mask=is_real) as seen:
+        model(tokens)
+    sizes = [model[:end](tokens)[is_real].double().square().mean().sqrt().item() for end in (2, 3)]
+    assert seen.record()["activation_rms"] == pytest.approx(sizes)
+    assert seen.record()["expert_load"][1] == [0, 1, 0, 0]
