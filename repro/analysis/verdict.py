@@ -282,7 +282,7 @@ class LossMonitor:
 
 def starts_trained(init_loss: float, unigram_loss: float | None) -> bool:
     """Tells whether a model knew something before its first step, as a checkpoint does."""
-    return init_loss < min(UNTRAINED_NATS, unigram_loss or math.inf)
+    return init_loss < (unigram_loss or UNTRAINED_NATS)
 
 
 def _after_a_valley(points: list[tuple[int, float]]) -> Verdict | None:

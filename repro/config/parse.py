@@ -9,7 +9,14 @@ from typing import Any
 from repro.config.command import command_problems
 from repro.config.identity import flatten
 from repro.config.lengths import TOKENS, with_lengths
-from repro.config.schema import OPTIMIZERS, SCHEDULES, Config, Count, DataConfig, ModelConfig
+from repro.config.schema import (
+    OPTIMIZERS,
+    SCHEDULES,
+    Config,
+    Count,
+    DataConfig,
+    ModelConfig,
+)
 from repro.errors import UserError
 
 # By the first word of pydantic's error type.
@@ -25,6 +32,10 @@ def parse_config(values: Mapping[str, Any]) -> Config:
     if isinstance(train := values.get("train"), Mapping):
         tokens = parse_value(Count | None, train.get("tokens"), TOKENS)
         values = {**values, "train": {key: x for key, x in train.items() if key != "tokens"}}
+    for section, key in (("loss", "z_loss"), ("optim", "weight_decay")):
+        if isinstance(own := values.get(section), Mapping) and own.get(key) == "auto":
+            rest = {name: value for name, value in own.items() if name != key}
+            values = {**values, section: rest, "auto_keys": [*values.get("auto_keys", ()), key]}
     config = with_lengths(parse_value(Config, values), tokens)
     check_combinations(config)
     return config

@@ -224,7 +224,7 @@ class HydraJob(NamedTuple):
 
 
 # Fields of a Config that are no settings, but say how Hydra came to it.
-ORIGIN_FIELDS = ("lr_ties", "job")
+ORIGIN_FIELDS = ("lr_ties", "job", "auto_keys")
 
 
 @dataclass(frozen=True)
@@ -255,6 +255,8 @@ class Config:
     lr_ties: dict[str, str] | None = field(default=None, compare=False)
     """How settings follow the LR, as Hydra's interpolations showed."""
     job: HydraJob = field(default=HydraJob(), compare=False)
+    auto_keys: list[str] = field(default_factory=list, compare=False)
+    """The regularisers that were left at `auto`, which a model that comes trained goes without."""
 
     @property
     def sections(self) -> dict[str, Any]:

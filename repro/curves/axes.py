@@ -45,7 +45,10 @@ def place(curve: Curve) -> dict[str, int]:
 
 def shape(curve: Curve) -> dict[str, int]:
     """Returns those of the width and depth that are known."""
-    settings = curve.runs[0].settings
+    run = curve.runs[0]
+    settings = (
+        curve.labels if run.facts.external else run.settings
+    )  # a user's model may ignore them
     found = {
         axis: parse_size(str(settings.get(f"model.{axis}") or settings.get(axis) or ""))
         for axis in SHAPE

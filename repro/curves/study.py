@@ -234,9 +234,12 @@ def panel_title(run: Run, sizes: Sequence[int], keys: Sequence[str]) -> str:
         keys = list(dict.fromkeys(["panel", *keys]))
     elif sizes and all(key in settings for key in SHAPE_KEYS):
         span = " to ".join(dict.fromkeys(map(size_label, (min(sizes), max(sizes)))))
-        width, depth, heads = (settings[f"model.{name}"] for name in ("width", "depth", "heads"))
-        parts.append(f"{span} (width {width}, depth {depth}, {heads} heads)")
-        keys = [key for key in keys if key not in ("model.width", "model.depth", "model.heads")]
+        forms = {"model.width": "width {}", "model.depth": "depth {}", "model.heads": "{} heads"}
+        # A user's model may ignore these, so they are shown only where they were swept.
+        shown = (key for key in forms if key in keys or not run.facts.external)
+        shape = ", ".join(forms[key].format(settings[key]) for key in shown)
+        parts.append(f"{span} ({shape})" if shape else span)
+        keys = [key for key in keys if key not in forms]
     for key in keys:
         if key == "corpus" and key in settings:
             parts.append(f"{run.facts.data or 'corpus'} {str(settings[key])[:6]}")

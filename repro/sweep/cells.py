@@ -26,6 +26,7 @@ from repro.sweep.machine import Machine
 from repro.sweep.near_matches import explain_new_runs
 from repro.sweep.planned import PlannedRun, runs_folder
 from repro.sweep.revisions import Revision, Revisions
+from repro.sweep.warm_start import with_regularisers
 
 log = logging.getLogger(__name__)
 
@@ -130,6 +131,7 @@ def make_cells(configs: Sequence[Config], machine: Machine) -> list[Cell]:
     cells, stored, revisions = [], {}, cache(Revisions)
     for config in configs:
         corpus, runs = corpora[config.data], runs_folder(config)
+        config = with_regularisers(config, corpus, runs)
         plain = _without_default_arguments(config)
         if plain is config or not hashed_default_arguments(
             runs, settings(config, corpus.fingerprint)

@@ -34,6 +34,11 @@ def hashed_default_arguments(runs: Path, settings: Record) -> bool:
     return (runs / folder_name(settings)).exists()
 
 
+def regularised_any_model(result: Result) -> bool:
+    """Before 0.4.0, a model that came trained got the default z-loss and decay like any other."""
+    return str(result.provenance.get("repro")).startswith(("0.1.", "0.2.", "0.3."))
+
+
 def stand_in_fingerprint(size: int | None, init_loss: float | None, torch: str | None) -> Record:
     """Before 0.3.0 a run had no fingerprint, so its size and initial loss stand for one."""
     return {"size": size, "init_loss": init_loss, "torch": torch, "files": {}}
