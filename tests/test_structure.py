@@ -9,7 +9,8 @@ from helpers import ROOT
 ORDER = [
     "errors", "text", "terminal", "iterables", "hashing", "numerics", "files", "config", "data",
     "probes", "model", "training", "store", "tracer", "custom", "gpu", "analysis", "importers",
-    "curves", "report", "forecast", "search", "integrations", "tracking", "sweep", "cure", "cli",
+    "curves", "report", "forecast", "search", "integrations", "tracking", "sweep", "cure", "api",
+    "cli",
 ]  # fmt: skip
 WITHOUT_TORCH = {
     "errors", "text", "iterables", "hashing", "files", "config", "data", "store", "analysis",

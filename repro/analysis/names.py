@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from repro.config.identity import DERIVED_KEYS, curve_settings, keys_with
+from repro.config.identity import CODE_KEYS, DERIVED_KEYS, SIZE_FILES, curve_settings, keys_with
 from repro.config.schema import Role
 from repro.iterables import group
 from repro.store.records import Header, Record
@@ -47,7 +47,8 @@ def run_names(headers: Mapping[RunFolder, Header | None]) -> dict[RunFolder, str
     for folder, header in known.items():
         swept = [override(key, values[folder][key]) for key in keys if key in values[folder]]
         seed = [f"seed={header.seed}"] * has_seeds
-        names[folder] = " ".join([f"norm={header.norm}", *swept, f"lr={header.lr:g}", *seed])
+        norm = header.norm if header.origin == "command" else f"norm={header.norm}"
+        names[folder] = " ".join([norm, *swept, f"lr={header.lr:g}", *seed])
     counts = Counter(names.values())
     names = {f: n if counts[n] == 1 else f"{n} ({f.path.name})" for f, n in names.items()}
     return {folder: printable(names.get(folder, folder.path.name)) for folder in headers}
@@ -87,7 +88,7 @@ def _values(header: Header) -> Record:
     probes = {key: value for key, value in header.settings.items() if key.startswith("probe.")}
     values = curve_settings(header.settings) | probes
     if header.origin != "trainer":
-        return values
+        return {key: value for key, value in values.items() if key not in (*CODE_KEYS, SIZE_FILES)}
     data, _, tokenizer = (header.facts.data or "").rpartition(", ")
     values |= {"data": data, "data.tokenizer": tokenizer} if data else {}
     return {key: value for key, value in values.items() if key not in DERIVED_KEYS}

@@ -1,14 +1,13 @@
 """Reads runs from their folders, and judges each afresh from its logs."""
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from repro.analysis.comparable import make_comparable
 from repro.analysis.diagnosis import describe_risk, diagnose
 from repro.analysis.series import losses
 from repro.analysis.symptoms import idle_experts
@@ -16,15 +15,13 @@ from repro.analysis.verdict import decide
 from repro.config.identity import curve_settings
 from repro.errors import UserError
 from repro.store.outcome import STABLE, CauseName, Outcome, Verdict
-from repro.store.records import Facts, Header, Logs, Origin, Record, Result, Ties
+from repro.store.records import Facts, Header, Logs, Origin, Result, Ties
 from repro.store.run_folder import PROBES, RunFolder, find_runs
 from repro.store.sweep_record import read_headers
 from repro.store.upgrades.runs import has_lost_probes
 
 # Parsed logs take several times their size. Past this, they are read again where they are needed.
 MAX_KEPT_LOG_BYTES = 2**26
-# A training loss ends in the last of this many equal parts of its log.
-ENDING_PARTS = 20
 
 
 @dataclass
@@ -58,7 +55,7 @@ class Run(Outcome):
     def from_header(cls, folder: RunFolder, header: Header, source: str = "") -> "Run":
         """Returns the run without its outcome, which is enough to tell its curve."""
         settings = curve_settings(header.settings)
-        # A training loss must not compete with validations. `read_runs` sees to a command's.
+        # A training loss must not compete with validations. A command's are made alike.
         if header.facts.final_loss_is == "training" and header.origin != "command":
             settings["train.eval_tokens"] = 0
         return cls(
@@ -113,6 +110,7 @@ def read_runs(folders: Iterable[RunFolder], source: str) -> tuple[list[Run], lis
         if log_bytes > MAX_KEPT_LOG_BYTES:
             run.kept_logs = None
         runs.append(run)
+    make_comparable(runs)
     return runs, notes
 
 
@@ -160,15 +158,6 @@ def judge(logs: Logs, final_loss: float | None) -> Verdict:
         bigram_loss=facts.bigram_loss,
     )
     return replace(verdict, notes=(*verdict.notes, *filter(None, [idle_experts(logs)])))
-
-
-def training_ending(metrics: Sequence[Record]) -> float:
-    """Stands in for a final validation: the mean of the last training losses.
-
-    NaN if the very last is not finite.
-    """
-    tail = [loss for _, loss in losses(metrics[-max(1, len(metrics) // ENDING_PARTS) :])]
-    return fmean(filter(math.isfinite, tail)) if math.isfinite(tail[-1]) else math.nan
 
 
 def last_probe_extremes(logs: Logs) -> tuple[float | None, float | None]:

@@ -8,13 +8,11 @@ from pathlib import Path
 from repro.cli.options import add_margin, add_noise, add_table_options, table_options
 from repro.curves.axes import AXES, SHAPE
 from repro.curves.study import load_study
-from repro.errors import UserError
 from repro.files.writing import json_safe
 from repro.forecast import tables
 from repro.forecast.figure import write_figure
-from repro.forecast.prediction import forecast_settings
-from repro.iterables import group
-from repro.text import listed, parse_size, printable
+from repro.forecast.prediction import check_answered, forecast_settings
+from repro.text import parse_size, printable
 
 log = logging.getLogger(__name__)
 
@@ -75,10 +73,4 @@ def main(arguments: list[str]) -> None:
         log.info("Figure: %s", args.figure)
     elif not (args.json or args.detail):
         print("note: --detail prints the fit, and --figure fit.png draws it.")
-    if not any(f.safe_lr for f in forecasts):
-        alike = group(forecasts, lambda f: f.usable.refusal)
-        reasons = [
-            f"No forecast for {listed([f.name for f in same], 3)}: {same[0].usable.refusal}"
-            for same in alike[:3]
-        ]
-        raise UserError(printable(" ".join(reasons)))
+    check_answered(forecasts)

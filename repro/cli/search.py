@@ -8,7 +8,7 @@ import argparse
 from contextlib import nullcontext
 from dataclasses import asdict
 
-from repro.cli import train
+from repro.api.sweeps import run_search
 from repro.cli.json_output import print_json, stdout_to_stderr
 from repro.cli.options import add_margin, add_noise, add_sweep, positive
 
@@ -30,12 +30,7 @@ def main(arguments: list[str]) -> None:
     args = parser.parse_intermixed_args(arguments)
 
     options = {name: getattr(args, name) for name in ("tolerance", "margin", "noise", "runs")}
-    command = ["-m", "hydra/sweeper=search", *args.overrides]
-    command += [
-        f"hydra.sweeper.{key}={value}" for key, value in options.items() if value is not None
-    ]
-    command += ["--config-dir", args.config_dir] if args.config_dir else []
     with stdout_to_stderr() if args.json else nullcontext():
-        answers = train.main(command)
+        answers = run_search(args.overrides, config_dir=args.config_dir, verbose=True, **options)
     if args.json:
         print_json([asdict(answer) for answer in answers])

@@ -6,12 +6,12 @@ from hydra._internal.utils import get_args_parser
 from hydra.core.config_loader import ConfigLoader
 from hydra.types import RunMode
 
+from repro.api.sweeps import run_sweep
 from repro.cli import own_command
 from repro.config import compose
 from repro.config.overrides import quote_path
 from repro.errors import UserError
-from repro.search.setting import Answer
-from repro.sweep.hydra_app import run_one, run_sweep, show_only
+from repro.sweep.hydra_app import run_one, show_only
 
 HELP = f"""\
 usage: repro train [-m] [KEY=VALUE ...] [--config-dir DIR] [-- COMMAND]
@@ -30,8 +30,7 @@ progress from another terminal. All the choices and settings follow.
 """
 
 
-def main(arguments: list[str]) -> list[Answer]:
-    """Trains, and returns the answers if the sweep is a search."""
+def main(arguments: list[str]) -> None:
     arguments = [quote_path(argument) for argument in arguments]
     parser = get_args_parser()
     parser.prog = "repro train"
@@ -43,13 +42,13 @@ def main(arguments: list[str]) -> list[Answer]:
         print(f"{HELP}\n{_choices(loader)}\n")
     if args.help or args.hydra_help or args.cfg or args.info or args.shell_completion:
         show_only(args, parser)
-        return []
+        return
 
     master = compose.compose(loader, args.overrides, multirun=True)
     if args.multirun or master.hydra.mode == RunMode.MULTIRUN:
-        return run_sweep(loader, master, args.overrides)
-    run_one(loader, args.overrides)
-    return []
+        run_sweep(args.overrides, config_dir=args.config_dir, verbose=True)
+    else:
+        run_one(loader, args.overrides)
 
 
 def _choices(loader: ConfigLoader) -> str:

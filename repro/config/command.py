@@ -38,11 +38,6 @@ def placeholders(arguments: Iterable[str]) -> set[str]:
     return {name for text in arguments for _, name in PLACEHOLDER.findall(text) if name}
 
 
-def takes_seed(config: Config) -> bool:
-    """Tells whether another seed would make another run."""
-    return not config.command.argv or "seed" in placeholders(config.command.argv)
-
-
 def command_problems(config: Config) -> Iterator[str]:
     argv, values = config.command.argv, flatten(config.sections)
     if not argv:
@@ -57,7 +52,7 @@ def command_problems(config: Config) -> Iterator[str]:
         )
     if "lr" not in placeholders(argv):
         yield "The command has no {lr}, so its LR cannot be set. Add it, as in --lr={lr}."
-    if config.seed and not takes_seed(config):
+    if config.seed and "seed" not in placeholders(argv):
         yield (
             "The command has no {seed}, so every seed would repeat one run. Add it, as in "
             "--seed={seed}, or leave seed= out."
@@ -121,7 +116,7 @@ def command_settings(config: Config) -> dict[str, Any]:
     }
     options = {f"command.{k}": v for k, v in vars(config.command).items() if k != "argv"}
     return {
-        "norm.name": _program(argv),
+        "norm.name": program_name(argv),
         "optim.lr": config.optim.lr,
         "seed": config.seed,
         COMMAND: shlex.join(argv),
@@ -132,7 +127,7 @@ def command_settings(config: Config) -> dict[str, Any]:
     }
 
 
-def _program(argv: Sequence[str]) -> str:
+def program_name(argv: Sequence[str]) -> str:
     """Names a command by its script or module, and otherwise by its first word."""
     for before, text in zip(("", *argv), argv, strict=False):
         if before == "-m" or re.fullmatch(r"[^-=][^=\n]*\.(py|sh)", text):

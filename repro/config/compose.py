@@ -40,8 +40,9 @@ CONFIG_PATH = "pkg://repro.configs" if _PACKAGED else str(_CHECKOUT_CONFIGS)
 _SCHEMA = OmegaConf.create({**Config().sections, "norm": {}, "arch": {}})
 _SCHEMA.train.tokens = None
 _SCHEMA.wandb.mode = "${wandb_mode:}"
-# A factory's arguments need no `+`.
+# A factory's and a command's arguments need no `+`.
 OmegaConf.set_struct(_SCHEMA.arch, False)
+OmegaConf.set_struct(_SCHEMA.args, False)
 ConfigStore.instance().store("schema", _SCHEMA)
 OmegaConf.register_new_resolver("times_lr", times_lr, replace=True)
 OmegaConf.register_new_resolver("over_lr", over_lr, replace=True)

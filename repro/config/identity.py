@@ -21,6 +21,8 @@ ALL_MATRICES = "arch.all_matrices"
 DERIVED_KEYS = (*SOURCE_KEYS, *REVISION_KEYS, ALL_MATRICES, "corpus", "recipe")
 # A command's template, and digests of the files that it names: through {size}, and otherwise.
 COMMAND, SIZE_FILES, COMMAND_FILES = "command", "command.size_files", "command.files"
+# What says which code trained a run, in a form that no one could read in a name.
+CODE_KEYS = (*SOURCE_KEYS, *REVISION_KEYS, ALL_MATRICES, COMMAND, COMMAND_FILES)
 
 # These are hashed even at their defaults. A change to this list would rename every run.
 _ALWAYS_HASHED = frozenset({

@@ -4,12 +4,15 @@ import hashlib
 import importlib
 import importlib.util
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from modulefinder import ModuleFinder
 from pathlib import Path
+from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from repro.config.file_audit import noted_files, noting_files
 from repro.errors import UserError
@@ -92,6 +95,20 @@ def used_files(targets: Sequence[str]) -> dict[str, Path]:
                 if not any(part.startswith(".") and part != ".." for part in Path(name).parts):
                     files[name] = path
     return {name: path for name, path in sorted(files.items()) if path.is_file()}
+
+
+_first_seen: WeakKeyDictionary[ModuleType, dict[Path, str]] = WeakKeyDictionary()
+
+
+def check_as_imported(targets: Sequence[str]) -> None:
+    """Refuses code that was edited after this process had read it, as happens in a notebook."""
+    for target in targets:
+        if (name := target.rpartition(".")[0]) == "__main__":
+            raise UserError(f"{target} must be in a module of its own, which workers can import.")
+        for path in used_files([target]).values() if name in sys.modules else ():
+            known = _first_seen.setdefault(sys.modules[name], {})
+            if known.setdefault(path, file_digest(path)) != file_digest(path):
+                raise UserError(f"{path} has changed since Python read it. Start Python again.")
 
 
 def file_digests(targets: Sequence[str]) -> dict[str, str]:

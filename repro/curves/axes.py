@@ -7,7 +7,7 @@ from typing import Any
 
 from repro.curves.curve import Curve
 from repro.curves.keys import SIZE_KEYS, settings_key
-from repro.curves.study import describe
+from repro.curves.study import describe, joined_name
 from repro.iterables import group
 from repro.text import parse_size, size_label
 
@@ -123,4 +123,4 @@ def setting_labels(curves: Sequence[Curve], free: Collection[str]) -> dict[str, 
 
 def setting_name(labels: Mapping[str, Any]) -> str:
     others = [describe(k, v) for k, v in labels.items() if k != "norm" and v is not None]
-    return ", ".join([labels["norm"], *others])
+    return joined_name(labels["norm"], others)

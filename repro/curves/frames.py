@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from repro.analysis.runs import Run, read_folder
 from repro.curves.study import make_study
 from repro.errors import UserError
 from repro.importers.results_table import LABEL_PREFIX
-from repro.store.metric_names import EXPERT_LOAD, ROUTER_SIGNALS, flatten_probe
+from repro.store.metric_names import ROUTER_SIGNALS, flatten_probe
 from repro.store.records import Record
 from repro.store.run_folder import HEAD_MAPS, RunFolder
 
@@ -21,8 +22,9 @@ if TYPE_CHECKING:
 KEYS = ["run", "norm", "lr", "seed"]
 
 
-class Frames(NamedTuple):
-    """Three frames of one sweep.
+@dataclass(frozen=True, eq=False)
+class Frames:
+    """The frames of one sweep. It unpacks as `runs, steps, heads`.
 
     Each starts with the columns in KEYS. A number that was not finite is NaN.
     """
@@ -33,17 +35,25 @@ class Frames(NamedTuple):
     """A row for each run and step. Steps with a probe also hold any routers' signals."""
     heads: "DataFrame"
     """A row for each run, probe, layer and head."""
+    layers: "DataFrame"
+    """A row for each run, probe and layer."""
+
+    def __getitem__(self, index: int) -> "DataFrame":
+        return (self.runs, self.steps, self.heads)[index]
+
+    def __iter__(self) -> Iterator["DataFrame"]:
+        return (self[index] for index in range(3))
 
 
 def load_runs(folder: str | os.PathLike[str], margin: float | None = None) -> Frames:
-    """Loads a sweep's runs, steps and heads.
+    """Loads a sweep's runs, steps, heads and layers.
 
     The verdicts are the report's. Its notes, such as on a damaged run, are in `runs.attrs`.
     """
     import pandas as pd
 
     study = make_study(*read_folder(Path(folder).expanduser()), margin)
-    runs, steps, heads = [], [], []
+    runs, steps, heads, layers = [], [], [], []
     for curve in study.curves:
         for run in curve.runs:
             keys = dict(zip(KEYS, (run.name, curve.labels["norm"], run.lr, run.seed), strict=True))
@@ -53,11 +63,14 @@ def load_runs(folder: str | os.PathLike[str], margin: float | None = None) -> Fr
             assert logs is not None
             routers = {probe["step"]: _of_routers(probe) for probe in logs.probes}
             steps += [keys | _renamed(row) | routers.get(row["step"], {}) for row in logs.metrics]
-            heads += [{**keys, **row} for probe in logs.probes for row in _by_head(probe)]
+            heads += [
+                {**keys, **row} for probe in logs.probes for row in _by(probe, "layer", "head")
+            ]
+            layers += [keys | row for probe in logs.probes for row in _by(probe, "layer")]
     frames = Frames(
         *(
             pd.DataFrame(rows) if rows else pd.DataFrame(columns=KEYS)
-            for rows in (runs, steps, heads)
+            for rows in (runs, steps, heads, layers)
         )
     )
     frames.runs.attrs["notes"] = study.notes
@@ -100,11 +113,10 @@ def _of_routers(probe: Record) -> Record:
     return flatten_probe({name: probe[name] for name in ROUTER_SIGNALS if name in probe})
 
 
-def _by_head(probe: Record) -> Iterator[Record]:
+def _by(probe: Record, *axes: str) -> Iterator[Record]:
+    """Yields a row for each place in the probe's signals that have just these axes."""
     arrays = {name: np.array(v, dtype=float) for name, v in probe.items() if isinstance(v, list)}
-    arrays = {
-        name: array for name, array in arrays.items() if array.ndim == 2 and name != EXPERT_LOAD
-    }
-    for layer, head in np.ndindex(next(iter(arrays.values())).shape) if arrays else ():
-        values = {name: array[layer, head] for name, array in arrays.items()}
-        yield {"step": probe["step"], "layer": layer, "head": head, **values}
+    arrays = {k: x for k, x in arrays.items() if x.ndim == len(axes) and k not in ROUTER_SIGNALS}
+    for place in np.ndindex(min(x.shape for x in arrays.values())) if arrays else ():
+        values = {name: array[place] for name, array in arrays.items()}
+        yield {"step": probe["step"], **dict(zip(axes, place, strict=True)), **values}

@@ -1,13 +1,36 @@
-"""Matches the names that a user typed to curves, and gives curves the user's labels."""
+"""Tells curves apart: by the names that a user typed, their labels, and their code's version."""
 
 from collections.abc import Collection, Iterable, Sequence
 
+from repro.config.identity import CODE_KEYS, COMMAND
 from repro.curves.curve import Curve
+from repro.curves.keys import settings_key
 from repro.errors import UserError
 from repro.iterables import group
+from repro.store.run_folder import CONFIG
 from repro.text import listed
 
 MAX_LISTED = 40
+VERSION = "version"
+
+
+def versions(curves: Sequence[Curve]) -> dict[Curve, int | str]:
+    """Numbers each curve's code, oldest first. Empty if the names tell the code apart already.
+
+    A command is known by the words that are its own, if those suffice.
+    """
+    code = {curve: settings_key(curve.runs[0].settings, CODE_KEYS) for curve in curves}
+    if all(len({code[c] for c in same}) == 1 for same in group(curves, lambda c: c.name)):
+        return {}
+    kinds = group(sorted(curves, key=_began), code.__getitem__)
+    words = [str(same[0].runs[0].settings.get(COMMAND, "")).split() for same in kinds]
+    own = [" ".join(w for w in each if not all(w in other for other in words)) for each in words]
+    marks: Sequence[int | str] = own if len(set(own)) == len(own) else range(1, len(own) + 1)
+    return {curve: mark for same, mark in zip(kinds, marks, strict=True) for curve in same}
+
+
+def _began(curve: Curve) -> float:
+    return min(run.folder.changed_at(CONFIG) if run.folder else 0.0 for run in curve.runs)
 
 
 def named(curves: Sequence[Curve], names: Collection[str]) -> set[Curve]:

@@ -10,10 +10,11 @@ from typing import Any
 from repro.analysis.margin import DEFAULT_MARGIN
 from repro.analysis.names import override, swept_keys
 from repro.analysis.runs import Run, read_folder
+from repro.config.identity import CODE_KEYS, SIZE_FILES
 from repro.curves.curve import Curve, Difference, paired_difference, pool_noise, shared_lrs
 from repro.curves.grouping import sort_into_curves
 from repro.curves.keys import PANEL_KEYS, SHAPE_KEYS, settings_key, size_free_key
-from repro.curves.labels import give_labels
+from repro.curves.labels import VERSION, give_labels, versions
 from repro.curves.notes import about_comparisons, about_fallbacks, lr_list
 from repro.errors import UserError
 from repro.importers.log_columns import LogOptions
@@ -137,6 +138,7 @@ def make_study(
     # A table keeps its own order: small, medium, large.
     panels.sort(key=lambda p: (p.size or 0, p.title if p.curves[0].runs[0].folder else ""))
     study = Study(panels, notes, [r for curve in curves for r in curve if r.is_duplicate])
+    _name_versions(panels)
     give_labels(study.curves, labels)
     for panel in panels:
         pool_noise(panel.curves, noise)
@@ -216,12 +218,39 @@ def baseline_pairs(curves: Sequence[Curve], keys: Sequence[str]) -> Iterator[tup
 
 
 def describe(key: str, value: Any) -> str:
-    return str(value or "") if key in NAME_KEYS else override(key, value)
+    """Writes a setting for a name. Code is told apart by its version."""
+    if key in (*CODE_KEYS, SIZE_FILES):
+        return ""
+    if key in NAME_KEYS or (key == VERSION and isinstance(value, str)):
+        return str(value or "")
+    return f"no {override(key, '')[:-1]}" if value is None else override(key, value)
+
+
+def joined_name(norm: str, parts: Iterable[str]) -> str:
+    """Leaves out the norm `none` where anything else names the curve."""
+    others = [*filter(None, parts)]
+    return ", ".join(others if others and norm == BASELINE_NORM else filter(None, [norm, *others]))
 
 
 def curve_name(run: Run, keys: Sequence[str]) -> str:
     parts = [describe(key, run.settings[key]) for key in keys if key in run.settings]
-    return ", ".join(filter(None, [run.settings["norm.name"], *parts]))
+    factory = run.settings.get("arch.factory")
+    return joined_name(run.settings["norm.name"], parts if any(parts) else [factory or ""])
+
+
+def _name_versions(panels: Sequence[Panel]) -> None:
+    """Adds its version to each curve that would otherwise share its name with other code."""
+    found = versions([curve for panel in panels for curve in panel.curves])
+    for panel in panels if found else ():
+        for curve in panel.curves:
+            curve.labels[VERSION] = found[curve]
+        for same in group(panel.curves, lambda curve: curve.name):
+            places = [panel.curves.index(curve) for curve in same] * (len(same) > 1)
+            for at, curve in zip(
+                places, sorted(same, key=lambda c: _order(found[c])), strict=False
+            ):
+                curve.name = joined_name(curve.name, [describe(VERSION, found[curve])])
+                panel.curves[at] = curve
 
 
 def panel_title(run: Run, sizes: Sequence[int], keys: Sequence[str]) -> str:

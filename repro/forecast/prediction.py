@@ -26,7 +26,8 @@ from repro.curves.power_law import MEASURED_REACH, Interval, Plane
 from repro.curves.study import Study
 from repro.curves.trends import MAX_SCATTER, Locate, Trend
 from repro.errors import UserError
-from repro.text import listed
+from repro.iterables import group
+from repro.text import listed, printable
 
 # A batch this far from the sweep's is counted in another unit.
 OTHER_UNIT = 100
@@ -70,6 +71,17 @@ class SettingForecast:
     @property
     def tight_margin(self) -> float:
         return TIGHT_SHARE * self.margin
+
+
+def check_answered(forecasts: list[SettingForecast]) -> None:
+    """Raises the reasons, if no setting has a forecast."""
+    if not any(f.safe_lr for f in forecasts):
+        alike = group(forecasts, lambda f: f.usable.refusal)
+        reasons = [
+            f"No forecast for {listed([f.name for f in same], 3)}: {same[0].usable.refusal}"
+            for same in alike[:3]
+        ]
+        raise UserError(printable(" ".join(reasons)))
 
 
 def forecast_settings(study: Study, asked: Place) -> list[SettingForecast]:

@@ -437,10 +437,15 @@ def _own_settings(rows: Sequence[tuple[Cells, Cells]]) -> list[dict[str, Any]]:
         else:
             for column in columns:
                 key = column.removeprefix(LABEL_PREFIX)
-                if others[column] or f"{key}=" in own["curve"]:
+                if others[column] or f"{key}=" in own["curve"] or _is_null(key, own["curve"]):
                     settings[key] = _typed(others[column], key, own["curve"])
         found.append(settings)
     return found
+
+
+def _is_null(key: str, curve: str) -> bool:
+    """Earlier releases wrote the second form."""
+    return bool({f"no {key}", f"{key}=null"} & {*curve.split(", ")})
 
 
 def _typed(cell: str, key: str, curve: str) -> Any:
@@ -449,7 +454,7 @@ def _typed(cell: str, key: str, curve: str) -> Any:
     A CSV file has none, but the curve's name spells values as JSON does.
     """
     if not cell:
-        return None if f"{key}=null" in curve else ""
+        return None if _is_null(key, curve) else ""
     if cell.lower() in ("true", "false") and f"{key}={cell}" not in curve:
         return cell.lower() == "true"
     for kind in (int, float):

@@ -58,9 +58,9 @@ def _if_installed(part: str) -> Iterator[None]:
         log.warning("%s is not installed, so the report lacks %s.", error.name, part)
 
 
-def publish(study: Study, out: Path, choice: FigureChoice = EVERY_CURVE) -> None:
-    """Prints the results and then the notes, even if the files cannot be written."""
-    print(f"\n{tables.printed(study)}\n", flush=True)
+def publish(study: Study, out: Path, choice: FigureChoice = EVERY_CURVE, text: str = "") -> None:
+    """Prints `text` or the results, and then the notes, even if the files cannot be written."""
+    print(f"\n{text or tables.printed(study)}\n", flush=True)
     try:
         print(f"Report: {write_report(study, out, choice=choice)}")
         if choice.only:

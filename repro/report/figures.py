@@ -4,6 +4,7 @@ import io
 import textwrap
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -85,11 +86,17 @@ class SizeLine(NamedTuple):
     style: Style
 
 
+@contextmanager
+def styled() -> Iterator[None]:
+    with matplotlib.rc_context(SETTINGS), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
 def render_figures(study: Study, choice: FigureChoice = EVERY_CURVE) -> dict[str, bytes]:
     """Returns each figure's bytes by its file name."""
     files = {}
-    with matplotlib.rc_context(SETTINGS), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    with styled():
         for name, figure in figures(study, choice):
             for kind, metadata in (("png", {}), ("pdf", {"CreationDate": None})):
                 stream = io.BytesIO()

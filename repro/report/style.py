@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from repro.curves.curve import Curve
 from repro.curves.keys import SIZE_KEYS
-from repro.curves.study import Panel, Study, describe
+from repro.curves.study import Panel, Study, describe, joined_name
 from repro.iterables import group
 
 # From the colour-blind-safe schemes of Okabe and Ito, and of Paul Tol.
@@ -130,7 +130,7 @@ def line_looks(study: Study, styles: dict[Curve, Style]) -> list[tuple[str, Styl
         for index, curve in enumerate(same):
             style = styles[curve]
             dash = DASHES[(DASHES.index(style.dash) + index) % len(DASHES)]
-            name = ", ".join([curve.title, *(describe(key, curve.labels[key]) for key in keys)])
+            name = joined_name(curve.title, (describe(key, curve.labels[key]) for key in keys))
             looks[curve] = name, style._replace(dash=dash)
     return [looks[curve] for curve in firsts]
 

@@ -257,7 +257,7 @@ def printed(study: Study) -> str:
     parts = [f"{printable(p.title)}\n{table(reader_table(p, study))}".strip() for p in study.panels]
     if lines := transfer.sentences(transfer.transfers(study)):
         parts.append("\n".join(map(printable, [*lines, transfer.EXPONENT])))
-    return paragraphs(*parts, "\n".join(map(printable, advice(study))), legend(study))
+    return paragraphs(*parts, "\n".join(map(printable, advice(study))))
 
 
 def legend(study: Study) -> str:

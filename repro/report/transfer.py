@@ -17,7 +17,7 @@ from repro.curves.axes import (
     value_label,
 )
 from repro.curves.curve import Curve
-from repro.curves.study import Study, describe
+from repro.curves.study import Study, describe, joined_name
 from repro.curves.trends import MIN_LEVELS, Trend
 from repro.importers.results_table import OWN_BUDGET
 from repro.report.style import DASHES, Style, curve_styles
@@ -46,14 +46,14 @@ class Transfer:
         curve = next((c for c in self.curves if c.user_label), self.curves[0])
 
         def is_named(setting: str) -> bool:
-            return f", {setting}, " in f"{curve.name}, "
+            return f", {setting}, " in f", {curve.name}, "
 
         settings = {describe(k, v): v for k, v in self.labels.items() if k != "norm"}
         if curve.user_label:
             rest = (s for s, value in settings.items() if value is not None and not is_named(s))
-            return ", ".join([curve.user_label, *rest])
+            return ", ".join([curve.user_label, *filter(None, rest)])
         shown = (s for s, value in settings.items() if value is not None or is_named(s))
-        return ", ".join([self.labels["norm"], *shown])
+        return joined_name(self.labels["norm"], shown)
 
     def drawn(self, quantity: str, axis: str) -> list[tuple[float, float, str]]:
         """Returns each point's value on the axis, its LR and its bound."""

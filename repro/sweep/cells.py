@@ -7,9 +7,9 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from repro.config.arguments import signature
-from repro.config.identity import folder_name, program_key, settings
+from repro.config.identity import folder_name, program_key, settings, user_targets
 from repro.config.schema import Config, DataConfig
-from repro.config.user_code import load
+from repro.config.user_code import check_as_imported, load
 from repro.custom.optimizer_check import check_optimizer
 from repro.custom.summary import summarise
 from repro.data.corpus import Corpus
@@ -132,6 +132,7 @@ def make_cells(configs: Sequence[Config], machine: Machine) -> list[Cell]:
     for config in configs:
         corpus, runs = corpora[config.data], runs_folder(config)
         config = with_regularisers(config, corpus, runs)
+        check_as_imported([*user_targets(config).values()])
         plain = _without_default_arguments(config)
         if plain is config or not hashed_default_arguments(
             runs, settings(config, corpus.fingerprint)

@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from repro.analysis.runs import judge, make_result, training_ending
+from repro.analysis.comparable import training_ending
+from repro.analysis.runs import judge, make_result
 from repro.analysis.series import losses, number
 from repro.analysis.verdict import SHORT_WINDOW, LossMonitor
 from repro.errors import UserError

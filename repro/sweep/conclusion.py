@@ -1,6 +1,5 @@
 """Ends a sweep: settles its verdicts, writes its report, tells wandb, and lists its failures."""
 
-import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -9,40 +8,39 @@ from statistics import fmean
 
 from repro.analysis.names import names_in_sweep
 from repro.analysis.series import number
-from repro.analysis.statements import statement
 from repro.config.schema import WandbConfig
 from repro.curves.study import Study, load_study
 from repro.errors import RunsFailed, UserError
-from repro.report.build import publish
+from repro.iterables import group
 from repro.store.run_folder import RunFolder
 from repro.sweep.planned import PlannedRun
-from repro.text import counted, printable, short_path
+from repro.text import counted, listed
 from repro.tracking.launch import Tracked, enabled, send
-
-log = logging.getLogger(__name__)
 
 
 def conclude(
     cells: Sequence[PlannedRun],
     out_dirs: Iterable[Path],
-    show: Callable[[Study, Path], None] = publish,
+    show: Callable[[Study, Path], None],
     margin: float | None = None,
     noise: float | None = None,
-) -> None:
-    """Ends the sweep in each folder. `show` prints its results and writes its report."""
+) -> list[Study]:
+    """Ends the sweep in each folder, and returns their studies. `show` writes each report."""
+    studies = []
     for out_dir in sorted(out_dirs):
         try:
             study = load_study([out_dir])
             changed = settle_verdicts(study)
             # A stored verdict is always that of the default margin.
             study = load_study([out_dir], margin, noise=noise) if margin or noise else study
-            log_trouble(study)
             show(study, out_dir / "report")
+            studies.append(study)
         except UserError:
             raise_failures(cells)  # a full disk fails both, and the runs matter more
             raise
         _tell_wandb(out_dir, [cell for cell in cells if cell.out_dir == out_dir], changed)
     raise_failures(cells)
+    return studies
 
 
 def tracked(cells: Iterable[PlannedRun]) -> list[Tracked]:
@@ -84,19 +82,6 @@ def settle_verdicts(study: Study) -> list[RunFolder]:
     return changed
 
 
-def log_trouble(study: Study) -> None:
-    """Lists the runs that are unstable or at risk, each with its folder."""
-    names = names_in_sweep(study.by_folder)
-    lines = [
-        f"{names[folder]}: {statement(run, run.risk)}\n  {printable(short_path(folder.path))}"
-        for folder, run in study.by_folder.items()
-        if run.at_risk or run.is_unstable
-    ]
-    if lines:
-        heading = "Unstable or at risk (`repro diagnose` and `repro cure` take a run's folder):"
-        log.info("\n%s", "\n".join([heading, *lines]))
-
-
 def raise_failures(cells: Sequence[PlannedRun]) -> None:
     """Raises RunsFailed, with each run that did not finish, and where to look."""
     results = {cell.folder: cell.folder.result() for cell in cells}
@@ -104,9 +89,8 @@ def raise_failures(cells: Sequence[PlannedRun]) -> None:
         return
     lines = [f"{counted(len(failed), 'run')} failed. The same command tries again."]
     names = names_in_sweep(failed)
-    for folder, result in failed.items():
-        if result.status == "failed":
-            lines += [f"{names[folder]}: {result.error}", f"  {folder.traceback_path}"]
-        else:
-            lines += [f"{names[folder]}: did not finish", f"  {folder.path}"]
+    for same in group(failed, lambda folder: failed[folder].error):
+        error = failed[same[0]].error
+        lines.append(f"{listed([names[folder] for folder in same])}: {error or 'did not finish'}")
+        lines.append(f"  {same[0].traceback_path if error else same[0].path}")
     raise RunsFailed("\n".join(lines))

@@ -1,4 +1,4 @@
-"""Runs training as a Hydra app, with our checks before it and the report after it."""
+"""Runs training as a Hydra app, with our checks before it."""
 
 import importlib
 import os
@@ -6,6 +6,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
 from hydra._internal.hydra import Hydra
@@ -23,11 +24,25 @@ from repro.config.grid import count_cells, grid_jobs, is_grid, is_search, is_sta
 from repro.config.overrides import quote
 from repro.errors import Interrupted, RunsFailed
 from repro.files.writing import ensure_writable
-from repro.search.setting import Answer
+from repro.search.setting import Answer, Goal
 from repro.sweep.in_job import end_interrupted_job, reveal_gpus
+from repro.sweep.planned import PlannedRun
 from repro.terminal import show_logs
 
 UNCHECKED_SWEEPER = f"{UncheckedBasicSweeper.__module__}.{UncheckedBasicSweeper.__name__}"
+
+
+@dataclass(frozen=True)
+class Swept:
+    """What a multirun asked for, and what its sweeper found."""
+
+    cells: list[PlannedRun]
+    out_dirs: set[Path]
+    goal: Goal | None
+    """That of our search, if it was one."""
+    answers: list[Answer]
+    best: str
+    """What another sweeper, such as Optuna's, says of its best trial."""
 
 
 def run_job(composed: DictConfig) -> float:
@@ -57,50 +72,44 @@ def run_one(loader: ConfigLoader, overrides: list[str]) -> None:
     run_hydra(loader, overrides, RunMode.RUN)
 
 
-def run_sweep(loader: ConfigLoader, master: DictConfig, overrides: list[str]) -> list[Answer]:
-    """Runs a multirun, and returns the answers if it is a search.
-
-    Our launcher checks and concludes a grid itself; for any other sweep, this does.
-    """
-    if is_grid(master):
-        with compose.clear_errors():
+def train_sweep(loader: ConfigLoader, overrides: list[str]) -> Swept:
+    """Trains a multirun. The folders tell of runs that failed."""
+    master = compose.compose(loader, overrides, multirun=True)
+    with compose.clear_errors():
+        if is_grid(master):
             count_cells(loader, master)
+        elif is_search(master) and master.command.argv:  # a round may not show every seed
+            jobs = grid_jobs(loader, master, without="optim.lr")
+            check_distinct(compose.job_configs(loader, master, jobs))
 
-    from repro.sweep.conclusion import conclude
     from repro.sweep.jobs import JobPerRun
     from repro.sweep.launcher import LAUNCHED, command_of
-    from repro.sweep.search_rounds import conclude_search, goal_of
+    from repro.sweep.search_rounds import goal_of
     from repro.sweep.speeds import log_speeds
 
-    if is_search(master):
-        goal_of(master.hydra.sweeper)
-        with compose.clear_errors():  # a round may not show every seed and argument
-            jobs = grid_jobs(loader, master, without="optim.lr") if master.command.argv else []
-        check_distinct(compose.job_configs(loader, master, jobs))
+    goal = goal_of(master.hydra.sweeper) if is_search(master) else None
     out_dir, sweep_dir, pinned = _folders(master)
 
     def launch(*last: str) -> None:
         run_hydra(loader, [*overrides, *pinned, *last], RunMode.MULTIRUN)
 
     LAUNCHED.runners, LAUNCHED.answers = [], []
-    if is_grid(master) and is_stacking(master):
-        launch(f"hydra.sweeper._target_={UNCHECKED_SWEEPER}")
-        return []
-    if is_grid(master):
-        runner = JobPerRun(master.hydra.launcher, lambda *_: launch())
-        cells = runner.run(compose.expand(loader, overrides), command_of(master))
-    else:
-        _run_sweeper(master, out_dir, launch)
-        cells = [cell for each in LAUNCHED.runners for cell in each.cells]
-        log_speeds({cell.folder for each in LAUNCHED.runners for cell in each.trained})
-    out_dirs = {cell.out_dir for cell in cells} or {out_dir}
-    if is_search(master):
-        conclude_search(cells, out_dirs, LAUNCHED.answers, goal_of(master.hydra.sweeper))
-        return LAUNCHED.answers
-    conclude(cells, out_dirs)
-    if not is_grid(master) and (best := sweep_dir / "optimization_results.yaml").exists():
-        print(f"{best}:\n{best.read_text()}")
-    return []
+    try:
+        if not is_grid(master):
+            _run_sweeper(master, out_dir, launch)
+        elif is_stacking(master):
+            launch(f"hydra.sweeper._target_={UNCHECKED_SWEEPER}")
+        else:
+            LAUNCHED.runners.append(JobPerRun(master.hydra.launcher, lambda *_: launch()))
+            LAUNCHED.runners[0].run(compose.expand(loader, overrides), command_of(master))
+    except RunsFailed:
+        if not LAUNCHED.runners:  # else the report comes first, and then the failed runs
+            raise
+    cells = [cell for each in LAUNCHED.runners for cell in each.cells]
+    log_speeds({cell.folder for each in LAUNCHED.runners for cell in each.trained})
+    path = sweep_dir / "optimization_results.yaml"
+    best = f"{path}:\n{path.read_text()}" if not (is_grid(master) or goal) and path.exists() else ""
+    return Swept(cells, {c.out_dir for c in cells} or {out_dir}, goal, LAUNCHED.answers, best)
 
 
 def _folders(master: DictConfig) -> tuple[Path, Path, list[str]]:
@@ -127,17 +136,12 @@ def _run_sweeper(master: DictConfig, out_dir: Path, launch: Callable[..., None])
     """Runs a sweeper that chooses its runs as it goes: our search, or another such as Optuna's."""
     from repro.sweep.cluster import awaiting_every_job
     from repro.sweep.heartbeat import searching
-    from repro.sweep.launcher import LAUNCHED
     from repro.sweep.optuna_study import resume_search
 
     # Another sweeper calls another launcher directly, with no Runner of ours between them.
     waiting = nullcontext() if is_search(master) else awaiting_every_job(master.hydra.launcher, [])
-    try:
-        with searching(out_dir), waiting:
-            launch(*resume_search(master.hydra.sweeper))
-    except RunsFailed:
-        if not LAUNCHED.runners:  # else the report comes first, and then the failed runs
-            raise
+    with searching(out_dir), waiting:
+        launch(*resume_search(master.hydra.sweeper))
 
 
 def run_hydra(loader: ConfigLoader, overrides: list[str], mode: RunMode) -> None:

@@ -17,7 +17,6 @@ from repro.analysis.statements import trouble
 from repro.config.compose import job_configs
 from repro.config.grid import (
     compose_jobs,
-    is_grid,
     is_search,
     is_stacking,
     make_current,
@@ -29,7 +28,7 @@ from repro.search.setting import Answer
 from repro.store.stack_files import read_stack_file
 from repro.store.sweep_record import Command
 from repro.sweep.command_runner import CommandRunner, OneTrialRunner
-from repro.sweep.conclusion import conclude, objective, raise_failures
+from repro.sweep.conclusion import objective, raise_failures
 from repro.sweep.jobs import JobPerRun, JobPerStack
 from repro.sweep.local import LocalRunner, OneStackRunner
 from repro.sweep.planned import PlannedRun
@@ -78,9 +77,6 @@ def launch(
     # All at once, so that editing a YAML file cannot change a sweep under way.
     configs = job_configs(context.config_loader, master, jobs, first_number)
     cells = runner.run(configs, command_of(master))
-    if is_grid(master):
-        log_speeds(cell.folder for cell in runner.trained)
-        conclude(cells, {cell.out_dir for cell in cells})
     return [_filled(JobReturn(), cell) for cell in cells]
 
 

@@ -4,7 +4,7 @@ A search stores no state. Repeated, it asks for the same runs, and their folders
 """
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
@@ -13,27 +13,28 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig
 
+from repro.analysis.comparable import make_comparable
 from repro.analysis.runs import Run, read_run
+from repro.config.command import program_name
 from repro.config.compose import clear_errors, job_configs
 from repro.config.grid import grid_jobs
 from repro.curves.keys import curve_key
-from repro.curves.study import Study, describe
+from repro.curves.study import describe, joined_name
 from repro.curves.ties import apply_ties
 from repro.errors import UserError
 from repro.files.writing import write_json
 from repro.iterables import group
-from repro.report.build import write_report
 from repro.search.next_runs import FIRST_LRS
 from repro.search.setting import Answer, Goal, Setting
-from repro.search.words import describe_answers
 from repro.store.run_folder import find_runs
 from repro.store.sweep_record import read_headers
 from repro.sweep.cells import Cell
-from repro.sweep.conclusion import conclude, raise_failures
+from repro.sweep.conclusion import raise_failures
 from repro.sweep.costs import step_flops
 from repro.sweep.launcher import command_of
+from repro.sweep.planned import PlannedRun
 from repro.sweep.runner import Runner
-from repro.text import as_notes, counted, paragraphs, size_label
+from repro.text import counted, size_label
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +57,7 @@ class Search:
         settings, goal = self._settings(), goal_of(self.master.hydra.sweeper)
         budget = self.master.hydra.sweeper.runs or sum(each.most_runs for each in settings)
         self._announce(settings, budget)
+        make_comparable([run for each in settings for run in each.runs])
         spent = 0
         # A budget that cuts a round short takes from every setting alike.
         while wanted := _in_turn(goal.wanted(settings)):
@@ -69,6 +71,7 @@ class Search:
             raise_failures(cells)
             for (setting, _, _), cell in zip(wanted, cells, strict=True):
                 setting.runs.append(replace(read_run(cell.folder, "", []), kept_logs=None))
+            make_comparable([run for each in settings for run in each.runs])
             spent += len(jobs)
         found, path = goal.answers(settings), Path(self.master.hydra.sweep.dir) / ANSWERS
         write_json(path, {"format": ANSWERS_FORMAT, "answers": [*map(asdict, found)]})
@@ -85,9 +88,10 @@ class Search:
         swept = [key for key in values[0] if any(v[key] != values[0][key] for v in values)]
         settings = []
         for same in group(range(len(jobs)), lambda at: repr(values[at])):
-            first, norm = same[0], configs[same[0]].norm["name"]
+            first, argv = same[0], configs[same[0]].command.argv
+            norm = program_name(argv) if argv else configs[first].norm["name"]
             labels = {key: values[first][key] for key in swept if key != "norm"}
-            name = ", ".join([norm, *(describe(key, value) for key, value in labels.items())])
+            name = joined_name(norm, (describe(key, value) for key, value in labels.items()))
             overrides = [str(override.input_line) for override in parsed[first]]
             seeds = list(dict.fromkeys(configs[at].seed for at in same))
             labels = {"norm": norm, **labels}
@@ -100,16 +104,20 @@ class Search:
         cells = self.runner.plan(job_configs(self.loader, self.master, jobs))
         _reuse(settings, cells)
         reused = sum(each.reused for each in settings)
-        tokens = max(
-            c.config.train.steps * c.config.train.batch_size * c.config.train.seq_len for c in cells
-        )
-        flops = max(c.config.train.steps * step_flops(c.config, c.corpus.vocab_size) for c in cells)
         log.info(
-            "Searching %s, at about 14 runs each and 6 for each further seed. It stops at %s: at "
-            "most %s tokens and %.2g FLOP.%s",
-            counted(len(settings), "setting"), counted(budget, "run"), size_label(budget * tokens),
-            budget * flops, f" It reuses {counted(reused, 'run')} of a sweep." if reused else "",
+            "Searching %s, at about 14 runs each and 6 for each further seed. It stops at %s%s.%s",
+            counted(len(settings), "setting"), counted(budget, "run"), _cost(cells, budget),
+            f" It reuses {counted(reused, 'run')} of a sweep." if reused else "",
         )  # fmt: skip
+
+
+def _cost(cells: Sequence[PlannedRun], budget: int) -> str:
+    """Says what the runs cost at most. That of a user's command is not known."""
+    if not (ours := [cell for cell in cells if isinstance(cell, Cell)]):
+        return ""
+    tokens = max(cell.config.train.tokens for cell in ours)
+    flops = max(c.config.train.steps * step_flops(c.config, c.corpus.vocab_size) for c in ours)
+    return f": at most {size_label(budget * tokens)} tokens and {budget * flops:.2g} FLOP"
 
 
 def goal_of(sweeper: DictConfig) -> Goal:
@@ -130,24 +138,6 @@ def goal_of(sweeper: DictConfig) -> Goal:
     return Goal(sweeper.tolerance, sweeper.margin, sweeper.noise)
 
 
-def conclude_search(
-    cells: Sequence[Cell], out_dirs: Iterable[Path], found: list[Answer], goal: Goal
-) -> None:
-    """Ends a search as a sweep ends, but prints its answers in place of the report's table."""
-    pages: list[str] = []
-    notes: list[str] = []
-
-    def write(study: Study, folder: Path) -> None:
-        pages.append(f"Report: {write_report(study, folder)}")
-        notes.extend(study.notes)
-
-    conclude(cells, out_dirs, write, goal.margin, goal.noise)
-    print(
-        "\n"
-        + paragraphs(describe_answers(found, goal.tolerance), "\n".join(pages), as_notes(notes))
-    )
-
-
 def _job(setting: Setting, seed: int, lr: float) -> Overrides:
     return [*setting.overrides, f"seed={seed}", f"optim.lr={lr!r}", "run.in_search=true"]
 
@@ -156,7 +146,7 @@ def _in_turn(lists: list[list[tuple[Setting, int, float]]]) -> list[tuple[Settin
     return [item for items in zip_longest(*lists) for item in items if item]
 
 
-def _reuse(settings: list[Setting], cells: list[Cell]) -> None:
+def _reuse(settings: list[Setting], cells: list[PlannedRun]) -> None:
     """Gives each setting the finished runs that a sweep trained on its curve.
 
     A search's own runs count only when it asks for them again. Otherwise a kill in the middle of a

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from pathlib import Path
 
 import pytest
@@ -14,9 +15,11 @@ from repro.cli.main import run
 from repro.config.compose import compose, make_loader, to_config
 from repro.config.identity import folder_name, settings
 from repro.curves.study import load_study
+from repro.files.writing import csv_text
+from repro.report.tables import run_rows
+from repro.report.trouble import trouble_by_cause
 from repro.store.records import Facts, Header, Logs, Result
 from repro.store.run_folder import METRICS, RunFolder
-from repro.sweep.conclusion import log_trouble
 from repro.terminal import begin_command
 from repro.text import readable
 
@@ -75,20 +78,49 @@ def test_numbers_read_as_people_write_them():
     assert written == ["0.0123", "94.1", "1,000", "2,650", "3e+12", "nan"]
 
 
-def test_the_sweep_and_diagnose_give_a_run_the_same_line_and_its_folder(tmp_path, capsys, caplog):
-    write_run(tmp_path, "none", 0.01, 3.9, size=64)
-    write_run(tmp_path, "none", 0.01, 3.8, size=128)
-    high = write_run(tmp_path, "none", 0.3, 4.2, size=128)
-    with caplog.at_level(logging.INFO, "repro"):
-        log_trouble(load_study([tmp_path]))
-    *_, line, folder = caplog.messages[0].splitlines()
-    assert line == (
-        "norm=none model.width=128 lr=0.3: degraded (cause unknown): it ended at 4.200, against "
-        "3.800 at LR 0.01"
-    )
-    assert folder.strip() == str(high.path)
-    assert run(["diagnose", folder.strip()]) == 0
-    assert capsys.readouterr().out.splitlines()[0] == line
+def test_a_sweep_ends_with_each_cause_once_and_a_run_to_test(tmp_path):
+    for size in (64, 128):
+        write_run(tmp_path, "none", 0.01, 3.8, size=size)
+        write_run(tmp_path, "none", 1.0, math.nan, size=size)
+    write_run(tmp_path, "none", 0.3, 4.2, size=128)
+    heading, small, large, change, test = trouble_by_cause(load_study([tmp_path])).splitlines()
+    assert heading == "Cause unknown: 2 diverged, 1 degraded"
+    assert small == "  none in model.width=64: LR 1"
+    assert large == "  none in model.width=128: LR 0.3, 1"
+    assert change.startswith("  try: ") and test.startswith(f"  test: repro report {tmp_path}")
+
+
+def test_curves_are_named_without_hashes_or_nulls_also_when_read_back(tmp_path):
+    for norm, clip, source in (
+        ("none", None, "f0"),
+        ("none", 1, "f0"),
+        ("none", 1, "a1"),
+        ("ln", 1, "f0"),
+    ):
+        for lr in (0.01, 0.1):
+            folder = write_run(
+                tmp_path, norm, lr, 3.0, **{"optim.clip": clip, "arch.source": source}
+            )
+            os.utime(folder.path / "config.yaml", (1, 1 + (source == "a1")))
+    expected = [
+        "no optim.clip",
+        "optim.clip=1, version=1",
+        "optim.clip=1, version=2",
+        "ln, optim.clip=1",
+    ]
+    study = load_study([tmp_path])
+    assert [curve.name for curve in study.curves] == expected
+    assert study.curves[2].labels["arch.source"] == "a1"
+    (tmp_path / "runs.csv").write_text(csv_text(run_rows(study)))
+    again = {c.name: c.labels["arch.source"] for c in load_study([tmp_path / "runs.csv"]).curves}
+    assert (again[expected[2]], again["no optim.clip, version=1"]) == ("a1", "f0")
+
+
+def test_the_help_leaves_out_the_claims(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        run(["train", "--help"])
+    said = capsys.readouterr().out
+    assert "claim" not in said and "smoke" in said and "warmup" in said
 
 
 def test_a_run_by_itself_is_never_called_stable():

@@ -98,8 +98,8 @@ def test_a_run_that_two_sweeps_share_lies_on_both_curves(tmp_path):
     sweep(tmp_path, "optim.lr=1e-4,1e-3,1e-2", "optim.min_lr=1e-5,${times_lr:0.1}")
     assert len(find_runs(tmp_path)) == 5
     assert curves(tmp_path) == {
-        "none, optim.min_lr=0.1 x LR": [1e-4, 1e-3, 1e-2],
-        "none, optim.min_lr=1e-05": [1e-4, 1e-3, 1e-2],
+        "optim.min_lr=0.1 x LR": [1e-4, 1e-3, 1e-2],
+        "optim.min_lr=1e-05": [1e-4, 1e-3, 1e-2],
     }
 
 

@@ -195,7 +195,7 @@ def test_the_example_shows_qwen3_as_the_less_sensitive_and_survives_a_kill(tmp_p
     whole, killed = tmp_path / "whole", tmp_path / "killed"
     assert run([*EXAMPLE, f"out_dir={whole}"]) == 0
     llama, qwen3 = read_strict_json(whole / "report/summary.json")["curves"]
-    assert (llama["name"], qwen3["name"]) == ("none, arch.family=llama", "none, arch.family=qwen3")
+    assert (llama["name"], qwen3["name"]) == ("arch.family=llama", "arch.family=qwen3")
     assert qwen3["sensitivity"] < llama["sensitivity"]
     worst = max(results(whole).values(), key=lambda result: result["max_attn_logit"])
     assert (worst["cause"], worst["provenance"]["stack_size"]) == ("attention_logit_growth", 3)

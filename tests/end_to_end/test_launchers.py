@@ -89,7 +89,7 @@ class Recording(Callback):
 def test_job_numbers_callbacks_and_a_home_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.setattr("repro.sweep.launcher.conclude", lambda *arguments: None)
+    monkeypatch.setattr("repro.api.sweeps.publish", lambda *_, **__: None)
     callback = "+hydra.callbacks.mine._target_=test_launchers.Recording"
     sweep = ["optim.lr=1e-3,1e-2,1e-1", "seed=${hydra:job.num}", "hydra.sweeper.max_batch_size=2"]
     assert run(["train", "-m", *TINY, *sweep, callback, "run.workers=1", "out_dir=~/x"]) == 0
@@ -112,8 +112,7 @@ def test_an_optuna_search_outlives_a_non_finite_trial(tmp_path, monkeypatch, cap
 
     monkeypatch.setattr(optuna.Study, "tell", note)
     reports = []
-    for module in ("launcher", "conclusion"):
-        monkeypatch.setattr(f"repro.sweep.{module}.conclude", lambda *a: reports.append(a))
+    monkeypatch.setattr("repro.report.build.write_report", lambda *a, **_: reports.append(a))
     search = [
         "hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_trials=8",
         "hydra.sweeper.n_jobs=4", "optim.lr=choice(1e-4,3e-4,1e-3,3e-3,1e-2,3e-2,1e-1,1e30)",
@@ -123,7 +122,7 @@ def test_an_optuna_search_outlives_a_non_finite_trial(tmp_path, monkeypatch, cap
     assert (len(by_lr), by_lr[1e30]["final_loss"]) == (8, None)
     assert told == {lr: r["final_loss"] or r["init_loss"] for lr, r in by_lr.items()}
     assert f"best_value: {min(told.values())}" in capsys.readouterr().out
-    assert [(len(cells), folders) for cells, folders in reports] == [(8, {tmp_path})]
+    assert [(len(study.runs), out) for study, out in reports] == [(8, tmp_path / "report")]
 
 
 @pytest.mark.parametrize("stored", [False, True], ids=["in memory", "in a storage"])
@@ -141,7 +140,7 @@ def test_an_interrupted_search_resumes_and_a_finished_one_trains_nothing(
         train(runner, cells)
 
     monkeypatch.setattr(LocalRunner, "train", interrupt_the_second_batch)
-    monkeypatch.setattr("repro.sweep.conclusion.conclude", lambda *arguments: None)
+    monkeypatch.setattr("repro.api.sweeps.publish", lambda *_, **__: None)
     storage = f"sqlite:///{tmp_path}/search.db"
     search = [
         "train", "-m", *TINY, "hydra/sweeper=optuna", "hydra.sweeper.n_jobs=2", "run.workers=1",

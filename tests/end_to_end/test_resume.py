@@ -22,7 +22,6 @@ from repro.cli.main import run
 from repro.errors import Interrupted
 from repro.store.checkpoint import load_checkpoint, save_checkpoint
 from repro.store.run_folder import RunFolder, find_runs
-from repro.sweep.conclusion import raise_failures
 from repro.sweep.run_log import FolderLog
 
 KILLS = int(os.environ.get("REPRO_TEST_KILLS", "3"))
@@ -125,7 +124,7 @@ def test_kills_at_random_moments(tmp_path, unbroken):
 def no_report():
     """Drawing it would take longer than the training."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("repro.sweep.launcher.conclude", lambda cells, _: raise_failures(cells))
+        patch.setattr("repro.api.sweeps.publish", lambda *_, **__: None)
         yield
 
 

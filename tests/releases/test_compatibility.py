@@ -69,7 +69,7 @@ def test_a_finished_sweep_is_left_as_it_is_and_reports_as_it_did():
     ids=["the same command", "its stack file"],
 )
 def test_an_interrupted_sweep_resumes_to_the_losses_of_an_unbroken_one(command, monkeypatch):
-    monkeypatch.setattr("repro.sweep.launcher.conclude", lambda *arguments: None)
+    monkeypatch.setattr("repro.api.sweeps.publish", lambda *_, **__: None)
     assert [r.status for r in load_study([Path("interrupted")]).runs] == ["interrupted"] * 2
     logs = {path: path.read_bytes() for path in Path("interrupted").glob("runs/*/*.jsonl")}
     assert run(command) == 0
