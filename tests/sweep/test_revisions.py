@@ -159,6 +159,7 @@ def test_an_edit_stops_the_runs_that_wait_and_their_loading_and_curing(capsys):
     assert "stored_model.json changed during the sweep" in waiting.folder.result().error
     with pytest.raises(UserError, match=r"the file stored_model\.json"):
         repro.load_model(done.folder.path, CODE)
+    forget_code()
     assert run(["cure", str(done.folder.path), "--config-dir", str(CODE)]) == 2
     assert "the file stored_model.json" in capsys.readouterr().err
 
