@@ -111,7 +111,7 @@ def test_a_sweep_with_a_tied_setting_keeps_its_curve_and_can_be_extended():
     assert run([*SWEEP[:-1], "optim.lr=1,3", "optim.min_lr=${optim.lr}", "out_dir=tied"]) == 0
     assert stamps("tied/runs").items() >= before.items()
     assert [curve.lrs for curve in load_study([Path("tied")]).curves] == [[0.1, 1, 3]]
-    assert "cure: attention_logit_growth" in Path("tied/report/index.html").read_text()
+    assert "cure: attention logit growth" in Path("tied/report/index.html").read_text()
 
 
 @pytest.mark.slow
