@@ -141,10 +141,6 @@ class ResidualGrowth(Cause):
         return steps, size, RESIDUAL_FACTOR * size.shape[1] * float(np.fmax.reduce([1, *size[0]]))
 
     def doubt(self, logs: Logs, has_failed: bool) -> str:
-        attention = AttentionLogitGrowth()
-        collapse = attention.sign(logs)
-        if collapse and collapse.lasts and not attention.doubt(logs, has_failed):
-            return "the stream also grows where heads collapse, so cure that first"
         _, size, threshold = self._sizes(logs)
         if not has_failed and not (size[-1] > RESIDUAL_DECADE * threshold).any():
             return "a stream of this size often costs less than the margin"

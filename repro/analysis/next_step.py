@@ -33,8 +33,11 @@ def next_step(
     """Returns None if nothing is wrong. `path` is the run's folder, its table or its log."""
     if not (outcome.is_unstable or outcome.at_risk):
         return None
-    cures = (e.cure for e in outcome.evidence if e.cause == outcome.cause and not e.doubt)
-    change = next(cures, WITHOUT_A_CAUSE + MORE_SIGNS[origin])
+    # Causes add up, so the cure of one leaves the harm of another that lasts.
+    blamed = [e for e in outcome.evidence if not e.doubt and (e.lasts or e.cause == outcome.cause)]
+    cures = [*dict.fromkeys(evidence.cure for evidence in blamed)]
+    joint = " " if all("=" in cure for cure in cures) else ". Also "
+    change = joint.join(cures) or WITHOUT_A_CAUSE + MORE_SIGNS[origin]
     if origin == "trainer":
         return NextStep(change, f"repro cure {_quoted(path)}")
     if origin in ("recorder", "command"):

@@ -82,7 +82,8 @@ def summarise(case: Case, kind: str, plan: Sequence[Trial]) -> Record:
         conclusion, text = conclude_rescue(rows, is_whole=not left)
     else:
         untried = [trial.remedy.cause for trial in left if trial.remedy.cause]
-        conclusion, text = conclude(case.run.cause, rows, untried)
+        blamed = [item.cause for item in case.run.evidence if not item.doubt]
+        conclusion, text = conclude(case.run.cause, rows, untried, blamed)
     return {
         **_about(case, kind, conclusion, text),
         "trials": rows,

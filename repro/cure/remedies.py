@@ -50,7 +50,8 @@ def from_the_start(case: Case) -> list[Remedy]:
     if warmup > optim.warmup:
         general.append(Remedy("a longer warm-up", (f"optim.warmup={warmup:g}",)))
     general = _applicable(case, general)
-    own = [remedy for remedy in of_causes if remedy.cause == case.run.cause]
+    blamed = {item.cause for item in case.run.evidence if not item.doubt}
+    own = [remedy for remedy in of_causes if remedy.cause in blamed]
     together = tuple(override for remedy in (*own, *general) for override in remedy.overrides)
     guards = [Remedy("a guard", (f"optim.{name}=true",)) for name in GUARDS]
     groups = [

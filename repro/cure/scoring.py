@@ -85,21 +85,35 @@ def removes(trial: Record) -> bool:
     return trial["share"] is not None and trial["share"] >= REMOVES
 
 
-def conclude(named: str, trials: Sequence[Record], untried: Sequence[str]) -> tuple[str, str]:
+def conclude(
+    named: str, trials: Sequence[Record], untried: Sequence[str], blamed: Sequence[str] = ()
+) -> tuple[str, str]:
     """Confirms the cause if its own cure removes the failure, and the other causes' cures do not.
 
-    `untried` are the causes whose cures have no result yet.
+    `untried` are the causes whose cures have no result yet. `blamed` are all those whose signs are
+    blamed in the run, so that their cures are no controls.
     """
     if untried:
         causes = ", ".join(map(cause_words, untried))
         return "incomplete", f"No conclusion yet: the cures of {causes} are still to be tried."
-    named = cause_words(named)
+    named, shown = cause_words(named), set(map(cause_words, blamed))
     tried = [cause_words(trial["cause"]) for trial in trials if trial["cause"]]
     working = [cause_words(trial["cause"]) for trial in trials if trial["cause"] and removes(trial)]
     if working == [named]:
         return "confirms", (
             f"The experiment confirms {named}: its cure removes the failure, and the other causes' "
             "cures do not."
+        )
+    if working and shown >= {named, *working}:
+        others = " and of ".join(cause for cause in working if cause != named)
+        if named in working:
+            return "confirms", (
+                f"The experiment confirms {named}: its cure removes the failure, and no control "
+                f"does. So does the cure of {others}, whose sign the run shows too."
+            )
+        return "no_single_cure", (
+            f"The experiment finds no single cure: the run shows {named}, but the cure of {others}, "
+            "whose sign it shows too, does more. Use them together."
         )
     if working and named in tried and named not in working:
         return "contradicts", (

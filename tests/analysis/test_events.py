@@ -113,7 +113,10 @@ def test_the_stream_is_judged_by_its_depth_and_its_own_start():
 
 def test_a_collapse_is_blamed_before_the_stream_unless_a_norm_holds_it():
     logs = growing(1e5, more=COLLAPSE)
-    assert diagnose(logs, DEGRADED)[0] == "attention_logit_growth"
+    cause, evidence = diagnose(logs, DEGRADED)
+    assert cause == "attention_logit_growth"
+    both = next_step(Outcome(verdict=DEGRADED, cause=cause, evidence=evidence), "trainer", "a")
+    assert both == ("norm=layernorm arch.norm_place=both", "repro cure a")
     assert diagnose(with_header(logs, qk_normed=True), DEGRADED)[0] == "residual_growth"
 
 

@@ -267,6 +267,21 @@ def test_a_cause_is_right_when_its_cure_alone_works(named, shares, expected):
     assert conclude(named, [{"cause": c, "share": s} for c, s in pairs], [])[0] == expected
 
 
+@pytest.mark.parametrize(
+    ("shares", "expected"),
+    [
+        ((0.6, 0.7, 0.1), "confirms"),
+        ((0.2, 0.7, 0.1), "no_single_cure"),
+        ((0.2, 0.7, 0.6), "contradicts"),
+    ],
+)
+def test_the_cure_of_a_second_blamed_sign_is_no_control(shares, expected):
+    trials = [
+        {"cause": c, "share": s} for c, s in zip((ATTENTION, DRIFT, SPIKE), shares, strict=True)
+    ]
+    assert conclude(ATTENTION, trials, [], [ATTENTION, DRIFT])[0] == expected
+
+
 def test_the_budget_interrupts_what_overruns_it():
     with stopping_after(0.01):
         time.sleep(60)
