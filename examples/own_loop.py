@@ -45,14 +45,16 @@ def train(out_dir: str, lr: float) -> None:
     def loss_on(batch: Tensor) -> Tensor:
         return F.cross_entropy(model(batch[:, :-1]).mT, batch[:, 1:])
 
-    init_loss = loss_on(held_out)
-    with repro.Recorder(out_dir, norm="stock", lr=lr, init_loss=init_loss, model=model) as run:
+    with repro.Recorder(
+        out_dir, norm="stock", lr=lr, init_loss=loss_on(held_out), model=model, loss_fn=loss_on
+    ) as run:
         for step in range(1, STEPS + 1):
             optimizer.zero_grad()
-            loss = loss_on(sample(TRAIN, 8))
+            batch = sample(TRAIN, 8)
+            loss = loss_on(batch)
             loss.backward()
             optimizer.step()
-            run.step(step, loss, optimizer)
+            run.step(step, loss, optimizer, batch=batch)
             if step % 20 == 0:
                 with torch.no_grad(), repro.watch(model) as seen:
                     logits = model(held_out[:4, :-1])

@@ -39,7 +39,7 @@ def publish() -> Blocks:
 
 
 def effects(panel: Panel) -> tuple[Estimate, Estimate, Estimate]:
-    """Returns the share of the gap that the cure closes, and its changes in loss and sensitivity."""
+    """Returns the share of the gap that the cure closes, and its effect on loss and sensitivity."""
     plain, cured = (pick(panel.curves, norm="rmsnorm", norm_place=at) for at in ("pre", "both"))
     closed = [1 - after / before for before, after in zip(_gaps(plain), _gaps(cured), strict=True)]
     return (

@@ -13,7 +13,7 @@ WITHOUT_A_CAUSE = "a third of the learning rate, or a longer warm-up"
 MORE_SIGNS = {
     "trainer": "",
     "command": ". To find the cause, give the program a repro.Recorder, with probes and loss_fn",
-    "recorder": ". To find the cause, give the Recorder probes, the optimiser and loss_fn",
+    "recorder": ". A cause shows only if the Recorder has probes, the optimiser and loss_fn",
     "table": ". To find the cause, record the run with repro.Recorder",
     "log": ". To find the cause, record the run with repro.Recorder",
 }

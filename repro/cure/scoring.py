@@ -112,8 +112,8 @@ def conclude(
                 f"does. So does the cure of {others}, whose sign the run shows too."
             )
         return "no_single_cure", (
-            f"The experiment finds no single cure: the run shows {named}, but the cure of {others}, "
-            "whose sign it shows too, does more. Use them together."
+            f"The experiment finds no single cure: the run shows {named}, but the cure of "
+            f"{others}, whose sign it shows too, does more. Use them together."
         )
     if working and named in tried and named not in working:
         return "contradicts", (

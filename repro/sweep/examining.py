@@ -36,6 +36,7 @@ class Examined:
 
     def __init__(self, stack: Stack, logs: Sequence[FolderLog]) -> None:
         self._stack, self._logs = stack, logs
+        self.looks_each_step = stack.device.type == "cpu"
         self._exams: dict[tuple[int, int], Record] = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -43,14 +44,14 @@ class Examined:
 
     def train_step(self) -> Tensors:
         signals, step = self._stack.train_step(), self._stack.step
-        if self._stack.device.type == "cpu":
+        if self.looks_each_step:
             pairs = zip(signals["loss"].tolist(), signals["grad_norm"].tolist(), strict=True)
             self._follow([[{"step": step, "loss": x, "grad_norm": norm}] for x, norm in pairs])
         return signals
 
     def read(self, steps: Sequence[Tensors]) -> list[list[Record]]:
         by_run = self._stack.read(steps)
-        if self._stack.device.type != "cpu":
+        if not self.looks_each_step:
             self._follow(by_run)
         while self._exams:
             (run, step), exam = self._exams.popitem()

@@ -9,6 +9,7 @@ from repro.curves.study import load_study
 from repro.data.batches import training_batch
 from repro.store.run_folder import METRICS, find_runs
 from repro.sweep import stack_training
+from repro.sweep.examining import Examined
 
 pytestmark = pytest.mark.slow
 
@@ -34,6 +35,14 @@ def test_bad_batches_are_named_with_their_text_and_training_keeps_every_bit(
     assert (examined.result().cause, evidence.step) == ("bad_batch", 103)
     assert "steps 103 to 106" in str(evidence)
     assert "126 36 94 126 36 94" in str(evidence) or "~$^~$^" in str(evidence)
+
+    def as_on_a_gpu(stack, logs):
+        late = Examined(stack, logs)
+        late.looks_each_step = False
+        return late
+
+    monkeypatch.setattr(stack_training, "Examined", as_on_a_gpu)
+    assert train("late").result().cause == "bad_batch"
 
     monkeypatch.setattr(stack_training, "Examined", lambda stack, logs: stack)
     plain, rows = train("plain"), examined.read(METRICS)
