@@ -23,9 +23,10 @@ def make_comparable(runs: Sequence["Run"]) -> None:
     ours = [run for run in runs if run.origin == "command" and run.is_finished]
     for curve in group(ours, _untied_settings):
         # The first printed loss may come late, and the lowest LR's has moved the least by then.
-        starts = sorted((run.lr, run.init_loss) for run in curve if run.init_loss is not None)
+        known = [(r.lr, r.seed, r.init_loss) for r in curve if r.init_loss is not None]
+        starts = {seed: loss for lr, seed, loss in known if lr == min(known)[0]}
         for run in curve if starts else ():
-            run.init_loss = starts[0][1]
+            run.init_loss = starts.get(run.seed, max(starts.values()))
     axes = "args.size", "args.tokens", "args.batch"
     for panel in group(ours, lambda run: repr([run.settings.get(axis) for axis in axes])):
         kinds = {

@@ -3,13 +3,16 @@
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from repro.config.identity import COMMAND, COMMAND_FILES, SIZE_FILES, flatten
 from repro.config.schema import Config
-from repro.config.user_code import file_digest, script_files
+from repro.config.script_imports import module_files, with_imports
+from repro.config.user_code import file_digest
 from repro.errors import UserError
 from repro.hashing import digest
 from repro.iterables import group
@@ -82,45 +85,42 @@ def check_distinct(configs: Sequence[Config]) -> None:
                 )
 
 
-def named_files(config: Config, template: Iterable[str] | None = None) -> list[Path]:
-    """Lists the files that arguments name, alone or after an `=`, and what scripts import.
+class NamedFiles:
+    """Digests of the files that commands name, and of what their scripts import, as of now."""
 
-    `template` picks some of the command's arguments.
-    """
-    argv, found = config.command.argv, list[Path]()
-    for before, written, text in zip(("", *argv), argv, filled(config, ""), strict=False):
-        if "out" in placeholders([written]) or (template is not None and written not in template):
-            continue
-        names = [f"{text.replace('.', '/')}.py"] if before == "-m" else []
-        for path in map(Path, filter(os.path.isfile, [*names, text, text.partition("=")[2]])):
-            found += script_files(path) if path.suffix == ".py" else [path]
-    return found
+    def __init__(self) -> None:
+        self._with_imports = cache(with_imports)
+
+    def of(self, config: Config) -> dict[str, dict[Path, str]]:
+        """Returns them by their setting. A file for each size must not split a setting by size."""
+        argv, found = config.command.argv, defaultdict[str, dict[Path, str]](dict)
+        for before, written, text in zip(("", *argv), argv, filled(config, ""), strict=False):
+            names = placeholders([written])
+            paths = [Path(name) for name in (text, text.partition("=")[2]) if os.path.isfile(name)]
+            paths += module_files(Path(), f"{text}.__main__") if before == "-m" else []
+            for named in () if "out" in names else paths:
+                for path in self._with_imports(named) if named.suffix == ".py" else [named]:
+                    found[SIZE_FILES if "size" in names else COMMAND_FILES][path] = _digest(path)
+        return dict(found)
 
 
-def file_digests(paths: Iterable[Path]) -> dict[Path, str]:
+def _digest(path: Path) -> str:
     try:
-        return {path: file_digest(path) for path in paths}
+        return file_digest(path)
     except OSError as error:
-        raise UserError(f"Cannot read {error.filename}, which the command names.") from error
+        raise UserError(f"Cannot read {path}, which the command names.") from error
 
 
-def command_settings(config: Config) -> dict[str, Any]:
+def command_settings(config: Config, files: Mapping[str, Mapping[Path, str]]) -> dict[str, Any]:
     """Returns all that makes a command's run the same run, by dotted key."""
     argv = config.command.argv
-    # A file for each size must not make each size a setting of its own.
-    by_size = [text for text in argv if "size" in placeholders([text])]
-    files = {
-        key: digest([*found.values()])
-        for key, template in ((COMMAND_FILES, {*argv} - {*by_size}), (SIZE_FILES, by_size))
-        if (found := file_digests(named_files(config, template)))
-    }
     options = {f"command.{k}": v for k, v in vars(config.command).items() if k != "argv"}
     return {
         "norm.name": program_name(argv),
         "optim.lr": config.optim.lr,
         "seed": config.seed,
         COMMAND: shlex.join(argv),
-        **files,
+        **{key: digest([*digests.values()]) for key, digests in files.items()},
         **{key: value for key, value in options.items() if value is not None},
         **({"train.early_stop": True} if config.train.early_stop else {}),
         **flatten(config.args, "args."),

@@ -51,15 +51,6 @@ def source_files(target: str, with_imports: bool = True) -> list[Path]:
     return _with_neighbours(module, origin, origin.read_bytes()) if with_imports else [origin]
 
 
-def script_files(script: Path) -> list[Path]:
-    """Lists a script, and the modules that it imports from its own folder or the working one."""
-    finder = ModuleFinder([str(script.parent), "."], excludes=["repro"])
-    with suppress(*IMPORT_ERRORS, OSError):  # it will say so itself when it runs
-        finder.run_script(str(script))
-    files = (getattr(found, "__file__", None) for _, found in sorted(finder.modules.items()))
-    return list(dict.fromkeys([script, *(Path(name) for name in files if name)]))
-
-
 def source_digest(target: str, with_imports: bool = True) -> str | None:
     contents = [path.read_bytes() for path in source_files(target, with_imports)]
     return hashlib.sha256(b"\0".join(contents)).hexdigest()[:12] if contents else None

@@ -7,11 +7,10 @@ from pathlib import Path
 
 from repro.config.command import (
     AXES,
+    NamedFiles,
     check_distinct,
     command_settings,
-    file_digests,
     filled,
-    named_files,
 )
 from repro.config.identity import folder_name
 from repro.config.schema import Config
@@ -56,8 +55,12 @@ class CommandCell(PlannedRun):
 
     def edited_file(self) -> Path | None:
         """Returns a file that is no longer as it was when it gave this run its name."""
-        now = file_digests(named_files(self.config))
+        now = _merged(NamedFiles().of(self.config))
         return min((path for path, _ in now.items() ^ self.files.items()), default=None)
+
+
+def _merged(files: Mapping[str, Mapping[Path, str]]) -> dict[Path, str]:
+    return {path: digest for digests in files.values() for path, digest in digests.items()}
 
 
 def make_command_cells(configs: Sequence[Config], machine: Machine) -> list[CommandCell]:
@@ -65,11 +68,11 @@ def make_command_cells(configs: Sequence[Config], machine: Machine) -> list[Comm
     if not all(config.command.argv for config in configs):
         raise UserError("Only some of these runs have a command. Sweep the two kinds apart.")
     check_distinct(configs)
-    cells = []
+    cells, named = [], NamedFiles()
     for config in configs:
-        values = command_settings(config)
+        values = command_settings(config, files := named.of(config))
         folder = RunFolder(runs_folder(config) / folder_name(values))
-        cells.append(cell := CommandCell(config, folder, values, file_digests(named_files(config))))
+        cells.append(cell := CommandCell(config, folder, values, _merged(files)))
         if not (machine.is_remote or shutil.which(cell.argv[0])):
             raise UserError(
                 f"There is no program {cell.argv[0]!r} to run. No shell reads the command: give "

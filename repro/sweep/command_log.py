@@ -9,7 +9,7 @@ from repro.analysis.comparable import training_ending
 from repro.analysis.runs import judge, make_result
 from repro.analysis.series import losses, number
 from repro.analysis.verdict import SHORT_WINDOW, LossMonitor
-from repro.errors import UserError
+from repro.errors import UserError, first_line
 from repro.files.writing import json_safe, write_text
 from repro.importers.log_columns import LogOptions
 from repro.importers.log_verdicts import judge_log
@@ -58,6 +58,9 @@ class CommandLog:
             reading, self.problem = self._recorded() or self._printed(has_ended), ""
         except UserError as error:
             self.problem = str(error).replace(str(self.folder.path / OUTPUT), "Its output")
+            return
+        except Exception as error:  # no output may end the other trials
+            self.problem = f"Reading its output failed with {first_line(error)}."
             return
         if not reading.metrics:
             return
@@ -162,5 +165,7 @@ class CommandLog:
         with (self.folder.path / OUTPUT).open("rb") as stream:
             stream.seek(max(0, stream.seek(0, 2) - LAST_BYTES))
             text = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", stream.read().decode(errors="replace"))
-        lines = [printable(line.expandtabs()) for line in text.splitlines() if line.strip()]
+        # As on a terminal, a progress bar shows only its last state.
+        shown = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
+        lines = [printable(line.expandtabs()) for line in shown if line]
         return lines[-LAST_LINES:]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import REPRO, read_strict_json, results
+from helpers import REPRO, ROOT, read_strict_json, results
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -88,6 +88,16 @@ def test_a_grid_gives_the_losses_that_were_printed_and_a_forecast(capsys):
     assert run(["forecast", "out", "--size", "800", "--json"]) == 0
     (forecast,) = json.loads(capsys.readouterr().out)
     assert forecast["best_lr"] == pytest.approx(1 / 800, rel=0.25)
+
+
+@pytest.mark.slow
+def test_the_example_has_the_losses_of_the_same_command_run_by_hand():
+    command = [sys.executable, str(ROOT / "examples/own_script/train.py"), "--steps=30"]
+    (folder,) = sweep("optim.lr=0.02", command=[*command, "--lr={lr}", "--out={out}"])
+    printed = subprocess.check_output([*command, "--lr=0.02"], text=True).splitlines()
+    stored = [*(row["loss"] for row in folder.read(METRICS)), folder.result().final_loss]
+    assert stored == [float(line.split()[-1]) for line in printed]
+    assert (folder.path / "out/weights.pt").exists()
 
 
 def test_a_search_finds_the_edge_and_repeats_nothing(capsys):
@@ -174,6 +184,15 @@ def test_a_pattern_reads_an_odd_log():
     assert folder.header().facts.final_loss_is == "training"
 
 
+def test_runs_that_print_late_or_end_differently_are_made_comparable():
+    """At LR 1 the first printed loss is NaN already. Only LR 0.01 prints a validation."""
+    script("train(range(30, 100)); lr == 0.01 and print('step 100 val loss 2.15')")
+    sweep("optim.lr=0.001,0.01,1")
+    low, best, dead = load_study([Path("out")]).runs
+    assert best.final_loss == pytest.approx(2, abs=1e-3) and best.facts.final_loss_is == "training"
+    assert dead.verdict.name == "diverged" and dead.init_loss == low.init_loss > low.final_loss
+
+
 def test_a_crash_is_no_divergence_unless_the_loss_says_so():
     script("train(range(50)); raise MemoryError('no room')")
     crashed, diverged = sweep("optim.lr=0.01,1")
@@ -223,10 +242,12 @@ def test_a_hopeless_run_is_stopped_on_request():
     assert folder.result().verdict.name == "diverged"
 
 
-@pytest.mark.parametrize("edited", ["train.py", "helper.py", "settings.txt"])
+@pytest.mark.parametrize("edited", ["train.py", "parts/net.py", "parts/norm.py", "settings.txt"])
 def test_an_edit_makes_new_runs(edited, caplog):
-    script(f"import helper\n{TRAINS}")
-    for name in ("helper.py", "settings.txt"):
+    script(f"from parts.net import norm\n{TRAINS}")
+    Path("parts").mkdir()
+    Path("parts/net.py").write_text("from . import norm\n")
+    for name in ("parts/norm.py", "settings.txt"):
         Path(name).touch()
     command = [*COMMAND, "--config=settings.txt"]
     first = sweep(command=command)
