@@ -47,7 +47,7 @@ class BadBatch(Cause):
         which = f"steps {exam.jump} to {steps[-1]}" if steps else f"step {exam.jump}"
         detail = (
             f"the loss was up at {which}. On the same weights, that data scored "
-            f"{_loss(exam.batch)} and earlier batches {readable(exam.earlier)}"
+            f"{readable(exam.batch)} and earlier batches {readable(exam.earlier)}"
         )
         if exam.worst:
             detail += f". The worst sequences are {' and '.join(map(repr, exam.worst))}"

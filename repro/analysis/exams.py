@@ -52,14 +52,15 @@ class Exam:
 
     @property
     def finding(self) -> Finding:
-        rise, least = self.batch - self.level, least_rise(self.level)
+        rise = self.batch - self.level
         # The step's update has fitted the weights to its batch, which takes some of the jump away.
-        if not (rise > least and rise >= SOUND_SHARE * (self.loss - self.level)):
+        if not (rise > least_rise(self.level) and rise >= SOUND_SHARE * (self.loss - self.level)):
             return Finding.NOTHING
         if self.fp32 - self.level < rise / 2:
             return Finding.FORMAT
-        allowed = SOUND_SHARE * rise if math.isfinite(rise) else least
-        return Finding.DATA if self.earlier - self.level < allowed else Finding.WEIGHTS
+        # Sound weights give any data a finite loss. Huge ones overflow on only some.
+        is_sound = self.earlier - self.level < SOUND_SHARE * rise < math.inf
+        return Finding.DATA if is_sound else Finding.WEIGHTS
 
 
 def exams(logs: Logs) -> list[Exam]:

@@ -35,7 +35,7 @@ def with_jump(exam, swells_from=150, probes=lambda _: {}):
     ("exam", "cause"),
     [
         ({"earlier": 2.1, "batch": 7.0, "fp32": 7.0}, "bad_batch"),
-        ({"earlier": 2.1, "batch": None, "fp32": None}, "bad_batch"),
+        ({"earlier": 2.1, "batch": None, "fp32": None}, "optimizer_spike"),
         ({"earlier": 8.0, "batch": 8.5, "fp32": 2.2}, "numerics"),
         ({"earlier": 2.0, "batch": None, "fp32": 2.2}, "numerics"),
         ({"earlier": 8.0, "batch": 8.5, "fp32": 8.5}, "optimizer_spike"),
