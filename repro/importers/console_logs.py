@@ -22,12 +22,12 @@ FRACTION = _regex(r"(?<![\d/.])(\d+) ?/ *\d++(?![/.]| \d\d:)")
 RANK = _regex(r"\b(?:global_|local_)?(?:rank|default|gpu|worker)\W{0,3}(\d+)\b")
 SPLIT = _regex(r"(?<![\w/.-])(?:train(?:ing)?|(e?val(?:id\w*|uat\w+)?|test(?:ing)?))(?![\w/.-])")
 HEADING = _regex(r"[a-z]+:\s*")
-FINISHED_BAR = _regex(r"^.*(?:it/s|s/it)\](?=.*loss)")
+FINISHED_BAR = _regex(r"^.*(?:it/s|s/it)\](?=.{0,200}loss)")
 NAMES_LOSS = _regex(r"(?<![a-z])loss(?:es)?(?![a-z]|.?scal)")
 # The best loss starts at inf. An fp16 trainer gives up with an error about its loss scale.
-BEST_LOSS = _regex(r"\b(?:best|min)[\w ]{0,12}loss\W*\w*|\binf\b.*\d\.\d")
+BEST_LOSS = _regex(r"\b(?:best|min)[\w ]{0,12}loss\W*\w*|\binf\b.{0,40}\d\.\d")
 NAN = _regex(r"(?<!no )\b(?:nans?|inf|infinite|non-?finite|not finite)\b(?!\W{0,3}\w*[:=] *\d)")
-ERROR = _regex(r"(?:error|exception): .*(?:\bnans?\b|loss.scal)")
+ERROR = _regex(r"(?:error|exception): .{0,200}(?:\bnans?\b|loss.scal)")
 # Any other character, such as a torn one or a no-break space, counts as a space.
 ZEROS = bytes.maketrans(b"123456789?", b"000000000 ")
 
@@ -72,7 +72,7 @@ def _layout(shape: bytes, role: Callable[[str], str | None]) -> Layout:
         splits = ["", *SPLIT.findall(line, max(0, start - 200), start)]
         prefix = "val " if splits[-1] and own in ("loss", "other") else ""
         if prefix + name in roles and "0" not in name:
-            prefix, own = f"repeated {len(places)} ", own if own in LOSSES else None
+            prefix, own = f"repeated {len(places) % 50} ", own if own in LOSSES else None
         if own not in (None, "run", "rank") and not (own == "step" and "." in line[value]):
             roles[prefix + name] = own
             places.append((prefix, slice(start, end), value))

@@ -18,7 +18,7 @@ ROLES = dict.fromkeys(COUNTERS, "step") | {
 }  # fmt: skip
 LOSS_WORDS = {"loss", "losses", "nll"}
 HELD_OUT_WORDS = {"val", "valid", "validation", "eval", "evaluation", "test", "dev"}
-NO_LOSS_WORDS = {"scale", "scaler", "weight", "coef", "best", "init", "initial", "min", "max"}
+NO_LOSS_WORDS = {"scale", "scaling", "weight", "coef", "best", "init", "initial", "min", "max"}
 IDLE_WORDS = HELD_OUT_WORDS | {"train", "training", "trainer", "optim", "current", "num", "idx"}
 # A name of only these is the loss itself, and no part of it such as z_loss.
 PLAIN_WORDS = LOSS_WORDS | IDLE_WORDS | {

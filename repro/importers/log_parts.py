@@ -37,7 +37,8 @@ def training_loss(table: Table, where: object) -> pd.Series:
     names = names or table.having("held_out") or [REPORTED]
     forms = [form for name in names for _, form in table.rows[name].dropna().groupby(kinds)]
     most = max(map(len, forms))
-    names = plainest(dict.fromkeys(form.name for form in forms if 2 * len(form) > most))
+    least = most / 2 if table.is_printed else min(1, most - 1)
+    names = plainest(dict.fromkeys(form.name for form in forms if len(form) > least))
     if len(names) > 1 and not is_plain(names[0]):
         raise UserError(f"{where} has several losses: {names[:20]}. Name one with --loss-column.")
     forms.sort(key=lambda form: (-len(form), not kinds[form.index[0]], len(words_of(form.name))))
@@ -56,7 +57,7 @@ def count_of(table: Table, lines: pd.Index) -> tuple[pd.Series, bool]:
     names = [name for name in table.having("step") if own[name].nunique() != 1 or len(lines) == 1]
     for name in sorted(names, key=lambda name: (-own[name].count(), counter_order(name))):
         count = count.fillna(table.rows[name].where(table.rows[name].abs() < 2**53))
-    if count[lines].isna().all() and count.ffill()[lines].diff().ne(0).mean() > 0.9:
+    if count[lines].isna().any() and count.ffill()[lines].diff().ne(0).mean() > 0.9:
         count = count.ffill()  # each loss has its step on a line above it
     steps, epoch = count[lines].to_numpy(), table.having("epoch")[:1]
     # An epoch is often named on a line of its own, at its start or its end.

@@ -16,6 +16,7 @@ from repro.importers.log_columns import PATTERN_HINT, LogOptions, plainest, spli
 from repro.importers.log_files import NoLossError, read_records
 
 MAX_VALUES = 20_000_000
+THOUSANDS = re.compile(r"(?<=\d)[.,\s'](?=\d{3}\b)")
 
 
 @dataclass
@@ -83,13 +84,14 @@ def _null(name: str, record: dict[str, Any], roles: dict[str, str | None]) -> fl
 
 
 def _numbers(path: Path, name: str, role: str | None, cells: dict[int, Any]) -> pd.Series:
+    # A step is a whole number, so its marks part thousands.
+    if role == "step" and not all(str(cell).isdecimal() for cell in cells.values()):
+        cells = {line: THOUSANDS.sub("", str(cell)) for line, cell in cells.items()}
     try:
         values = np.fromiter(map(float, cells.values()), float)
         values[~np.isfinite(values)] = np.inf
     except (ValueError, TypeError, OverflowError):
-        # A step is a whole number, so its commas part thousands.
-        marks = r"(?<=\d)[,\s'](?=\d{3}\b)" if role == "step" else "^$"
-        rows = [Row(n, {name: re.sub(marks, "", str(cell))}, False) for n, cell in cells.items()]
+        rows = [Row(line, {name: str(cell)}, False) for line, cell in cells.items()]
         try:
             found = read_numbers(path, rows, name)
         except UserError:

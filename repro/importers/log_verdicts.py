@@ -84,8 +84,8 @@ def with_peers(logs: Sequence[LossLog], across_files: bool = False) -> list[Loss
         early = [log for log in peers if len(overdue(log.steps, end - 1))]
         # Two runs that end together show a budget. One shows it only for the same model, and the
         # untrained loss gives another model away.
-        starts = [log.losses[0] for log in peers if log.steps[0] <= 1] or [0]
-        is_one_model = len({log.path for log in peers}) == 1 and not max(starts) > 1.5 * min(starts)
-        if is_one_model or len(peers) - len(early) > 1:
+        starts = [log.losses[0] for log in peers if log.steps[0] <= 1 and log.losses[0] > 0]
+        is_alike = not starts or max(starts) < 1.5 * min(starts)
+        if len(peers) - len(early) > 1 or (is_alike and len({log.path for log in peers}) == 1):
             short |= {id(log): [*log.objections, ends_early(log.steps[-1])] for log in early}
     return [replace(log, objections=short.get(id(log), log.objections)) for log in logs]

@@ -130,8 +130,8 @@ def _add_others(log: LossLog, table: Table, steps: pd.Series, usual: pd.Series) 
         role, column = table.roles[name], table.rows[name]
         is_part = role == "other" or (role == "loss" and not is_plain(name))
         log.objections += objections.of_nans(by_step(column), loss, None if is_part else role)
-        # On a line of its own, any name may be the loss's: "stopping with loss 9.1".
-        if role == "held_out" or (role == "loss" and (table.is_printed or not is_part)):
+        # On a line of its own, the word before may be no part of the name: "stopped with loss 9".
+        if role == "held_out" or (role == "loss" and (not is_part or name.endswith(" loss"))):
             is_judged = column.index.isin(usual.index) if is_part else column.eq(usual)
             log.objections += objections.of_rises(by_step(column.mask(is_judged)), loss)
 

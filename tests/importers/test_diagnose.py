@@ -221,3 +221,14 @@ def test_slices_of_healthy_real_logs_are_rarely_flagged():
     for path in (*SHARED.glob("modded_*"), SHARED / "cs336_batch_1.jsonl"):
         (log,) = loss_logs.read_loss_logs(path, LogOptions())
         assert np.mean([judge_log(part).name != "stable" for part in slices(log)]) <= 0.02
+
+
+def test_steps_with_thousands_points(diagnose):
+    text = rows("step;loss\n", "{:,};{}", [(10 * step, loss) for step, loss in POINTS])
+    text = text.translate(str.maketrans(",.", ".,"))
+    assert verdicts(diagnose({"a.csv": text})) == [("spiked", 6000)]
+
+
+def test_a_short_column_of_another_loss_is_not_passed_over(diagnose):
+    points = [(step, f"{loss},{9 if step < 200 else ''}") for step, loss in POINTS]
+    assert "--loss-column" in diagnose({"a.csv": rows("step,a loss,b loss\n", "{},{}", points)})

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from repro.cli import main as cli
 from repro.curves.from_logs import read_log_sweep
 from repro.errors import UserError
 from repro.importers.log_columns import LogOptions
@@ -64,3 +65,15 @@ def test_tables_of_results_are_left_to_their_own_reader(tmp_path):
         (tmp_path / name).write_text(text)
     paths = [tmp_path / name for name in tables]
     assert read_log_sweep(paths, TableOptions(), LogOptions()) == ([], [], paths)
+
+
+def test_the_report_of_logs_is_that_of_their_table(tmp_path):
+    paths = [write(tmp_path / f"{lr}.log", lr, final) for lr, final in FINALS.items()]
+    rows = "".join(f"{lr},{final},5.5\n" for lr, final in FINALS.items())
+    (tmp_path / "logs.csv").write_text("lr,final_loss,init_loss\n" + rows)
+
+    def figures(*sources):
+        assert cli.run(["report", *map(str, sources), "--out", str(tmp_path / "r")]) == 0
+        return (tmp_path / "r/summary.csv").read_text()
+
+    assert figures(*paths) == figures(tmp_path / "logs.csv")
