@@ -50,25 +50,19 @@ def read_log_sweep(
     lrs = peak_lrs(logs, options.lrs)
     if not all(lrs):
         raise UserError(f"{logs[lrs.index(0)].name} has no LR. {ask_for_lrs(logs)}.")
+    logged = [*map(_Logged, _curve_names(logs, lrs), lrs, logs, map(judge_log, logs))]
+    sound = [each for each in logged if each.verdict.name not in (DIVERGED, UNCLEAR)]
     runs, notes = [], list[str]()
-    verdicts = [judge_log(log) for log in logs]
-    ended = {
-        log.final_loss is None
-        for log, v in zip(logs, verdicts, strict=True)
-        if v.name not in (DIVERGED, UNCLEAR)
-    }
-    if len(ended) > 1:
+    if len({each.log.final_loss is None for each in sound}) > 1:
         notes.append("Only some logs end in a validation, so their training losses are compared.")
-        logs = [replace(log, final_loss=None) for log in logs]
-    curves = group(map(_Logged, _curve_names(logs, lrs), lrs, logs, verdicts), lambda x: x.curve)
-    lengths = [max(int(each.log.steps[-1]) for each in curve) for curve in curves]
-    for curve, length in zip(curves, lengths, strict=True):
-        # Losses after different numbers of steps do not compete.
-        panel = (
-            {"panel": f"{length:,} steps"}
-            if max(lengths) > (1 + SAME_LENGTH) * min(lengths)
-            else {}
-        )
+        logged = [each._replace(log=replace(each.log, final_loss=None)) for each in logged]
+    # Losses after different numbers of steps do not compete. A failed run shows no budget.
+    ends = sorted((int(each.log.steps[-1]), each.curve) for each in sound or logged)
+    lengths, longest = {curve: end for end, curve in ends}, ends[-1][0] if ends else 0
+    has_panels = any(length < (1 - SAME_LENGTH) * longest for length in lengths.values())
+    for curve in group(logged, lambda each: each.curve):
+        length = lengths.get(curve[0].curve, longest)
+        panel = {"panel": f"{length:,} steps"} if has_panels else {}
         runs += _runs(curve, length, panel, table, notes)
     return runs, notes, [source for source in sources if not found[source]]
 
@@ -78,18 +72,15 @@ def _logs_in(source: Path, table: TableOptions, options: LogOptions) -> list[Los
     if source.is_dir():
         is_logs = not find_runs(source) and find_logs(source)
         return read_log_source(source, options) if is_logs else []
-    if table.columns:
-        return []
     with suppress(UserError):
-        columns = {name: name for name in REQUIRED}
+        columns = {name: table.columns.get(name, name) for name in REQUIRED}
         next(read_table(source, columns, REQUIRED, table.encoding, "", "", is_log=True), None)
         return []
     try:
         return read_log_source(source, options)
     except UserError:
-        if format_suffix(source) in (".csv", ".tsv") and options == LogOptions(
-            encoding=table.encoding
-        ):
+        is_csv = format_suffix(source) in (".csv", ".tsv")
+        if is_csv and options == LogOptions(encoding=table.encoding):
             return []  # the table's reader says which columns it needs
         raise
 
@@ -106,7 +97,8 @@ def _curve_names(logs: Sequence[LossLog], lrs: Sequence[float]) -> list[str]:
         return ["logs"] * len(logs)
     words = [re.findall(r"[^\W_]+(?:\.\d+)?", name) for name in names]
     shared = set(words[0]).intersection(*words)
-    return [" ".join(word for word in own if word not in shared) or "logs" for own in words]
+    short = [" ".join(word for word in own if word not in shared) or "logs" for own in words]
+    return short if len(set(short)) == len(set(names)) else names
 
 
 def _runs(

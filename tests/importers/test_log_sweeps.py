@@ -59,6 +59,13 @@ def test_a_log_that_was_cut_short_is_missing_and_other_budgets_get_other_panels(
     assert "a_lr2 counts as missing" in notes[0]
 
 
+def test_a_curve_whose_runs_all_died_early_stays_in_the_panel(tmp_path):
+    cells = [(name, lr) for name in "ab" for lr in (1, 2)]
+    ends = {"a": (2.5, 400), "b": (math.nan, 200)}
+    runs, _ = sweep([write(tmp_path / f"{name}_lr{lr}", lr, *ends[name]) for name, lr in cells])
+    assert [run.settings for run in runs] == [{"norm.name": name} for name, _ in cells]
+
+
 def test_tables_of_results_are_left_to_their_own_reader(tmp_path):
     tables = {"a.csv": "lr,steps,final_loss\n0.1,100,2\n", "b.csv": "rate,score\n0.1,2\n"}
     for name, text in tables.items():
