@@ -96,8 +96,11 @@ def _curve_names(logs: Sequence[LossLog], lrs: Sequence[float]) -> list[str]:
     if len(set(zip(names, lrs, strict=True))) == len(set(names)):  # no name has two LRs
         return ["logs"] * len(logs)
     words = [re.findall(r"[^\W_]+(?:\.\d+)?", name) for name in names]
-    shared = set(words[0]).intersection(*words)
-    short = [" ".join(word for word in own if word not in shared) or "logs" for own in words]
+    for end in 0, -1:  # the words that all names start or end with say nothing
+        while all(words) and len({own[end] for own in words}) == 1:
+            for own in words:
+                own.pop(end)
+    short = [" ".join(own) or "logs" for own in words]
     return short if len(set(short)) == len(set(names)) else names
 
 
