@@ -96,13 +96,14 @@ def in_mid_run(case: Case, batches_to_skip: int) -> list[Remedy]:
 def _of_causes(case: Case, in_mid_run: bool = False) -> list[Remedy]:
     """Lists every cause's cure: the named cause's, those of its other signs, then the controls."""
     shown, remedies = {item.cause for item in case.run.evidence}, []
+    # No part can be added to a model in mid-run, or to one that is not ours.
+    is_fixed, groups = in_mid_run or case.config.arch.factory, _parts(case).lr_groups
     for name in sorted(CAUSES, key=lambda name: (name != case.run.cause, name not in shown)):
         cause = CAUSES[name]
         cure = cause.cure(case.logs)
-        lower_lr = " ".join(_lower_group(case, group) for group in cause.lr_groups)
+        lower_lr = " ".join(_lower_group(case, group) for group in cause.lr_groups if groups[group])
         options = (tuple(text.split()) for text in (cure.overrides, cure.otherwise or lower_lr))
-        # A part of the model cannot be added in mid-run.
-        usable = (x for x in options if x and not (in_mid_run and x[0].startswith("arch.")))
+        usable = (x for x in options if x and not (is_fixed and x[0].startswith("arch.")))
         overrides = next((option for option in usable if _changed_config(case, option)), ())
         remedies.append(
             Remedy(f"{'cure' if name in shown else 'control'}: {name}", overrides, name)

@@ -25,6 +25,7 @@ from repro.cure.trials import REFERENCE, plan_cure
 from repro.curves.study import load_study
 from repro.custom.build import make_model
 from repro.custom.model import UserModel
+from repro.report.cures import cure_view
 from repro.report.html import render_page
 from repro.store.checkpoint import SNAPSHOT, saved_steps
 from repro.store.records import Result
@@ -117,6 +118,10 @@ def test_trials_resume_can_be_copied_and_leave_the_sweep_alone(sweep, capsys, ca
     study = load_study([sweep])
     assert results(sweep) == before and len(study.runs) == 3
     assert whole["text"] in render_page(study)
+    view = cure_view(whole)
+    assert view["table"][view["winner"] + 1][-1] == " ".join(whole["trials"][0]["overrides"])
+    assert view["reference"] in before
+    assert not any("_" in row[-2] for row in view["table"])
 
 
 def test_a_branch_with_no_change_is_the_run_bit_for_bit(sweep, capsys):
@@ -205,6 +210,8 @@ def test_no_remedy_is_on_already_or_out_of_the_models_reach(tmp_path):
     tried = " ".join(
         o for r in (*(t.remedy for t in plan), *in_mid_run(case, 5)) for o in r.overrides
     )
+    (own,) = (trial.remedy for trial in plan if trial.remedy.cause == "residual_growth")
+    assert own.overrides == ("optim.mlp_lr_factor=0.1",)  # it has no matrix for v or out
     assert "norm" not in tried and "head_lr" not in tried
     # With no sweep around it, lower LRs set the goal.
     lower = [trial.cell.config.optim.lr for trial in plan if trial.role == REFERENCE]
@@ -225,6 +232,7 @@ def test_short_trials_are_compiled_only_where_the_run_left_its_code(sweep, monke
     assert {cell.config.run.compile for stack in stacks for cell in stack} == {True, False}
     for cell in (cell for stack in stacks for cell in stack):
         is_same_model = cell.config.norm["name"] == "none" and not cell.config.loss.center
+        is_same_model &= cell.config.arch.norm_place == "pre"
         assert cell.config.run.compile == is_same_model == (cell.stack_width == 3)
 
 

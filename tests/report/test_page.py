@@ -10,7 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 from repro.cli.main import run
 from repro.curves.study import load_study
 from repro.report.html import render_page
-from repro.store.records import Result
+from repro.store.records import Facts, Result
 from repro.store.run_folder import METRICS, PROBES, RunFolder
 
 HOSTILE = '</script><img src=x onerror="console.error(1)"> $\\bad$ {data} ' + "long" * 100
@@ -214,7 +214,7 @@ def test_a_sweeps_page_leads_with_the_answer_and_opens_each_run(browser, tmp_pat
         expect(page.locator("button.chip")).to_have_count(12)
         page.get_by_label("none, LR 1, seed 0").first.click()
         expect(page.locator("#diagnosis")).to_contain_text("attention logit growth")
-        expect(page.locator("#diagnosis code").first).to_have_text("norm=layernorm")
+        expect(page.locator("#diagnosis code")).to_contain_text(["norm=layernorm", "repro cure "])
         expect(page.locator("#run .heatmaplayer image")).to_have_count(2)
         folder = RunFolder(tmp_path / "runs" / parse_qs(page.url.partition("#")[2])["run"][0])
         batches = page.locator("#run .attention .plot").first.evaluate("node => node.data[0].y")
@@ -259,14 +259,16 @@ def test_the_keyboard_walks_through_the_comparisons_and_keeps_its_place(page, sh
 def test_odd_runs_stay_readable(browser, tmp_path):
     def write(lr, logits, saturated):
         folder = write_run(tmp_path, "none", lr, 2.0)
+        folder.write_header(replace(folder.header(), facts=Facts(9, head_dim=4, seq_len=16)))
         folder.append(PROBES, [
             {"step": step, "max_logit": [pair], "entropy": [[1, 1]], "saturated": [shares]}
+            | {"max_logit_capped": [pair]}
             for step, pair, shares in zip((0, 10, 20), logits, saturated, strict=True)
         ])  # fmt: skip
         return folder
 
     calm = write(0.01, [[3, 3], [20, 3], [45, 3]], [[0, 0]] * 3)
-    lossless = write(0.1, [[3, 3], [3, -1000], [900, -1000]], [[0, 0], [0, 1], [1, 1]])
+    lossless = write(0.1, [[3, 3], [90, -1000], [900, 900]], [[0, 0], [1, 1], [1, 1]])
     (lossless.path / METRICS).unlink()
     exploded = write_run(tmp_path, "none", 1.0, None, status="unfinished")
     exploded.append(METRICS, [{"step": 21, "loss": 1e8}])
