@@ -13,10 +13,10 @@ from studies.sweeps import HEADLINE, HEADLINE_LARGEST
 NORMS = ("none", "layernorm")
 
 
-def headline() -> Blocks:
+def headline(stored: bool = False) -> Blocks:
     sweeps = HEADLINE, HEADLINE_LARGEST
-    study = report("lr_sensitivity", *sweeps)
-    write_page("lr_sensitivity", "LR sensitivity by size", study_tables(study), sweeps)
+    study = report("lr_sensitivity", sweeps, stored)
+    write_page("lr_sensitivity", "LR sensitivity by size", study_tables(study), sweeps, stored)
     rows = [["parameters", "seeds", "largest usable LR without QK-norm", "with QK-norm",
              "LR sensitivity without QK-norm", "with QK-norm"]]  # fmt: skip
     for panel in study.panels:
@@ -32,8 +32,8 @@ def headline() -> Blocks:
     return {"headline": markdown_table(rows)}
 
 
-def league(variant_timings: Record) -> Blocks:
-    study = report("league", "league")
+def league(variant_timings: Record, stored: bool = False) -> Blocks:
+    study = report("league", ["league"], stored)
     (panel,) = study.panels
     header, *rows = tables.panel_table(panel)
     ranked = sorted(
@@ -50,21 +50,22 @@ def league(variant_timings: Record) -> Blocks:
         f"[benchmark](../benchmark/README.md).\n\n{markdown_table(lines)}\n\n"
         f"{markdown_table(tables.difference_table(panel))}"
     )
-    write_page("league", "Every variant", "\n\n".join([body, *study.notes]), ["league"])
+    write_page("league", "Every variant", "\n\n".join([body, *study.notes]), ["league"], stored)
     return {}
 
 
-def designs() -> Blocks:
-    body = study_tables(report("designs", "designs"))
-    write_page("designs", "Llama and OLMo 2 blocks, with and without QK-norm", body, ["designs"])
+def designs(stored: bool = False) -> Blocks:
+    body = study_tables(report("designs", ["designs"], stored))
+    write_page("designs", "Llama and OLMo 2 blocks, with and without QK-norm", body, ["designs"], stored)
     return {}
 
 
-def prose() -> Blocks:
+def prose(stored: bool = False) -> Blocks:
     body = (
         "The text is the GNU Collaborative International Dictionary of English (GPL), from "
         "Debian's dict-gcide package, under a BPE of 2,048 tokens. Its last 5% is the validation "
-        f"set. The runs have 400 steps.\n\n{study_tables(report('prose', 'prose'))}"
+        "set. The runs have 400 steps."
     )
-    write_page("prose", "English with a subword tokenizer", body, ["prose"])
+    body += f"\n\n{study_tables(report('prose', ['prose'], stored))}"
+    write_page("prose", "English with a subword tokenizer", body, ["prose"], stored)
     return {}

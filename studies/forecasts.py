@@ -77,7 +77,8 @@ def error_table(trials: list[Trial]) -> str:
                     "yes" if lr.low <= math.exp(real.log) <= lr.high else "no",
                 ]
             name = f"{trial.forecast.name} at {size_label(round(real.at['size']))}"
-            rows.append([name, quantity, str(lr or "refused"), str(real), *scores])
+            floor = f"{real.bound} {math.exp(real.log):.2g}".strip()
+            rows.append([name, quantity, str(lr or "refused"), floor, *scores])
     return markdown_table(rows)
 
 

@@ -1,15 +1,18 @@
 """Writes the pages of results/, and fills the marked places in the docs with generated tables."""
 
+import csv
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from repro.curves.study import Study
+from repro.curves.study import Study, load_study
 from repro.files.writing import csv_text, write_text
 from repro.report import tables
 from repro.report.build import write_report
+from repro.report.ownership import replace_files
 from repro.store.records import Record
 from repro.sweep.cells import Cell
 from repro.text import table
@@ -53,6 +56,11 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     write_text(path, csv_text(rows))
 
 
+def read_csv(path: Path) -> list[Record]:
+    with path.open(encoding="utf-8", newline="") as stream:
+        return list(csv.DictReader(stream))
+
+
 def origins(cells: Iterable[Cell]) -> tuple[set[str], set[str]]:
     """The commits, and the hardware, that trained these runs."""
     each = [cell.folder.result().provenance for cell in cells]
@@ -71,7 +79,10 @@ def origin_block(name: str, cells: Iterable[Cell]) -> Blocks:
     return {f"{name}-origin": listed_facts(name, _run_facts(cells))}
 
 
-def write_page(name: str, title: str, body: str, sweeps: Sequence[str]) -> None:
+def write_page(name: str, title: str, body: str, sweeps: Sequence[str], stored: bool = False) -> None:
+    if stored:  # the runs are the same, and so is what the page says of them
+        head = (RESULTS / name / "README.md").read_text(encoding="utf-8").split("\n\n")[1]
+        return write_readme(name, title, re.findall(r"^- (.*)", head, re.MULTILINE)[1:], body)
     listed = sweeps if len(sweeps) <= MAX_SWEEPS_LISTED else ()
     facts = [f"Sweep: `repro train -m experiment={sweep}`" for sweep in listed]
     write_readme(name, title, facts + _run_facts(c for s in sweeps for c in cells_of(s)), body)
@@ -92,7 +103,15 @@ def listed_facts(name: str, facts: Sequence[str]) -> str:
     return "\n".join(f"- {fact}" for fact in [f"Command: `scripts/results {name}`", *facts])
 
 
-def report(name: str, *sweeps: str) -> Study:
-    study = study_of(*sweeps)
-    write_report(study, RESULTS / name, with_page=False)
+def report(name: str, sweeps: Sequence[str], stored: bool) -> Study:
+    """Trains the sweeps, or reads their `stored` table. That has no logs to draw attention from."""
+    folder = RESULTS / name
+    if not stored:
+        write_report(study := study_of(*sweeps), folder, with_page=False)
+        return study
+    study = load_study([folder / "runs.csv"])
+    with TemporaryDirectory() as fresh:
+        write_report(study, Path(fresh), with_page=False)
+        paths = *Path(fresh).glob("[!.]*"), folder / "runs.csv", *folder.glob("attention*")
+        replace_files(folder, {path.name: path.read_bytes() for path in paths})
     return study

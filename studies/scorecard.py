@@ -1,13 +1,17 @@
 """Runs the claims' tests, and writes their outcomes."""
 
-import csv
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from repro.curves.study import Study
+import yaml
+
+from repro.analysis.runs import Run
+from repro.curves.study import Study, make_study
 from repro.report import tables
-from repro.store.records import Record
+from repro.store.outcome import Verdict, VerdictName
+from repro.store.records import Facts, Record
 from studies.claims import (
     CLAIMS,
     FEWEST_SEEDS,
@@ -22,12 +26,14 @@ from studies.publishing import (
     markdown_table,
     origin_facts,
     origins,
+    read_csv,
     write_csv,
     write_readme,
 )
 from studies.sweeps import RESULTS, cells_of, study_of
 
 SOURCES = {"paper": "The paper's claims", "common": "Common beliefs"}
+FROM_LOSSES = (1, 4, 5, 6, 7, 8, 12, 15)
 RUN_COLUMNS = ("panel", "curve", "lr", "seed", "verdict", "cause", "final_loss", "max_attn_logit")
 
 
@@ -60,8 +66,30 @@ def tally(rows: Sequence[Record]) -> str:
 
 
 def _kept_rows(path: Path, number_column: str, judged: Collection[int]) -> list[Record]:
-    with path.open(encoding="utf-8", newline="") as stream:
-        return [row for row in csv.DictReader(stream) if int(row[number_column]) not in judged]
+    return [row for row in read_csv(path) if int(row[number_column]) not in judged]
+
+
+def _stored_run(row: Record) -> Run:
+    """Reads a row of runs.csv, whose panel and curve spell out the settings that vary."""
+    width, depth, heads = map(int, re.findall(r"\d+", row["panel"].partition("(")[2]))
+    norm, *others = row["curve"].split(", ")
+    settings = {"norm.name": norm, "model.width": width, "model.depth": depth, "model.heads": heads}
+    settings |= {key: yaml.safe_load(text) for key, text in (each.split("=") for each in others)}
+    return Run(
+        "", "", settings, float(row["lr"]), int(row["seed"]), Facts(12 * width**2 * depth),
+        status="finished", final_loss=float(row["final_loss"]), lr_ties=[{}],
+        verdict=Verdict(VerdictName(row["verdict"]), None, ""),
+    )  # fmt: skip
+
+
+def recompute() -> Blocks:
+    """Judges again the claims that rest on final losses alone."""
+    rows, runs = (read_csv(RESULTS / "claims" / name) for name in ("scorecard.csv", "runs.csv"))
+    for claim, row in zip(CLAIMS, rows, strict=True):
+        if claim.number in FROM_LOSSES:
+            own = [_stored_run(run) for run in runs if int(run["claim"]) == claim.number]
+            row |= judge(claim, [make_study(own)], {})
+    return _write(rows)
 
 
 def _section(row: Record) -> str:
@@ -95,8 +123,12 @@ def publish(variant_timings: Record, only: Collection[int] = ()) -> Blocks:
             for row in tables.run_rows(study)
         ]
     rows.sort(key=lambda row: int(row["number"]))
-    write_csv(folder / "scorecard.csv", rows)
     write_csv(folder / "runs.csv", sorted(runs, key=lambda run: int(run["claim"])))
+    return _write(rows)
+
+
+def _write(rows: list[Record]) -> Blocks:
+    write_csv(RESULTS / "claims" / "scorecard.csv", rows)
     parts = [
         f"The paper is Wortsman et al. (arXiv 2309.14322). {tally(rows)}",
         f'"Reproduced" needs {FEWEST_SEEDS} seeds in every curve and a 95% interval that lies '
@@ -108,13 +140,15 @@ def publish(variant_timings: Record, only: Collection[int] = ()) -> Blocks:
         "Each test is in studies/claims.py, and was fixed before the runs that it judges were "
         "read. The exception is claim 13, whose bounds are the claim's own. The tests of claims 3 "
         "and 9 were written with other seeds' results in hand. `scripts/results --claims 7 8` "
-        "trains and judges only those two.",
+        "trains and judges only those two. Claim 9 needs logits that are not published, so its "
+        "figures rest on 0.3.0's edges, which lie within 10% of today's.",
         markdown_table([
             ["", "claim", "outcome"], *([r["number"], r["claim"], r["outcome"]] for r in rows)
         ]),
     ]  # fmt: skip
     for source, title in SOURCES.items():
         parts += [f"## {title}", *(_section(row) for row in rows if row["source"] == source)]
-    every = ({each for row in rows for each in row[key].split("; ") if each} for key in origin)
+    keys = "commits", "hardware"
+    every = ({each for row in rows for each in row[key].split("; ") if each} for key in keys)
     write_readme("claims", "Scorecard", origin_facts(*every), "\n\n".join(parts))
     return {"claims": tally(rows)}

@@ -31,11 +31,14 @@ def blocks() -> Blocks:
     return {NAME: markdown_table(rows)}
 
 
-def publish() -> Blocks:
-    study = study_of(NAME)
-    (RESULTS / NAME).mkdir(exist_ok=True)
-    write_csv(RESULTS / NAME / "runs.csv", run_rows(study))
-    figures = render_figures(study)
+def from_runs() -> Blocks:
+    figures = render_figures(load_study([RESULTS / NAME / "runs.csv"]))
     for name in ("lr_transfer.png", "lr_sensitivity.png"):
         (RESULTS / NAME / name).write_bytes(figures[name])
-    return blocks() | origin_block(NAME, cells_of(NAME))
+    return blocks()
+
+
+def publish() -> Blocks:
+    (RESULTS / NAME).mkdir(exist_ok=True)
+    write_csv(RESULTS / NAME / "runs.csv", run_rows(study_of(NAME)))
+    return from_runs() | origin_block(NAME, cells_of(NAME))

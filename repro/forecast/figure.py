@@ -57,7 +57,7 @@ def fit_figure(
         axes = figure.add_subplot(rows, columns, number)
         _panel(axes, setting, axis)
         for point, colour in zip(real[index] if real else (), COLOURS.values(), strict=False):
-            axes.plot(point.at[axis], point.lr, "x", color=colour, ms=8, markeredgewidth=1.6)
+            axes.plot(point.at[axis], np.exp(point.log), "x", color=colour, ms=8, markeredgewidth=1.6)
     title = conditions(forecasts[0])
     if len(shown) < len(panels):
         title += f" The first {len(shown)} of {len(panels):,}."
@@ -70,6 +70,8 @@ def fit_figure(
         "forecast": "D",
         "safe LR": "_",
     }
+    if any(point.offset for point in points):
+        marks["valley's floor, as fitted"] = "+"
     if real:
         marks["real"] = "x"
     legend = {
@@ -112,6 +114,9 @@ def _trend(axes: Axes, found: Prediction, target: Place, axis: str, colour: str)
         lr = law.moved(point, target, axis) if law else point.lr
         marker, fill = BOUND_MARKERS[point.bound], "none" if point.bound else "full"
         axes.plot(point.at[axis], lr, marker, color=colour, fillstyle=fill, ms=5)
+        if point.offset:
+            ends = [lr, lr * np.exp(point.offset)]
+            axes.plot([point.at[axis]] * 2, ends, "+-", color=colour, lw=0.6, ms=5, markevery=[1])
     # Where axes vary together, the law has no slope along one of them alone.
     if law and law.exponent(axis):
         values = [float(at[axis]) for at in (target, *(point.at for point in points))]
