@@ -56,7 +56,9 @@ def league(variant_timings: Record, stored: bool = False) -> Blocks:
 
 def designs(stored: bool = False) -> Blocks:
     body = study_tables(report("designs", ["designs"], stored))
-    write_page("designs", "Llama and OLMo 2 blocks, with and without QK-norm", body, ["designs"], stored)
+    write_page(
+        "designs", "Llama and OLMo 2 blocks, with and without QK-norm", body, ["designs"], stored
+    )
     return {}
 
 

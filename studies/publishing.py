@@ -79,7 +79,9 @@ def origin_block(name: str, cells: Iterable[Cell]) -> Blocks:
     return {f"{name}-origin": listed_facts(name, _run_facts(cells))}
 
 
-def write_page(name: str, title: str, body: str, sweeps: Sequence[str], stored: bool = False) -> None:
+def write_page(
+    name: str, title: str, body: str, sweeps: Sequence[str], stored: bool = False
+) -> None:
     if stored:  # the runs are the same, and so is what the page says of them
         head = (RESULTS / name / "README.md").read_text(encoding="utf-8").split("\n\n")[1]
         return write_readme(name, title, re.findall(r"^- (.*)", head, re.MULTILINE)[1:], body)

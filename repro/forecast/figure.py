@@ -57,7 +57,9 @@ def fit_figure(
         axes = figure.add_subplot(rows, columns, number)
         _panel(axes, setting, axis)
         for point, colour in zip(real[index] if real else (), COLOURS.values(), strict=False):
-            axes.plot(point.at[axis], np.exp(point.log), "x", color=colour, ms=8, markeredgewidth=1.6)
+            axes.plot(
+                point.at[axis], np.exp(point.log), "x", color=colour, ms=8, markeredgewidth=1.6
+            )
     title = conditions(forecasts[0])
     if len(shown) < len(panels):
         title += f" The first {len(shown)} of {len(panels):,}."
