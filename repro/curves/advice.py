@@ -198,7 +198,7 @@ def _no_answer(curves: list[Curve]) -> str:
         return "Nothing is usable: no LR lowered the loss. Try other LRs, or train for longer."
     if any(curve.whole_seeds for curve in curves):
         return "Nothing is usable: a seed diverged at every LR. Try lower LRs."
-    return "No curve is complete yet. Repeat the sweep to finish it."
+    return "No curve is complete: finish one seed at every LR."
 
 
 def budget(panel: Panel) -> str:
