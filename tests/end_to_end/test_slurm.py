@@ -175,3 +175,11 @@ def test_a_job_that_dies_before_it_trains_says_why():
     setup = "hydra.launcher.submit.setup=['echo no such module >&2','exit 1']"
     done = run_repro(*SWEEP, *SLURM, setup, code=1)
     assert done.stderr.count("no such module") == 2
+
+
+def test_a_users_command_gets_a_job_for_each_run():
+    script = "[print('step', at, 'loss', 2 + {lr} + 3 * 0.5**at) for at in range(60)]"
+    run_repro(
+        "train", "-m", "optim.lr=0.1,0.2", "out_dir=out", *SLURM, "--", REPRO[0], "-c", script
+    )
+    assert [result["final_loss"] for result in results("out").values()] == [2.1, 2.2]

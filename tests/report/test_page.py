@@ -129,6 +129,25 @@ def test_a_run_has_an_address_that_survives_back_and_reload(page, report):
     expect(title).to_be_visible()
 
 
+def test_a_comparison_names_the_sizes_and_is_one_step_back(page, show, report):
+    show("none 1")
+    choice, title = page.get_by_label("Compare with"), page.locator("#run-title")
+    for _ in range(3):
+        before = page.url
+        choice.press("ArrowDown")
+        page.wait_for_url(lambda url, before=before: url != before)
+    page.go_back()
+    expect(title).to_have_text("none, LR 0.1, seed 1")
+    choice.select_option(report[1]["crashed"])
+    expect(title).to_have_text("A: model.width=98304, none, LR 0.1, seed 1")
+    expect(page.locator("#other h2")).to_contain_text("B: model.width=1000000, ")
+
+
+def test_a_plot_drops_ticks_that_would_touch(page):
+    axis = "{ tickvals: [0.001, 0.01, 0.0105, 0.1], ticktext: ['0.001', '0.01', '0.0105', '0.1'] }"
+    assert page.evaluate(f"withSpacedTicks({axis}, 600).tickvals") == [0.001, 0.01, 0.1]
+
+
 def test_two_runs_are_seen_together_on_one_colour_scale(page, show, report):
     show("none 1")
     page.get_by_label("Compare with").select_option(report[1]["ours 1"])
