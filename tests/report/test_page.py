@@ -9,6 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from repro.cli.main import run
 from repro.curves.study import load_study
+from repro.importers.results_table import TableOptions
 from repro.report.html import render_page
 from repro.store.records import Facts, Result
 from repro.store.run_folder import METRICS, PROBES, RunFolder
@@ -75,7 +76,8 @@ def report(browser, tmp_path_factory):
     crashed = write("crashed", "_waiting", 0.1, None, status="failed", size=10**6)
     crashed.write_result(Result(status="failed", error="MemoryError: <b>no room</b>"))
     (root / "table.csv").write_text("norm,size,lr,final_loss\ntheirs,5M,0.1,\n")
-    (root / "index.html").write_text(render_page(load_study([root, root / "table.csv"])), "utf-8")
+    study = load_study([root, root / "table.csv"], options=TableOptions(blank="missing"))
+    (root / "index.html").write_text(render_page(study), "utf-8")
     with opened(browser, root / "index.html") as page:
         yield page, names
 
@@ -227,7 +229,7 @@ def test_a_sweeps_page_leads_with_the_answer_and_opens_each_run(browser, tmp_pat
     options = "run.workers=1", "probe.each_step=true", f"out_dir={tmp_path}"
     assert run(["train", "-m", *TINY, *grid, *options]) == 0
     with opened(browser, tmp_path / "report/index.html") as page:
-        expect(page.locator("#answer")).to_contain_text("has a loss of")
+        expect(page.locator("#answer")).to_contain_text("with a learning rate of 0.01")
         expect(page.locator("#variants dt")).to_have_text(["none", "layernorm"])
         expect(page.locator("#size-plot .scatterlayer .trace")).to_have_count(2)
         expect(page.locator("button.chip")).to_have_count(12)
