@@ -21,7 +21,7 @@ from repro.files.reading import parse_json_lines
 from repro.files.writing import children, json_safe, read_json, replacing, write_json, write_text
 from repro.store.head_maps import append_maps, read_maps, rewind_maps
 from repro.store.records import Header, Logs, Record, Result
-from repro.store.upgrades.runs import upgrade_header
+from repro.store.upgrades.runs import is_before_0_4, upgrade_header
 from repro.store.wandb_files import forget_wandb
 
 RUN_FORMAT = 1
@@ -53,6 +53,12 @@ class RunFolder:
                 f"{self.path / CONFIG} is missing or damaged ({first_line(error)}). Restore it, "
                 "or train the run again in a new out_dir."
             ) from error
+
+    def is_before_0_4(self) -> bool:
+        try:
+            return is_before_0_4(self.config())
+        except UserError:  # a run that was killed before it wrote its config
+            return False
 
     def write_header(self, header: Header) -> None:
         facts = header.facts.as_json()

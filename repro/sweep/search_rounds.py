@@ -150,13 +150,15 @@ def _reuse(settings: list[Setting], cells: list[PlannedRun]) -> None:
     """Gives each setting the finished runs that a sweep trained on its curve.
 
     A search's own runs count only when it asks for them again. Otherwise a kill in the middle of a
-    round would change what the next round asks for.
+    round would change what the next round asks for. Those of an earlier release always count.
     """
     for same in group(zip(settings, cells, strict=True), lambda pair: pair[1].out_dir):
         out_dir = same[0][1].out_dir
         folders = find_runs(out_dir) if out_dir.is_dir() else []
         stored = [
-            Run.from_header(f, h) for f, h in read_headers(folders).items() if h and not h.in_search
+            Run.from_header(folder, header)
+            for folder, header in read_headers(folders).items()
+            if header and (not header.in_search or folder.is_before_0_4())
         ]
         ours = [Run.from_header(cell.folder, cell.header(), "search") for _, cell in same]
         # With a folder, a planned run would be taken for a copy of the stored one at its LR.

@@ -148,7 +148,10 @@ def test_a_search_gives_its_answer_again_without_training(capsys):
     )
     options = "--tolerance", "2", "out_dir=searched", "probe.enabled=false", "--json"
     assert run(["search", *SWEEP[2:-1], *options]) == 0
-    assert (json.loads(capsys.readouterr().out), stamps("searched/runs")) == ([stored], before)
+    (found,) = json.loads(capsys.readouterr().out)
+    assert (found["reused"], stamps("searched/runs")) == (stored["runs"], before)
+    for key in ("name", "labels", "outcome", "runs", "best_lr", "best_loss", "max_usable_lr"):
+        assert found[key] == pytest.approx(stored[key])
 
 
 @pytest.mark.slow

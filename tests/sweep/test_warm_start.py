@@ -1,10 +1,9 @@
 """A model that comes trained is swept as it is."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
+import yaml
 from helpers import TINY, tiny_config
 
 from repro.cli.main import run
@@ -66,9 +65,13 @@ def test_harmless_lrs_are_stable_and_the_sweep_has_an_edge(own, tmp_path):
 
 @pytest.mark.slow
 def test_a_sweep_of_an_earlier_release_keeps_them(own, tmp_path):
-    assert run(["train", *TINY, *own, "loss.z_loss=1e-4"]) == 0
+    assert run(["train", *TINY, *own, "loss.z_loss=1e-4", "optim.weight_decay=1e-4"]) == 0
     assert regularisers(*own) == (0, 0)
     (folder,) = find_runs(tmp_path / "sweep")
-    folder.write_result(replace(folder.result(), provenance={"repro": "0.3.0"}))
+    older = {key: value for key, value in folder.config().items() if key != "command"}
+    (folder.path / "config.yaml").write_text(yaml.safe_dump(older))
+    warm_start._factories_of_older_runs.cache_clear()
+    assert regularisers(*own) == (1e-4, 1e-4)
+    assert run(["train", *TINY, *own]) == 0
     warm_start._factories_of_older_runs.cache_clear()
     assert regularisers(*own) == (1e-4, 1e-4)

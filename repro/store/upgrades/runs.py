@@ -34,9 +34,12 @@ def hashed_default_arguments(runs: Path, settings: Record) -> bool:
     return (runs / folder_name(settings)).exists()
 
 
-def regularised_any_model(result: Result) -> bool:
-    """Before 0.4.0, a model that came trained got the default z-loss and decay like any other."""
-    return str(result.provenance.get("repro")).startswith(("0.1.", "0.2.", "0.3."))
+def is_before_0_4(config: Record) -> bool:
+    """Tells by its config.yaml whether an earlier release began a run.
+
+    A search then chose other LRs, and a trained model got the default z-loss and decay.
+    """
+    return "command" not in config
 
 
 def stand_in_fingerprint(size: int | None, init_loss: float | None, torch: str | None) -> Record:
