@@ -160,7 +160,11 @@ def blocks() -> Blocks:
     edges = {curve.name: curve.edge.lr for curve in fine if curve.edge}
     other = [row for curve in usual for row in dealt(curve, edges[curve.name], REAL_REPORTS)]
     same = [row for curve in fine for row in interleaved(curve, edges[curve.name], REAL_REPORTS)]
+    repeated = [row for row in other if row["seeds"] > 1]
     return {
+        "advice-score": f"It ruled out one of several equal curves in {share(made_up, 'equal')} of "
+        f"{len(made_up):,} simulated reports, and in {share(repeated, 'equal')} of "
+        f"{len(repeated):,} on two to five real seeds.",
         "advice-counts": by_counts(made_up),
         "advice-kinds": by_kind(made_up, ["shape", "grid", "tail"]),
         "advice-other-seeds": by_counts(other),

@@ -105,7 +105,7 @@ def listed_facts(name: str, facts: Sequence[str]) -> str:
     return "\n".join(f"- {fact}" for fact in [f"Command: `scripts/results {name}`", *facts])
 
 
-def report(name: str, sweeps: Sequence[str], stored: bool) -> Study:
+def report(name: str, sweeps: Sequence[str], stored: bool = False) -> Study:
     """Trains the sweeps, or reads their `stored` table. That has no logs to draw attention from."""
     folder = RESULTS / name
     if not stored:

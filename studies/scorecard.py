@@ -151,4 +151,4 @@ def _write(rows: list[Record]) -> Blocks:
     keys = "commits", "hardware"
     every = ({each for row in rows for each in row[key].split("; ") if each} for key in keys)
     write_readme("claims", "Scorecard", origin_facts(*every), "\n\n".join(parts))
-    return {"claims": tally(rows)}
+    return {}

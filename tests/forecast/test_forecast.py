@@ -441,7 +441,7 @@ def test_the_figure_shows_the_forecast(tmp_path, capsys):
 
 
 def test_the_manuals_errors_follow_from_the_published_runs():
-    page = "".join(p.read_text("utf-8") for p in [ROOT / "README.md", *ROOT.glob("results/*/*.md")])
+    page = "".join(p.read_text("utf-8") for p in ROOT.glob("results/*/*.md"))
     assert all(
         block in page for block in (forecasts.measured_blocks() | transfer.blocks()).values()
     )

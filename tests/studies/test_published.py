@@ -49,7 +49,7 @@ def test_the_readmes_table_follows_from_the_published_runs():
 def test_the_readmes_counts_follow_from_the_published_tables():
     scorecard = rows_of("claims/scorecard.csv")
     assert [row["test"] for row in scorecard] == [claim.rule for claim in CLAIMS]
-    assert tally(scorecard) in README
+    assert tally(scorecard) in text_of("results/claims/README.md")
     natural = rows_of("diagnosis/natural.csv")
     failures = [r for r in natural if r["truth"] == r["recipe"]]
     healthy = [r for r in natural if r["truth"] == "healthy"]
@@ -103,5 +103,4 @@ def test_a_cure_is_scored_on_a_seed_that_did_not_choose_it():
 
 def test_the_searchs_score_follows_from_its_published_trials():
     blocks = searches.render(rows_of("search/trials.csv"))
-    assert blocks["search-score"] in README
     assert blocks["search"] in text_of("results/search/README.md")
