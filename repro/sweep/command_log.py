@@ -91,7 +91,10 @@ class CommandLog:
             return None
         result, logs = runs[0].result(), runs[0].logs()
         header = logs.header
-        return Reading(logs.metrics, logs.probes, header.facts, header.init_loss, result.final_loss)
+        facts = (
+            header.facts if result.is_finished else replace(header.facts, final_loss_is="training")
+        )
+        return Reading(logs.metrics, logs.probes, facts, header.init_loss, result.final_loss)
 
     def _printed(self, has_ended: bool) -> Reading:
         given = self.cell.config.command

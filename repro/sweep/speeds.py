@@ -26,7 +26,8 @@ def speeds(folders: Iterable[RunFolder]) -> list[Record]:
     for (size, flops_per_token, device, precision), rates in sorted(groups.items()):
         rate, peak = harmonic_mean(rates), peak_flops(device, PRECISIONS[precision].is_mixed)
         mfu = peak and rate * flops_per_token / peak
-        found.append({"size": size, "device": device, "tokens_per_second": rate, "mfu": mfu})
+        about = {"size": size, "device": device, "precision": precision}
+        found.append(about | {"tokens_per_second": rate, "mfu": mfu})
     return found
 
 
@@ -34,6 +35,7 @@ def log_speeds(folders: Iterable[RunFolder]) -> None:
     for speed in speeds(folders):
         mfu = f", {speed['mfu']:.1%} MFU" if speed["mfu"] else ""
         log.info(
-            "The model of %s parameters trained at %s tokens/s on each worker (%s%s).",
-            f"{speed['size']:,}", f"{speed['tokens_per_second']:,.0f}", speed["device"], mfu,
+            "The model of %s parameters trained at %s tokens/s on each worker (%s, %s%s).",
+            f"{speed['size']:,}", f"{speed['tokens_per_second']:,.0f}", speed["device"],
+            speed["precision"], mfu,
         )  # fmt: skip

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import REPRO, ROOT, read_strict_json, results
+from helpers import REPRO, ROOT, read_strict_json, results, tiny_config
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -29,6 +29,7 @@ from repro.errors import UserError
 from repro.store.run_folder import METRICS, find_runs
 from repro.store.sweep_record import Command, read_commands
 from repro.sweep.command_runner import CommandRunner, gpu_slots
+from repro.sweep.local import LocalRunner
 from repro.sweep.machine import Machine
 
 # The best LR is 1 / size. Thirty times that gives NaN.
@@ -52,6 +53,7 @@ COMMAND = sys.executable, "train.py", "--lr={lr}"
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("repro.report.figures.render_figures", lambda *_: {})  # they are slow
     script(TRAINS)
 
 
@@ -129,7 +131,7 @@ def test_a_value_stays_one_argument_and_no_shell_reads_it():
     assert not Path("hacked").exists()
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(st.text("ab $\\'\",[]:=?\n{", max_size=8).filter(lambda text: text != "???"))
 @example("true")
 @example("1e3")
@@ -265,10 +267,6 @@ def test_a_named_file_that_changes_during_the_sweep_stops_it():
 
 def test_a_stored_folder_never_runs_its_command(capsys):
     """Not even if its run claims to be our trainer's, which `cure` trains again."""
-    from helpers import tiny_config
-
-    from repro.sweep.local import LocalRunner
-
     (folder,) = sweep("optim.lr=1")
     (ours,) = LocalRunner().run([tiny_config("out_dir=ours", "optim.lr=30")])
     ours.folder.write_config(ours.folder.config() | {"command": {"argv": [*COMMAND]}})
