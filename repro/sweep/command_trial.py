@@ -62,7 +62,7 @@ class CommandTrial:
         if not (code := self._keeper.returncode) or self.is_given_up:
             return ""
         with suppress(ValueError):
-            return f"It was ended by {signal.Signals(code - 128).name}"
+            return f"It was ended by {signal.Signals(code - 128 if code > 0 else -code).name}"
         return f"It exited with code {code}"
 
     def finish(self) -> None:

@@ -12,11 +12,12 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 
 import psutil
 
 GRACE_SECONDS, POLL_SECONDS = 5.0, 0.02
-PR_SET_CHILD_SUBREAPER = 36
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 CANNOT_RUN = 127
 
 
@@ -29,14 +30,14 @@ def keep(command: list[str]) -> int:
         abandoned.set()
 
     signal.signal(signal.SIGTERM, lambda *_: asked.set())
-    threading.Thread(target=await_sweep, daemon=True).start()
-    if sys.platform == "linux":  # an orphan then stays our descendant, even a daemon
-        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    _prctl(PR_SET_CHILD_SUBREAPER, 1)  # an orphan then stays our descendant, even a daemon
     try:
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        dies_with_keeper = partial(_prctl, PR_SET_PDEATHSIG, signal.SIGKILL)
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=dies_with_keeper)
     except OSError as error:
         print(f"Cannot run {command[0]}: {error.strerror}.")
         return CANNOT_RUN
+    threading.Thread(target=await_sweep, daemon=True).start()
     while process.poll() is None and not asked.is_set() and not abandoned.wait(POLL_SECONDS):
         pass
     deadline = time.monotonic() + GRACE_SECONDS
@@ -48,6 +49,11 @@ def keep(command: list[str]) -> int:
         time.sleep(POLL_SECONDS)
     code = process.wait()
     return code if code >= 0 else 128 - code
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
 def _signal_all(number: int) -> bool:

@@ -6,7 +6,6 @@ REPRO_TEST_KILLS=20 gives the long form, and REPRO_TEST_OVERRIDES=run.compile=tr
 import errno
 import os
 import random
-import re
 import resource
 import signal
 import subprocess
@@ -80,9 +79,15 @@ def unbroken(tmp_path_factory):
     """Two commands at once share this folder, which must not show in it either."""
     out_dir = tmp_path_factory.mktemp("unbroken")
     twins = [start(*SWEEP, f"out_dir={out_dir}") for _ in range(2)]
+    sizes = {}
+    while any(twin.poll() is None for twin in twins):  # to train a run again would cut its log
+        for path in out_dir.glob("runs/*/metrics.jsonl"):
+            assert sizes.get(path, 0) <= (size := path.stat().st_size)
+            sizes[path] = size
+        time.sleep(0.01)
     logs = b"".join(twin.communicate()[1] for twin in twins)
     assert [twin.returncode for twin in twins] == [0, 0], logs
-    assert len(re.findall(rb"^norm=.*: final loss", logs, re.MULTILINE)) == 4
+    assert len(sizes) == 4
     return record(out_dir)
 
 

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -346,3 +347,15 @@ def test_a_stopped_sweep_leaves_no_process_and_resumes(number):
     sweep("optim.lr=0.01,0.02")
     assert [given for given, _ in calls()] == [["--lr=0.01"], ["--lr=0.02"], ["--lr=0.02"]]
     assert [result["status"] for result in results("out").values()] == ["finished"] * 2
+
+
+def test_a_command_dies_with_its_keeper():
+    script(
+        "open('pid', 'w').write(str(os.getpid())); train()\n"
+        "os.kill(os.getppid(), 9); time.sleep(600)"
+    )
+    (folder,) = sweep("optim.lr=0.01")
+    assert folder.result().error.startswith("It was ended by SIGKILL")
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(int(Path("pid").read_text()))
+        until(lambda: not is_alive(process))
