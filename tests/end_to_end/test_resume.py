@@ -82,8 +82,8 @@ def unbroken(tmp_path_factory):
     sizes = {}
     while any(twin.poll() is None for twin in twins):  # to train a run again would cut its log
         for path in out_dir.glob("runs/*/metrics.jsonl"):
-            assert sizes.get(path, 0) <= (size := path.stat().st_size)
-            sizes[path] = size
+            before, sizes[path] = sizes.get(path, 0), path.stat().st_size
+            assert before <= sizes[path]
         time.sleep(0.01)
     logs = b"".join(twin.communicate()[1] for twin in twins)
     assert [twin.returncode for twin in twins] == [0, 0], logs
