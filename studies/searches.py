@@ -16,7 +16,7 @@ SETTINGS = "experiment=smoke", "probe.enabled=false", "run.keep_weights=false"
 NORMS = ("none", "layernorm")
 GRID, GRID_SEEDS = [float(f"{0.006 * 1.3**power:.3g}") for power in range(20)], "range(200,216)"
 # Each search has three seeds of its own.
-FIRST_SEEDS = range(300, 330, 3)
+FIRST_SEEDS = range(330, 360, 3)
 TRIALS, FINE_RUNS = RESULTS / "search" / "trials.csv", RESULTS / "search" / "grid.csv"
 
 

@@ -56,7 +56,7 @@ def _wider(curve: Curve, tolerance: float) -> list[float]:
     is_slow = lrs[1] < curve.best_lr and all(
         curve.means[lr] > ceiling and lr not in curve.diverged_lrs for lr in lrs[:2]
     )
-    return lower * (not is_slow) + higher * edge.at_least
+    return lower * (not is_slow) + higher * (edge.high is None)
 
 
 def _near_the_best(curve: Curve, tolerance: float) -> list[float]:

@@ -91,7 +91,7 @@ def test_seeds_are_spent_only_while_needed_and_a_missed_tolerance_is_owned_up_to
 
 def test_its_interval_holds_the_true_edge():
     each = [searched(with_noise(valley(0.01, 0.08), 0.025, t), range(3))[1][0] for t in range(20)]
-    assert sum(found.low <= 0.08 <= (found.high or math.inf) for found in each) >= 18
+    assert sum(found.low <= 0.08 <= found.high for found in each) >= 18
 
 
 def test_the_report_gives_a_searched_curve_the_searchs_numbers():
