@@ -1,4 +1,4 @@
-"""Runs `repro cure` on the natural failures of the diagnosis benchmark."""
+"""Runs `repro cure` on failures that arise by themselves."""
 
 import sys
 from collections import Counter

@@ -97,7 +97,11 @@ class _Parts:
         for at in range(FAULT_STEP, FAULT_STEP + BAD_STEPS) if setup.bad_text else ():
             self.batches[at] = bad_tokens(setup.bad_text, self.batches[at])
         self.held_out = validation_windows(corpus.val, 256, LENGTH - 1)
-        self.options = {"norm": "mine", "seed": setup.seed, "bigram_loss": corpus.bigram_loss}
+        self.options: dict[str, Any] = {
+            "norm": "mine",
+            "seed": setup.seed,
+            "bigram_loss": corpus.bigram_loss,
+        }
 
     def _level(self, done: int) -> float:
         later = self.setup.later_lr_factor if done >= FAULT_STEP else 1
@@ -123,7 +127,7 @@ def _in_a_loop(parts: _Parts, out_dir: Path) -> None:
     model, optimizer = parts.model, parts.optimizer
     with repro.Recorder(
         out_dir, lr=parts.setup.lr, init_loss=parts.loss(parts.held_out), model=model,
-        loss_fn=parts.loss, overwrite=True, **parts.options,  # type: ignore[arg-type]
+        loss_fn=parts.loss, overwrite=True, **parts.options,
     ) as run:  # fmt: skip
         for step, batch in enumerate(parts.batches, start=1):
             optimizer.zero_grad()

@@ -1,4 +1,4 @@
-"""Failures that arise by themselves. Their true cause is settled by cures, from losses alone."""
+"""Failures that arise by themselves, and how much each harms the loss."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from repro.analysis.series import series
 from repro.sweep.cells import Cell
 from studies.sweeps import RUNS, configs_of, train
 
-# The recipes, the scoring rule and the diagnosis's thresholds were fixed on seeds 0 to 2.
+# The recipes and the scoring rule were fixed on seeds 0 to 2.
 SEEDS = (20, 21, 22, 23, 24)
 SIZES = ("25k", "0.1m")
 HARM_NATS = 0.2
@@ -37,7 +37,7 @@ def largest_rise(run: Run, _: Arms | None = None) -> float:
 class Recipe:
     overrides: str
     arms: dict[str, str]
-    """What each arm changes. `cured` has the cause's own cure, and `control` all the others'."""
+    """What each arm changes."""
     harm: Callable[[Run, Arms], float]
 
 
@@ -46,8 +46,6 @@ RECIPES = {
         "optim.lr=1e-1",
         {
             "failing": "",
-            "cured": "norm=layernorm",
-            "control": "optim.beta2=0.9 optim.clip=0.5 loss.z_loss=1e-3 optim.eps=1e-15",
             "reference": "optim.lr=1e-2",
         },
         excess_loss,
@@ -57,11 +55,7 @@ RECIPES = {
         "norm=layernorm data=files data.path=studies/spike_text.txt data.val_fraction=0.2 "
         "train.steps=1300 train.batch_size=4 train.seq_len=32 train.eval_tokens=128 optim.lr=1e-2 "
         "optim.min_lr=1e-2 optim.weight_decay=0 loss.z_loss=0 optim.beta2=0.99 optim.clip=null",
-        {
-            "failing": "",
-            "cured": "optim.beta2=0.95 optim.clip=1",
-            "control": "loss.z_loss=1e-4 optim.eps=1e-15",
-        },
+        {"failing": ""},
         largest_rise,
     ),
 }

@@ -2,7 +2,15 @@
 
 import json
 
-from studies import advice_rates, comparisons, forecasts, scorecard, searches, transfer
+from studies import (
+    advice_rates,
+    comparisons,
+    forecasts,
+    residual_growth,
+    scorecard,
+    searches,
+    transfer,
+)
 from studies.publishing import fill_blocks, read_csv
 from studies.sweeps import RESULTS
 
@@ -12,6 +20,7 @@ if __name__ == "__main__":
     comparisons.league(timings, stored=True)
     comparisons.designs(stored=True)
     comparisons.prose(stored=True)
+    residual_growth.publish(stored=True)
     fill_blocks(transfer.from_runs() | scorecard.recompute())
     (forecasts.FOLDER / "fits.png").write_bytes(forecasts.figure())
     fill_blocks(forecasts.blocks())

@@ -20,8 +20,8 @@ closes over half of QK-norm's gap, lowers the loss at LR 0.3 and lowers LR sensi
 interval, over paired seeds, must lie wholly on that side."""
 
 
-def publish() -> Blocks:
-    study = report("residual_growth", *SWEEPS)
+def publish(stored: bool = False) -> Blocks:
+    study = report("residual_growth", SWEEPS, stored)
     rows = [
         ["parameters", "gap closed", "change in loss at LR 0.3", "change in sensitivity", "holds"]
     ]

@@ -122,7 +122,7 @@ def test_that_recording_notices_a_changing_number_and_a_wait(gpu_stack):
     made = gpu_stack("", 2)
     scale_loss_by(made, lambda _: made.step)
     assert record_step(made, 2).described() != record_step(made, 155).described()
-    scale_loss_by(made, lambda objective: objective.item())
+    scale_loss_by(made, lambda objective: objective.sum().item())
     with pytest.raises(RuntimeError, match="meta"):
         record_step(made, 2)
 

@@ -9,7 +9,7 @@ from helpers import ROOT, read_strict_json
 from repro.config.identity import folder_name, settings
 from repro.curves.study import load_study
 from repro.report.tables import summary
-from studies import cures, searches
+from studies import cures, diagnosis, searches
 from studies.benchmark_tables import render
 from studies.claims import CLAIMS
 from studies.scorecard import tally
@@ -50,17 +50,10 @@ def test_the_readmes_counts_follow_from_the_published_tables():
     scorecard = rows_of("claims/scorecard.csv")
     assert [row["test"] for row in scorecard] == [claim.rule for claim in CLAIMS]
     assert tally(scorecard) in text_of("results/claims/README.md")
-    natural = rows_of("diagnosis/natural.csv")
-    failures = [r for r in natural if r["truth"] == r["recipe"]]
-    healthy = [r for r in natural if r["truth"] == "healthy"]
-    right = [r for r in failures if r["cause"] == r["truth"]]
-    alarms = sum((r["verdict"], r["cause"]) != ("stable", "") for r in healthy)
-    assert f"{len(right)} of {len(failures)} failures" in README
-    assert f"false alarm in {alarms} of {len(healthy)} healthy" in README
     assert cures.render(rows_of("cures/trials.csv"))["cures-score"] in README
-    planted = [r for r in rows_of("diagnosis/trials.csv") if r["arm"] == "planted"]
-    named = sum(r["cause"] == r["planted"] for r in planted)
-    assert f"{named} of {len(planted)} injected" in text_of("results/diagnosis/README.md")
+    blocks = diagnosis.render(rows_of("diagnosis/runs.csv"))
+    assert blocks["diagnosis-score"] in README
+    assert blocks["diagnosis"] in text_of("results/diagnosis/README.md")
 
 
 def test_the_benchmarks_tables_are_those_measured():
