@@ -86,4 +86,4 @@ def render(rows: Sequence[Record]) -> Blocks:
         f"The best remedy of one seed closed at least {TARGET:.0%} of the gap on another seed in "
         f"{closing(trial for _, trial in pairs)[0]} of {len(pairs)} failed runs."
     )
-    return {"cures-score": score, "cures": f"{score}\n\n{markdown_table(lines)}"}
+    return {"cures": f"{score}\n\n{markdown_table(lines)}"}

@@ -35,6 +35,7 @@ def next_step(
         return None
     # Causes add up, so the cure of one leaves the harm of another that lasts.
     blamed = [e for e in outcome.evidence if not e.doubt and (e.lasts or e.cause == outcome.cause)]
+    blamed.sort(key=lambda evidence: evidence.cause != outcome.cause)
     cures = [*dict.fromkeys(evidence.cure for evidence in blamed)]
     joint = " " if all("=" in cure for cure in cures) else ". Also "
     change = joint.join(cures) or WITHOUT_A_CAUSE + MORE_SIGNS[origin]

@@ -50,7 +50,7 @@ def test_the_readmes_counts_follow_from_the_published_tables():
     scorecard = rows_of("claims/scorecard.csv")
     assert [row["test"] for row in scorecard] == [claim.rule for claim in CLAIMS]
     assert tally(scorecard) in text_of("results/claims/README.md")
-    assert cures.render(rows_of("cures/trials.csv"))["cures-score"] in README
+    assert cures.render(rows_of("cures/trials.csv"))["cures"] in text_of("results/cures/README.md")
     blocks = diagnosis.render(rows_of("diagnosis/runs.csv"))
     assert blocks["diagnosis-score"] in README
     assert blocks["diagnosis"] in text_of("results/diagnosis/README.md")
