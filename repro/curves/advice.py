@@ -57,8 +57,10 @@ def panel_advice(panel: Panel) -> list[str]:
 
 
 def for_a_larger_model(study: Study) -> str:
-    """Says what to use beyond the largest size. Empty unless a leader there has other sizes."""
-    if (choice := choose(study.panels[advised_panel(study)])) is None:
+    """Says what to use beyond the largest size. Empty unless a leader has several sizes."""
+    # A curve that is alone at the largest size has beaten nothing there.
+    contest = max(reversed(study.panels), key=lambda panel: len(panel.ranked))
+    if (choice := choose(contest)) is None:
         return ""
     sized = [curve for curve in study.curves if curve.is_swept and "size" in place(curve)]
     families = {curve: same for same in group_settings(sized, ["size"]) for curve in same}

@@ -157,6 +157,12 @@ def test_several_sizes_say_what_to_use_for_a_larger_model(moves):
     assert ("repro forecast" if moves else "0.0032: its best LR holds at every size") in larger
 
 
+def test_a_loser_is_not_advised_for_a_larger_model_just_because_it_alone_was_scaled_up():
+    runs = curve("none", NARROW, size=10**4) + curve("qk", WIDE, size=10**4)
+    study = make_study(runs + curve("none", NARROW, size=10**5))
+    assert not [line for line in advice(study) if "larger model" in line]
+
+
 def test_every_finished_run_counts_toward_the_edge():
     partial = [None, 2.0, 2.6]
     runs = curve("a", [2.5, 2.0, 2.0, 3.0], partial, partial)

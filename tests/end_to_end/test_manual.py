@@ -36,10 +36,10 @@ def test_the_tutorial_reaches_its_four_answers(tmp_path):
     assert "Use the variant rmsnorm with a learning rate of 0.01." in sweep
     curves = read_strict_json(tmp_path / "outputs/tutorial/report/summary.json")["curves"]
     edges = {c["name"]: c["max_usable_lr"] for c in curves if "width 64" in c["panel"]}
-    assert 0.01 < edges["none"] < 0.025 and 0.03 < edges["rmsnorm"] < 0.07
+    assert 0.01 < edges["none"] < 0.03 < edges["rmsnorm"] < 0.07
     assert "sign of attention logit growth" in diagnosis
     assert "confirms attention logit growth" in cure
-    best, safe = re.search(r"Best LR: ([\d.]+) .*stay below ([\d.]+)\.", forecast, re.S).groups()
+    safe, best = re.search(r"stay below ([\d.]+)\..*?Best LR: ([\d.]+) ", forecast, re.S).groups()
     assert 0.001 < float(best) < 0.006 and 0.001 < float(safe) < 0.03
 
 

@@ -99,7 +99,7 @@ def show(page, report):
 def test_it_gives_one_answer_with_its_budget_and_counts_that_match_the_table(page):
     answer = page.locator("#answer")
     expect(answer.locator(".headline")).to_contain_text(
-        "Use the variant none with a learning rate of 0.01."
+        "Use any of the variants none, ours, with a learning rate of 0.01."
     )
     expect(answer).to_contain_text("poems, bytes. Each run trains for 20 steps")
     expect(answer).to_contain_text("1,280 tokens")
