@@ -34,7 +34,7 @@ def publish(stored: bool = False) -> Blocks:
             f"{loss:.3f}", f"{sensitivity:.3f}", "yes" if outcome == REPRODUCED else outcome,
         ])  # fmt: skip
     body = "\n\n".join([METHOD, markdown_table(rows), study_tables(study)])
-    write_page("residual_growth", "What fails after QK-norm", body, SWEEPS)
+    write_page("residual_growth", "What fails after QK-norm", body, SWEEPS, stored)
     return {}
 
 

@@ -23,7 +23,7 @@ from repro.iterables import group
 from repro.store.run_folder import RunFolder
 from repro.text import listed, size_label
 
-BASELINE_NORM = "none"
+BASELINE_NORM, NO_NORM = "none", "no norm"
 BASELINE_LABELS = (BASELINE_NORM, "baseline")
 
 # These settings hold a ready-made name, not a value.
@@ -163,6 +163,11 @@ def _panel(
 ) -> Panel:
     own_keys = _swept_keys([runs[0] for runs in on_curves])
     curves = [_curve(runs, swept, own_keys, margin) for runs in on_curves]
+    if len({curve.labels["norm"] for curve in curves}) > 1:
+        for curve in (c for c in curves if c.labels["norm"] == BASELINE_NORM != c.name):
+            # Beside other norms, its settings alone would not say that it has none.
+            if "arch.factory" not in curve.runs[0].settings and not curve.name.startswith(NO_NORM):
+                curve.name = f"{NO_NORM}, {curve.name}"
     curves.sort(key=lambda c: (baseline_rank(c), [*map(_order, c.labels.values())]))
     first, sizes = curves[0].runs[0], [curve.size for curve in curves if curve.size]
     if first.is_from_report:

@@ -55,8 +55,12 @@ def test_a_variant_is_paired_with_the_baseline_of_its_own_settings():
         runs += curve("none", TWO, w=warmup)
         runs += [r for g in (True, False) for r in curve("ln", TWO, w=warmup, norm__gain=g)]
     assert set(pairs(runs)) == {
-        ("w=9", "w=1"),
-        *((f"ln, w={w}, norm.gain={g}", f"w={w}") for w in (1, 9) for g in ("true", "false")),
+        ("no norm, w=9", "no norm, w=1"),
+        *(
+            (f"ln, w={w}, norm.gain={g}", f"no norm, w={w}")
+            for w in (1, 9)
+            for g in ("true", "false")
+        ),
     }
 
 
@@ -65,7 +69,7 @@ def test_curves_that_differ_in_two_things_are_not_paired():
     assert pairs(curve("none", TWO, w=1, e=1) + curve("none", TWO, w=9, e=9)) == []
     # A table's baseline leaves the other variants' arguments blank.
     assert pairs(curve("none", TWO, cap="") + curve("soft", TWO, cap="50")) == [
-        ("soft, cap=50", "cap=")
+        ("soft, cap=50", "no norm, cap=")
     ]
 
 
