@@ -7,7 +7,7 @@ from typing import Any
 from repro.analysis.alerts import Alarm
 from repro.analysis.series import number
 from repro.files.writing import json_safe
-from repro.store.metric_names import flatten_probe
+from repro.store.metric_names import EXAM, flatten_probe
 from repro.store.outcome import Outcome
 from repro.store.records import Record
 from repro.store.run_folder import LOGS, METRICS, PROBES, RunFolder
@@ -131,7 +131,7 @@ class Follower:
         if METRICS in records:
             numbers = {k: v for k, v in records[METRICS].items() if not isinstance(v, str | dict)}
             row |= {key: number(value) for key, value in numbers.items()}
-            alerts.append(self.live and self._alarm.on_step(records[METRICS]))
+            alerts.append(self.live and self._alarm.on_step(_without_text(records[METRICS])))
         if PROBES in records:
             row |= flatten_probe(records[PROBES])
             alerts.append(self.live and self._alarm.on_probe(records[PROBES]))
@@ -140,3 +140,8 @@ class Follower:
             for alert in alerts:
                 if alert:
                     self.run.alert(alert.title, str(alert), "WARN")
+
+
+def _without_text(row: Record) -> Record:
+    """An alert goes to wandb and on to Slack or email, so it must quote no training text."""
+    return row | {EXAM: row[EXAM] | {"worst": []}} if EXAM in row else row

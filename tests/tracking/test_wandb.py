@@ -187,7 +187,10 @@ def test_a_live_run_sends_alerts_resumes_and_waits_for_its_lower_lr(server, tmp_
     follower.poll(False, verdicts)
     high.append(PROBES, [{"step": 40, "qk_gain_max": 2.0}])
     losses = [9.0] * 10 + [4.0] * 150
-    high.append(METRICS, [{"step": step, "loss": loss} for step, loss in enumerate(losses, 41)])
+    rows = [{"step": step, "loss": loss} for step, loss in enumerate(losses, 41)]
+    rows[0]["exam"] = {"jump": 41, "level": 4, "earlier": 4, "batch": 9, "fp32": 9}
+    rows[0]["exam"]["worst"] = ["private text"]
+    high.append(METRICS, rows)
     high.write_result(Result(status="finished", final_loss=4.0, steps_done=200))
     follower.poll(False, verdicts)
     assert not follower.done
@@ -197,6 +200,7 @@ def test_a_live_run_sends_alerts_resumes_and_waits_for_its_lower_lr(server, tmp_
     assert sent["history"][39]["probe/qk_gain_max"] == 2
     assert (sent["summary"]["verdict"], sent["exit_code"]) == ("degraded", 0)
     assert [alert["title"] for alert in sent["alerts"]] == ["repro: loss_jump"]
+    assert "bad_batch" in str(sent["alerts"]) and "private text" not in str(sent)
 
 
 def test_sync_sends_each_run_where_its_sweep_was_sent(server, sync, variables, tmp_path):
