@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from repro.analysis.degraded import capped_loss
-from repro.analysis.margin import default_margin, has_learned
+from repro.analysis.margin import DEFAULT_MARGIN, has_learned
 from repro.analysis.runs import Run
 from repro.curves.noise import Noise, Runs
 from repro.curves.valley import Valley
@@ -183,6 +183,10 @@ class Curve:
         """Returns the LRs at which any seed diverged."""
         return {run.lr for run in self.runs if _has_diverged(run)}
 
+    @property
+    def _is_diverged(self) -> np.ndarray:
+        return np.array([lr in self.diverged_lrs for lr in self.points])
+
     @cached_property
     def sound(self) -> Runs | None:
         """Returns the runs that did not diverge. None if some seed did at every LR."""
@@ -191,19 +195,18 @@ class Curve:
         runs = [run for run in self.runs if run.final_loss is not None and not _has_diverged(run)]
         runs.sort(key=lambda run: (str(run.seed), run.lr))
         position = {lr: at for at, lr in enumerate(self.points)}
-        lowest = min(fmean(each) for lr, each in self.points.items() if lr not in self.diverged_lrs)
         return Runs(
             np.array([position[run.lr] for run in runs]),
             # Versions of torch draw different weights from one seed.
             [(run.seed, *sorted(self.torch_versions[run.seed])) for run in runs],
             np.array([capped_loss(run.final_loss or 0.0, run.init_loss) for run in runs]),
-            len(position),
-            default_margin(self.init_loss, lowest),
+            self._is_diverged,
+            self.init_loss,
         )
 
     @property
     def margin(self) -> float:
-        return self.given_margin or (self.sound.unit if self.sound else default_margin(None, 0))
+        return self.given_margin or (self.sound.unit if self.sound else DEFAULT_MARGIN)
 
     @cached_property
     def noise(self) -> Noise:
@@ -213,7 +216,7 @@ class Curve:
     def valley(self) -> Valley | None:
         if (sound := self.sound) is None:
             return None
-        diverged = np.array([lr in self.diverged_lrs for lr in self.points])
+        diverged = self._is_diverged
         valley = Valley(np.log([*self.points]), sound.means, sound.counts, diverged, self.margin)
         # One lucky seed must not make an LR usable at which most seeds fail.
         skews, is_high = sound.skews(), np.arange(len(diverged)) > valley.best

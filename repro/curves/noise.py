@@ -12,7 +12,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from repro.analysis.margin import DEFAULT_MARGIN
+from repro.analysis.margin import DEFAULT_MARGIN, default_margin
 
 # The standard deviation at the best LR that stands in where no run was repeated. It is the high
 # end of our published sweeps'.
@@ -25,10 +25,12 @@ FLOOR_HEIGHT = 0.5
 BELOW, FLOOR, ABOVE = ZONES = range(3)
 # A zone needs this many degrees of freedom for a scatter of its own.
 MIN_FREEDOM = 4
+# How much larger than it seems a shift may be, with one degree of freedom.
 SHIFT_DOUBT = 4
 # The degrees of freedom of a variance that is taken as known.
 KNOWN = 1000
 DRAWS, MIN_DRAWS, MAX_DRAWN_LOSSES = 1000, 40, 2_000_000
+# Of fitting the means and the shifts in turn.
 ROUNDS = 30
 
 
@@ -56,17 +58,24 @@ class Runs:
     """One curve's runs that did not diverge, split into means, shifts and scatter."""
 
     def __init__(
-        self, at: np.ndarray, seeds: Sequence[Hashable], losses: np.ndarray, size: int, unit: float
+        self,
+        at: np.ndarray,
+        seeds: Sequence[Hashable],
+        losses: np.ndarray,
+        diverged: np.ndarray,
+        init_loss: float | None,
     ) -> None:
-        """`at` holds each run's position among `size` LRs. `unit` is the default margin."""
+        """`at` holds each run's position among the LRs. `diverged` marks where a seed did."""
         self.seeds = list(dict.fromkeys(seeds))
-        self.at, self.losses, self.unit = at, losses, unit
+        self.at, self.losses = at, losses
         position = {seed: index for index, seed in enumerate(self.seeds)}
         self.seed_at = np.array([position[seed] for seed in seeds], dtype=int)
-        self.counts = np.bincount(at, minlength=size)
+        self.counts = np.bincount(at, minlength=len(diverged))
         plain = np.where(self.counts, self._by_lr(losses), np.inf)
-        excess = (plain - plain.min()) / unit
-        is_high, on_floor = np.arange(size) >= plain.argmin(), excess <= FLOOR_HEIGHT
+        best = np.where(diverged, np.inf, plain).argmin()
+        self.unit = default_margin(init_loss, float(plain[best]))
+        excess = (plain - plain[best]).clip(0) / self.unit
+        is_high, on_floor = np.arange(len(plain)) >= best, excess <= FLOOR_HEIGHT
         self.zones = np.where(on_floor, FLOOR, np.where(is_high, ABOVE, BELOW))
         self.growth = np.where(is_high, 1 + np.minimum(excess, MAX_GROWTH) / DOUBLING, 1)
         self.weights = np.where((excess <= VALLEY) & (self.counts > 1), self.growth**-2.0, 0)
@@ -79,10 +88,8 @@ class Runs:
             pulls = self._by_seed(self.weights[at] * (losses - self.means[at]))
             shifts = pulls[self.has_shift] / self._by_seed(self.weights[at])[self.has_shift]
             self.shifts[self.has_shift] = shifts - shifts.mean()
-            before, self.means = (
-                self.means,
-                plain - self._by_lr(self.shifts[self.seed_at]).round(12),
-            )
+            before = self.means
+            self.means = plain - self._by_lr(self.shifts[self.seed_at]).round(12)
             if np.allclose(before, self.means, rtol=0, atol=1e-9):
                 break
 

@@ -172,6 +172,31 @@ def test_every_finished_run_counts_toward_the_edge():
     assert numbers(one_is_lucky)["a"]["max_usable_lr"] == pytest.approx(0.01 * 10**0.8)
 
 
+def test_a_lone_survivor_does_not_hide_the_seeds_that_measure_the_noise():
+    (found,) = make_study(curve("a", [2.5, 2.2, 1.9], [2.51, 2.21, NAN], [2.5, 2.19, NAN])).curves
+    assert (found.best_lr, found.noise.level) == (0.01, None)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("seed", range(60))
+def test_any_ragged_table_gets_advice_and_sound_numbers(seed):
+    generator, runs = np.random.default_rng(seed), []
+    init = [None, 9.0, 2.3][seed % 3]
+    for name in "abc"[: generator.integers(1, 4)]:
+        size = generator.integers(1, 4), generator.integers(1, 7)
+        losses = (2 + generator.exponential(generator.choice([0, 0.05, 1]), size)).astype(object)
+        losses[generator.random(size) < 0.15] = NAN
+        losses[generator.random(size) < 0.1] = None
+        runs += curve(name, *losses.tolist(), init=init)
+    if runs:
+        found = summary(make_study(runs))
+        assert re.match("Use |Nothing is usable|No curve is complete", found["advice"][0]["text"])
+        assert "nan" not in found["advice"][0]["text"]
+        for own in (own for own in found["curves"] if own["max_usable_lr"]):
+            low, high = own["max_usable_lr_interval"]
+            assert low <= own["max_usable_lr"] <= (high or math.inf)
+
+
 def test_a_lucky_seed_does_not_flatter_the_lrs_that_it_alone_tried():
     unlucky, lucky = [2.6, 2.1, 2.1, 2.15, 2.6], [None, 1.9, None, 1.95]
     (found,) = make_study(curve("a", unlucky, lucky)).curves

@@ -12,7 +12,7 @@ from studies.simulated_sweeps import GRIDS, SHAPES
 def runs_of(losses):
     """Takes [seed, LR]."""
     seeds, at = np.indices(losses.shape).reshape(2, -1)
-    return Runs(at, seeds.tolist(), losses.ravel(), losses.shape[1], 0.2)
+    return Runs(at, seeds.tolist(), losses.ravel(), np.zeros(losses.shape[1], bool), None)
 
 
 @pytest.mark.parametrize(("curves", "seeds"), [(2, 3), (4, 5), (10, 2)])
