@@ -22,7 +22,7 @@ from repro.custom.extras import routers_of
 from repro.errors import UserError
 from repro.integrations.recorder import Recorder
 from repro.integrations.settings import plain, run_settings
-from repro.integrations.trainer_loss import LossScale, RollCall
+from repro.integrations.trainer_loss import LossScale, RollCall, counting_own_targets
 from repro.integrations.trainer_settings import (
     EVAL_TOKENS,
     loss_words,
@@ -169,7 +169,7 @@ class TrainerCallback(Base):
     def _loss_of(self, micro_batches: list[Any]) -> float:
         """Runs the model without its wrapper for several ranks, which do not take part."""
         trainer = self._trainer
-        with trainer.compute_loss_context_manager():
+        with trainer.compute_loss_context_manager(), counting_own_targets(trainer):
             prepared = (trainer._prepare_inputs(_shallow_copy(x)) for x in micro_batches)
             return fmean(float(trainer.compute_loss(trainer.model, x).mean()) for x in prepared)
 

@@ -6,7 +6,8 @@ are means over a micro-batch instead, so the Trainer logs a multiple of the loss
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -55,6 +56,25 @@ class LossScale(TorchFunctionMode):
 
 def _is_the_trainers(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") == "transformers.trainer"
+
+
+@contextmanager
+def counting_own_targets(trainer: Any) -> Iterator[None]:
+    """Gives a user's `compute_loss_func` the count of one micro-batch, so that it returns a mean.
+
+    The Trainer's own count would wait for the other ranks.
+    """
+    own = trainer.compute_loss_func
+
+    def counted(outputs: Any, labels: Tensor | None, **_: object) -> Any:
+        count = None if labels is None else labels.ne(-100).sum()
+        return own(outputs, labels, num_items_in_batch=count)
+
+    trainer.compute_loss_func = own and counted
+    try:
+        yield
+    finally:
+        trainer.compute_loss_func = own
 
 
 class RollCall:

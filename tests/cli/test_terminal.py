@@ -103,9 +103,9 @@ def test_curves_are_named_without_hashes_or_nulls_also_when_read_back(tmp_path):
             )
             os.utime(folder.path / "config.yaml", (1, 1 + (source == "a1")))
     expected = [
-        "no optim.clip",
-        "optim.clip=1, version=1",
-        "optim.clip=1, version=2",
+        "no norm, no optim.clip",
+        "no norm, optim.clip=1, version=1",
+        "no norm, optim.clip=1, version=2",
         "ln, optim.clip=1",
     ]
     study = load_study([tmp_path])
@@ -113,7 +113,7 @@ def test_curves_are_named_without_hashes_or_nulls_also_when_read_back(tmp_path):
     assert study.curves[2].labels["arch.source"] == "a1"
     (tmp_path / "runs.csv").write_text(csv_text(run_rows(study)))
     again = {c.name: c.labels["arch.source"] for c in load_study([tmp_path / "runs.csv"]).curves}
-    assert (again[expected[2]], again["no optim.clip, version=1"]) == ("a1", "f0")
+    assert (again[expected[2]], again["no norm, no optim.clip, version=1"]) == ("a1", "f0")
 
 
 def test_the_help_leaves_out_the_claims(capsys):

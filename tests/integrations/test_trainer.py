@@ -194,6 +194,13 @@ def test_bad_batches_are_examined_and_training_keeps_every_bit(tmp_path):
     torch.testing.assert_close(examined.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:.*the loss jumped")
+def test_a_loss_that_divides_by_the_batchs_count_is_examined_too(tmp_path):
+    given = BAD_BATCHES["given"] | {"compute_loss_func": summed}
+    arguments = BAD_BATCHES | {"gradient_accumulation_steps": 2, "given": given}
+    assert record(tmp_path, **arguments).result["cause"] == "bad_batch"
+
+
 def on_two_ranks(folder):
     """Trains with the same batches as one process does in the test below."""
     warnings.simplefilter("ignore")

@@ -321,7 +321,7 @@ def test_under_wandb_agent_each_cell_has_a_run_and_the_trial_has_the_result(
     agent = {"SWEEP_ID": "s", "SWEEP_PARAM_PATH": tmp_path / "trial.yaml", "PROJECT": "p"}
     for name, value in agent.items():
         monkeypatch.setenv(f"WANDB_{name}", str(value))
-    monkeypatch.setattr("repro.sweep.conclusion.publish", lambda *_: None)
+    monkeypatch.setattr("repro.api.sweeps.publish", lambda *_, **__: None)
     command = ["train", *TINY, "wandb.project=other", "run.workers=1", f"out_dir={tmp_path}/out"]
     monkeypatch.delenv("WANDB_MODE")  # the tests' own `offline` would be obeyed
     monkeypatch.setenv("WANDB_RUN_ID", "of-two")
