@@ -4,8 +4,10 @@ import shlex
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from repro.config.identity import SOURCE_KEYS
 from repro.store.outcome import Outcome
 from repro.store.records import Origin
+from repro.store.run_folder import RunFolder
 from repro.text import short_path
 
 WITHOUT_A_CAUSE = "a third of the learning rate, or a longer warm-up"
@@ -40,7 +42,10 @@ def next_step(
     joint = " " if all("=" in cure for cure in cures) else ". Also "
     change = joint.join(cures) or WITHOUT_A_CAUSE + MORE_SIGNS[origin]
     if origin == "trainer":
-        return NextStep(change, f"repro cure {_quoted(path)}")
+        header = RunFolder(Path(path)).header() if path else None
+        has_code = header and not header.settings.keys().isdisjoint(SOURCE_KEYS)
+        option = " --config-dir .  # or wherever your code is" if has_code else ""
+        return NextStep(change, f"repro cure {_quoted(path)}{option}")
     if origin in ("recorder", "command"):
         sweep = _quoted(path and Path(path).parent.parent)
         return NextStep(change, f"repro report {sweep}  # after a run with that change")

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from helpers import write_run
 from test_causes import COLLAPSE, DRIFT, STABLE, probed, stepped, with_header
 
 from repro.analysis.alerts import Alarm
@@ -153,3 +154,13 @@ def test_every_failed_run_has_a_next_step(origin):
     assert command.startswith("repro ")
     assert "'my runs" in command
     assert next_step(replace(failed, verdict=STABLE, cause=""), origin, "a") is None
+
+
+def test_the_command_that_tests_a_cure_asks_for_the_users_code_where_it_needs_that(tmp_path):
+    ours, theirs = (
+        write_run(tmp_path, "a", 0.1, 3.0, **own) for own in ({}, {"arch.source": "f0"})
+    )
+    commands = [
+        next_step(Outcome(verdict=DEGRADED), "trainer", f.path).command for f in (ours, theirs)
+    ]
+    assert ["--config-dir" in command for command in commands] == [False, True]
