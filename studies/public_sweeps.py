@@ -1,7 +1,6 @@
 """Scores the forecast on two public sweeps, which you download. Their page says from where."""
 
 import argparse
-import csv
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +17,7 @@ from repro.curves.study import Study, load_study
 from repro.curves.trends import best_point, usable_point
 from repro.forecast.prediction import SettingForecast, forecast_settings
 from repro.importers.results_table import TableOptions
-from studies.publishing import Blocks, fill_blocks, markdown_table, write_csv
+from studies.publishing import Blocks, fill_blocks, markdown_table, read_csv, write_csv
 
 STEP_LAW_COLUMNS = {"size": "N", "tokens": "D", "batch": "bs", "final_loss": "smooth loss"}
 # A name such as wor40A-16M-13p1B-100k-bs64-lr10-baseline-g0e+00-s1, whose LR is in units of 1e-4.
@@ -55,12 +54,11 @@ class Trial:
 
 
 def centering_study(path: Path) -> Study:
-    with path.open(encoding="utf-8", newline="") as stream:
-        rows = [
-            name.groupdict() | {"lr": int(name["lr"]) / 1e4, "final_loss": row["test_loss"]}
-            for row in csv.DictReader(stream)
-            if (name := CENTERING_NAME.search(row["name"]))
-        ]
+    rows = [
+        name.groupdict() | {"lr": int(name["lr"]) / 1e4, "final_loss": row["test_loss"]}
+        for row in read_csv(path)
+        if (name := CENTERING_NAME.search(row["name"]))
+    ]
     with TemporaryDirectory() as folder:
         write_csv(Path(folder, "runs.csv"), rows)
         return load_study([Path(folder, "runs.csv")])

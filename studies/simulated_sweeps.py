@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -71,19 +71,15 @@ class Truth:
 
     shape: Shape
     tail: Tail
-    offset: float = 0.0
-
-    def worse_by(self, nats: float) -> "Truth":
-        return replace(self, offset=nats)
 
     def losses(self, lrs: Sequence[float] | np.ndarray) -> np.ndarray:
-        return np.asarray(self.shape(np.array(lrs)) + self.offset)
+        return self.shape(np.array(lrs))
 
-    def edge(self, best_loss: float | None = None) -> float:
+    def edge(self) -> float:
         """Returns the LR at which the whole curve, and not just a grid of it, leaves the margin."""
         lrs = np.geomspace(USUAL_GRID[0], USUAL_GRID[-1], 2000)
         losses = self.losses(lrs)
-        return float(lrs[losses <= (best_loss or np.nanmin(losses)) + DEFAULT_MARGIN][-1])
+        return float(lrs[losses <= np.nanmin(losses) + DEFAULT_MARGIN][-1])
 
     def runs(
         self, name: str, lrs: Sequence[float], shifts: np.ndarray, generator: np.random.Generator

@@ -8,7 +8,7 @@ from pathlib import Path
 from repro.analysis.causes import cause_words
 from repro.analysis.runs import Run
 from repro.curves.axes import group_settings, place, setting_labels, setting_name
-from repro.curves.choice import Choice, Option, choose
+from repro.curves.choice import Choice, Option, choose, widest_of
 from repro.curves.curve import Curve, Estimate, gap_error
 from repro.curves.study import Panel, Study
 from repro.curves.trends import Trend
@@ -92,7 +92,7 @@ def _tie(choice: Choice) -> str:
         use = f"{listed(names, MAX_NAMED)}, with a learning rate of {tied[0].lr:g}"
     else:
         use = listed([f"{o.curve.title} at LR {o.lr:g}" for o in tied], MAX_NAMED)
-    widest, loss = max(tied, key=lambda option: round(option.decades, 9)), tied[0].loss
+    widest, loss = widest_of(tied), tied[0].loss
     if all(o.loss - loss < SAME_LOSS and o.decades == widest.decades for o in tied):
         return f"Use any of the variants {use}. Their results are the same, so seeds cannot help."
     leads = f"The variant {names[0]} leads in loss"
@@ -165,7 +165,7 @@ def _grounds(choice: Choice) -> Iterator[str]:
         where = {min(lrs): "below", max(lrs): "above"}.get(option.best_lr, "around")
         where = "around" if len(lrs) == 1 else where
         yield f"{_beside(option, first)}, but may do better: try LRs {where} {option.best_lr:g}."
-    widest = max(choice.tied, key=lambda option: round(option.decades, 9))
+    widest = widest_of(choice.tied)
     for option in choice.narrow[:1]:
         yield (
             f"{_beside(option, widest)}, but it is ruled out by its narrower range: it is usable "

@@ -74,7 +74,7 @@ class Option:
         one's end lies as far out as it could.
         """
         own, other = (v.mirrored() if is_mirrored else v for v in (self.lucky, rival.valley))
-        ((end,), (is_open,)), ((theirs,), _) = (v.edges(v.losses[None]) for v in (own, other))
+        (end, is_open), (theirs, _) = own.edge, other.edge
         if is_open:
             # Grids mostly start inside the valley, and the LRs below it are never dangerous.
             return max(end, theirs) if is_mirrored else math.inf, theirs
@@ -109,6 +109,11 @@ class Choice:
         return [option for option in self.leaders if option not in self.unsettled]
 
 
+def widest_of(options: Sequence[Option]) -> Option:
+    """Returns the one with the widest usable range. Rounding must not break a tie."""
+    return max(options, key=lambda option: round(option.decades, 9))
+
+
 def options_of(curves: Sequence[Curve]) -> list[Option]:
     """Takes curves that have learned, and that share their noise."""
     valleys = [curve.valley for curve in curves if curve.valley]
@@ -128,7 +133,7 @@ def choose(panel: Panel) -> Choice | None:
     close = [o for o in options if o not in worse and o not in unsettled]
     # However noisy the runs, a wide range does not make up for a loss that is a margin higher.
     near = [o for o in close if o.loss <= lowest.loss + panel.margin]
-    widest = max(near, key=lambda option: round(option.decades, 9))
+    widest = widest_of(near)
     narrow = [o for o in close if o is not widest and o.falls_short(widest, rare, (HIGH, LOW))]
     # A best LR at an end of its grid leaves both the loss and the range open.
     at_an_end = (option for option in narrow if option.curve.best_on_edge)

@@ -311,7 +311,7 @@ class Curve:
     def edge(self) -> Edge | None:
         if not (self.is_swept and self.has_learned and (valley := self.valley)):
             return None
-        (found,), (at_least,) = valley.edges(valley.losses[None])
+        found, at_least = valley.edge
         draws = self.draws()
         # A lower floor between two LRs would lower the edge too.
         deeper = replace(valley, margin=max(0.0, valley.margin - valley.possible_gain()))
@@ -319,7 +319,7 @@ class Curve:
         high = np.quantile(valley.highest_edges(draws), 0.975, method="higher")
         return Edge(
             _lr(found),
-            bool(at_least),
+            at_least,
             _lr(min(low, found)),
             None if at_least or high == math.inf else _lr(max(high, found)),
         )
@@ -330,7 +330,7 @@ class Curve:
         if not self.edge or len(self.whole_seeds) < 2:
             return None
         valleys = (own.valley for own in self.seed_curves.values())
-        lrs = [self.edge.lr, *(_lr(v.edges(v.losses[None])[0][0]) for v in valleys if v)]
+        lrs = [self.edge.lr, *(_lr(valley.edge[0]) for valley in valleys if valley)]
         return min(lrs), max(lrs)
 
     @cached_property
@@ -338,10 +338,9 @@ class Curve:
         """Measures how wide the valley is, which a shift of all LRs does not change."""
         if not (self.edge and (valley := self.valley)):
             return None
-        mirrored = valley.mirrored()
-        (bottom,), (at_least,) = mirrored.edges(mirrored.losses[None])
+        bottom, at_least = valley.mirrored().edge
         decades = max(0.0, (math.log(self.edge.lr) + bottom) / math.log(10))
-        return UsableSpan(decades, self.edge.at_least or bool(at_least))
+        return UsableSpan(decades, self.edge.at_least or at_least)
 
     @cached_property
     def seed_curves(self) -> dict[Seed, "Curve"]:

@@ -30,6 +30,12 @@ class Valley:
     def best_in(self, losses: np.ndarray) -> np.ndarray:
         return np.asarray(np.where(self.diverged, np.inf, losses).argmin(axis=1))
 
+    @cached_property
+    def edge(self) -> tuple[float, bool]:
+        """Returns what `edges` gives for the measured curve."""
+        (log_lr,), (is_open,) = self.edges(self.losses[None])
+        return float(log_lr), bool(is_open)
+
     def mirrored(self) -> "Valley":
         """Returns the curve from high LRs to low, whose edge is this one's lowest usable LR."""
         arrays = -self.logs[::-1], self.losses[::-1], self.counts[::-1], self.diverged[::-1]

@@ -1,7 +1,6 @@
 """Turns what a command prints, or what its Recorder stores, into its run's logs and result."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,6 +10,7 @@ from repro.analysis.series import losses, number
 from repro.analysis.verdict import SHORT_WINDOW, LossMonitor
 from repro.errors import UserError, first_line
 from repro.files.writing import json_safe, write_text
+from repro.importers.console_logs import COLOUR
 from repro.importers.log_columns import LogOptions
 from repro.importers.log_verdicts import judge_log
 from repro.importers.loss_logs import read_loss_logs
@@ -167,7 +167,7 @@ class CommandLog:
     def last_lines(self) -> list[str]:
         with (self.folder.path / OUTPUT).open("rb") as stream:
             stream.seek(max(0, stream.seek(0, 2) - LAST_BYTES))
-            text = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", stream.read().decode(errors="replace"))
+            text = COLOUR.sub("", stream.read().decode(errors="replace"))
         # As on a terminal, a progress bar shows only its last state.
         shown = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
         lines = [printable(line.expandtabs()) for line in shown if line]
