@@ -1,6 +1,7 @@
 """Turns loss logs into the runs of a sweep, for the report."""
 
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -89,10 +90,17 @@ def _curve_names(logs: Sequence[LossLog], lrs: Sequence[float]) -> list[str]:
     """Logs are on one curve if their names differ only in the LR and the seed."""
 
     def without(lr: float, name: str) -> str:
-        name = NUMBER.sub(lambda n: "" if n[1] or math.isclose(float(n[2]), lr) else n[0], name)
-        return SEED.sub("", name)
+        # Another number may equal the LR by chance, so one that is marked `lr` goes first.
+        is_marked = any(mark for mark, _ in NUMBER.findall(name))
 
-    names = [without(lr, log.name) for log, lr in zip(logs, lrs, strict=True)]
+        def is_lr(found: re.Match[str]) -> bool:
+            return bool(found[1]) if is_marked else math.isclose(float(found[2]), lr)
+
+        return SEED.sub("", NUMBER.sub(lambda found: "" if is_lr(found) else found[0], name))
+
+    # The folder that holds them all says nothing. A name need not be a path, so this compares text.
+    start = os.path.commonprefix([log.name for log in logs]).rfind("/") + 1  # noqa: RUF071
+    names = [without(lr, log.name[start:]) for log, lr in zip(logs, lrs, strict=True)]
     if len(set(zip(names, lrs, strict=True))) == len(set(names)):  # no name has two LRs
         return ["logs"] * len(logs)
     words = [re.findall(r"[^\W_]+(?:\.\d+)?", name) for name in names]

@@ -84,3 +84,10 @@ def test_the_report_of_logs_is_that_of_their_table(tmp_path):
         return (tmp_path / "r/summary.csv").read_text()
 
     assert figures(*paths) == figures(tmp_path / "logs.csv")
+
+
+@pytest.mark.parametrize("form", ["v1/{}_lr{}", "v1/{}_{}", "{}_v2_lr{}"])
+def test_another_number_in_a_name_that_equals_the_lr_splits_no_curve(tmp_path, form):
+    cells = [(name, lr) for name in "ab" for lr in (1, 2)]
+    runs, _ = sweep([write(tmp_path / form.format(name, lr), lr, 2.5) for name, lr in cells])
+    assert [(run.settings["norm.name"], run.lr) for run in runs] == cells
